@@ -1,0 +1,5 @@
+import sys
+
+from graft_tool.cli import main
+
+sys.exit(main())

@@ -1,0 +1,124 @@
+"""The whole name check: every use in the overlay and the hooks, and the host copies of scales."""
+
+import ast
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from types import ModuleType
+
+import griffe
+
+from graft_tool.errors import GraftError
+from graft_tool.findings import Finding, Kind, Place
+from graft_tool.names.api import OUTSIDE, Api
+from graft_tool.names.compare import Comparison, look_up
+from graft_tool.names.uses import Reference, Use, uses_in
+from graft_tool.patched import PatchedSource
+
+_HOST_COPIES = "vllm_overlay/scale_refresh/host_copies.py"
+
+
+def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ()) -> list[Finding]:
+    """The worst first. The hooks of the unmerged patches are read as they were in old."""
+    old_api = new_api = Api(old.patched)
+    if new is not old:
+        new_api = Api(new.patched)
+        old_api.other, new_api.other = new_api, old_api
+    if faults := list(_syntax_faults(new)):
+        return faults
+    try:
+        uses = uses_in(new_api, _our_files(new))
+        names = frozenset(use.reference.name for use in uses if _sets_name(use))
+        if new is not old:
+            # A type may be known only in the old release, and an unmerged hook exists only there.
+            typed = {_spot(use) for use in uses if use.reference.owner}
+            earlier = (use for use in uses_in(old_api, _our_files(old)) if _spot(use) not in typed)
+            uses += [use for use in earlier if use.place.patch in (None, *unmerged)]
+        if unmerged:
+            uses = [_past_import(use, unmerged, old_api, old) for use in uses]
+        comparison = Comparison(old_api, new_api, names)
+        found = [
+            (finding, use.place)
+            for use in uses
+            for finding in comparison.judge(use)
+            if not _is_added_by(unmerged, use, old_api, old)
+        ]
+        found += _host_copies(new)
+    except SyntaxError as error:
+        raise GraftError(
+            f"Python {sys.version.split()[0]} cannot read upstream's {error.filename}: "
+            f"{error.msg}. Set PYTHON to a version that this release supports."
+        ) from None
+    return _grouped(found)
+
+
+def _our_files(source: PatchedSource) -> dict[str, Mapping[int, str] | None]:
+    overlay = [path for path in source.patched if path.startswith("vllm_overlay/")]
+    return {**dict.fromkeys(overlay), **source.hooks}
+
+
+def _syntax_faults(source: PatchedSource) -> Iterator[Finding]:
+    for path in _our_files(source):
+        try:
+            ast.parse(source.patched[path])
+        except SyntaxError as error:
+            yield Finding(Kind.SYNTAX, path, error.msg, True, (), (Place(path, error.lineno or 1),))
+
+
+def _spot(use: Use) -> tuple[object, ...]:
+    return use.place, use.node.col_offset, use.reference.name, use.role
+
+
+def _sets_name(use: Use) -> bool:
+    return use.optional or isinstance(use.node, ast.stmt)
+
+
+def _past_import(use: Use, patches: Collection[str], api: Api, old: PatchedSource) -> Use:
+    """If one of these patches imports the name, the use of what it imports."""
+    module = api.module(use.reference.owner or "")
+    member = module.members.get(use.reference.name) if module else None
+    if not (member and member.is_alias and _patch_at(old, module, member.alias_lineno) in patches):
+        return use
+    owner, _, name = member.target_path.rpartition(".")
+    return replace(use, reference=Reference(owner or None, name))
+
+
+def _is_added_by(patches: Collection[str], use: Use, api: Api, old: PatchedSource) -> bool:
+    """Whether one of these patches defines the name, so that it comes back with them."""
+    if not patches:
+        return False
+    if use.reference.owner is None:
+        return not Api(old.stock).mentions(use.reference.name)
+    found = look_up(api, use.reference)
+    if found is None or found is OUTSIDE:
+        return False
+    return _patch_at(old, found.module, found.lineno) in patches
+
+
+def _patch_at(source: PatchedSource, module: griffe.Module, line: int | None) -> str | None:
+    return source.hooks.get(str(module.filepath), {}).get(line or 1)
+
+
+def _host_copies(source: PatchedSource) -> Iterator[tuple[Finding, Place]]:
+    if _HOST_COPIES not in source.patched:
+        return
+    # Dataclasses look their module up by name.
+    module = sys.modules["graft_host_copies"] = ModuleType("graft_host_copies")
+    exec(compile(source.patched[_HOST_COPIES], _HOST_COPIES, "exec"), vars(module))
+    detail = f"a reload may leave this copy of a scale stale; review it in {_HOST_COPIES}"
+    for copy in module.unknown_host_copies(source.stock):
+        yield Finding(Kind.HOST_COPY, copy.name, detail, True), Place(copy.path, copy.line)
+
+
+def _grouped(found: list[tuple[Finding, Place]]) -> list[Finding]:
+    """One finding for each change upstream, with all the places that it affects."""
+    groups: dict[tuple[str, ...], list[tuple[Finding, Place]]] = {}
+    for finding, place in found:
+        detail = finding.detail if finding.kind is Kind.SIGNATURE else ""
+        groups.setdefault((finding.kind, finding.name, detail), []).append((finding, place))
+    findings = []
+    for group in groups.values():
+        worst = max((finding for finding, _ in group), key=lambda finding: finding.breaks)
+        places = sorted({place for _, place in group}, key=lambda place: (place.path, place.line))
+        findings.append(replace(worst, places=tuple(places)))
+    return sorted(findings, key=lambda finding: (not finding.breaks, finding.name, finding.kind))

@@ -1,0 +1,97 @@
+"""The quilt series in patches/: reading it, and the files for a changed one."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+
+from graft_tool.errors import GraftError
+from graft_tool.files import digest_of, is_litter, leaves_tree, read_lines, without_comment
+from graft_tool.patch import Patch
+
+PATCH_SUFFIXES = (".patch", ".diff")
+
+
+def read_series(folder: Path) -> list[Patch]:
+    """The patches in order. The series and the folder must name the same files."""
+    names = _listed_names(folder)
+    for name in names:
+        if not (folder / name).is_file():
+            raise GraftError(
+                f"patches/series lists {name}, but patches/{name} is missing. "
+                "Restore the file, or remove the line."
+            )
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        if path.suffix in PATCH_SUFFIXES and not (is_litter(relative) or str(relative) in names):
+            raise GraftError(
+                f"patches/{relative} is not in patches/series. List it there, or move it away."
+            )
+    patches = [Patch(name, (folder / name).read_bytes()) for name in names]
+    for patch in patches:
+        patch.check_paths()
+    return patches
+
+
+def series_files(
+    folder: Path, patches: Sequence[Patch], untouched: Collection[str]
+) -> dict[str, bytes | None]:
+    """What to write, and what to delete (None), for the folder to hold these patches.
+
+    The untouched ones stay too, in their places in the series.
+    """
+    old_names, coming = _listed_names(folder), (patch.name for patch in patches)
+    if clashes := [patch for patch in patches if patch.name in untouched]:
+        raise GraftError(
+            f"a commit would overwrite {clashes[0]}, which --only left out. Reword it."
+        )
+    places = [name if name in untouched else next(coming, None) for name in old_names]
+    names = [*filter(None, places), *coming]
+    files: dict[str, bytes | None] = {name: None for name in old_names if name not in untouched}
+    files |= {patch.name: patch.data for patch in patches}
+    if names != old_names:
+        files["series"] = _series_text(read_lines(folder / "series"), names).encode()
+    return files
+
+
+def series_digest(patches: Sequence[Patch]) -> str:
+    return digest_of((patch.name, patch.data) for patch in patches)
+
+
+def _name_in(line: str) -> str | None:
+    words = without_comment(line).split()
+    return str(PurePosixPath(words[0])) if words else None
+
+
+def _listed_names(folder: Path) -> list[str]:
+    names: list[str] = []
+    for number, line in enumerate(read_lines(folder / "series"), 1):
+        if (name := _name_in(line)) is None:
+            continue
+        place = f"patches/series:{number}"
+        if (options := without_comment(line).split()[1:]) not in ([], ["-p1"]):
+            raise GraftError(
+                f"{place} gives {name} the options {' '.join(options)!r}. Only -p1 is supported."
+            )
+        if leaves_tree(name):
+            raise GraftError(f"{place} names {name}, which leaves patches/. Move the patch there.")
+        if name in names:
+            raise GraftError(f"{place} lists {name} a second time. Remove the line.")
+        names.append(name)
+    return names
+
+
+def _series_text(old_lines: Sequence[str], names: Sequence[str]) -> str:
+    """Comments at the top stay there; each other comment moves with the patch below it."""
+    top: list[str] | None = None
+    blocks: dict[str, list[str]] = {}
+    comments: list[str] = []
+    for line in old_lines:
+        if (name := _name_in(line)) is None:
+            comments.append(line)
+            continue
+        if top is None:
+            top, comments = comments, []
+        blocks[name], comments = [*comments, line], []
+    if top is None:
+        top, comments = comments, []
+    entries = [line for name in names for line in blocks.get(name, [name])]
+    return "".join(f"{line}\n" for line in (*top, *entries, *comments))

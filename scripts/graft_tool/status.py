@@ -1,0 +1,39 @@
+"""The series at a glance."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from graft_tool.contents import Contents
+
+# Every patched line is a future conflict.
+LINE_BUDGET = 300
+
+
+def summary(contents: Contents) -> list[dict[str, Any]]:
+    return [
+        {
+            "patch": patch.name,
+            "feature": patch.folder if patch.folder in contents.features else None,
+            "files": list(patch.paths),
+            "added": sum(edit.added for edit in patch.edits),
+            "removed": sum(edit.removed for edit in patch.edits),
+            "status": patch.status,
+        }
+        for patch in contents.patches
+    ]
+
+
+def table(rows: list[dict[str, Any]]) -> Iterator[str]:
+    cells = [("PATCH", "FEATURE", "LINES", "STATUS", "FILES")]
+    for row in rows:
+        first, *others = row["files"]
+        lines = f"+{row['added']} -{row['removed']}"
+        cells.append((row["patch"], row["feature"] or "-", lines, row["status"] or "-", first))
+        cells += [("", "", "", "", path) for path in others]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        yield "  ".join(map(str.ljust, line, widths)).rstrip()
+    files = {path for row in rows for path in row["files"]}
+    added = sum(row["added"] for row in rows)
+    total = f"{len(rows)} patches add or change {added} lines in {len(files)} files"
+    yield f"{total}; the budget is {LINE_BUDGET}"

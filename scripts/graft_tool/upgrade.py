@@ -1,0 +1,89 @@
+"""A move from one release to another: what a rebase and its dry run share."""
+
+import tempfile
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from graft_tool.check import check_names
+from graft_tool.commits import commit_patches, import_release, patches_between, upstream_tag
+from graft_tool.downloads import Downloads
+from graft_tool.findings import Finding
+from graft_tool.git import Git
+from graft_tool.merge import RESOLUTIONS, Merge, Status
+from graft_tool.patch import Patch, in_wheel
+from graft_tool.patched import PatchedSource
+from graft_tool.plan import Plan
+from graft_tool.project import Project
+from graft_tool.report import Report
+from graft_tool.source import SourceFile, read_sdist, touched_by
+from graft_tool.tree import init_repository
+
+
+class Upgrade:
+    def __init__(self, project: Project, downloads: Downloads, plan: Plan) -> None:
+        self.downloads, self.source, self.target = downloads, plan.source, plan.target
+        self.contents = plan.contents(project)
+
+    @cached_property
+    def _stock(self) -> dict[str, dict[str, SourceFile]]:
+        """Each release's files."""
+        sdists = {p.release: self.downloads.fetch(p.sdist()) for p in (self.source, self.target)}
+        with ThreadPoolExecutor() as pool:
+            return dict(zip(sdists, pool.map(dict, map(read_sdist, sdists.values())), strict=True))
+
+    def commit_series(self, git: Git, *, whole: bool = True) -> list[str]:
+        """Bring both releases into the repository; return the patches' commits on the old one.
+
+        The merge alone does not need them whole: the wheel's files and the patched ones will do.
+        """
+        touched, stock = touched_by(self.contents.patches), self._stock
+
+        def bring(release: str) -> str:
+            paths = (path for path in stock[release] if whole or in_wheel(path) or path in touched)
+            return import_release(git, release, ((path, stock[release][path]) for path in paths))
+
+        with ThreadPoolExecutor() as pool:
+            base, *_ = pool.map(bring, stock)
+        tip = commit_patches(git, base, self.contents.patches)
+        return git.text("rev-list", "--reverse", f"{base}..{tip}").split()
+
+    def carried(self, git: Git) -> list[Patch]:
+        return patches_between(git, upstream_tag(self.target.release), "HEAD")
+
+    def findings(self, carried: Sequence[Patch], unmerged: Collection[str] = ()) -> list[Finding]:
+        old = PatchedSource.of(self._stock[self.source.release], self.contents)
+        new = PatchedSource.of(
+            self._stock[self.target.release], replace(self.contents, patches=carried)
+        )
+        return check_names(self.downloads, old, new, unmerged)
+
+    def dry_run(self, remembered_in: Path | None) -> Report:
+        """In a repository of its own, which may read the resolutions that a tree remembers."""
+        outcomes = []
+        with tempfile.TemporaryDirectory() as scratch:
+            git = init_repository(Path(scratch))
+            if remembered_in and (remembered_in / ".git").is_dir():
+                _borrow_resolutions(git, Git(remembered_in))
+            commits = self.commit_series(git, whole=False)
+            git.run("checkout", "--quiet", "--detach", upstream_tag(self.target.release))
+            for commit, patch in zip(commits, self.contents.patches, strict=True):
+                merge = Merge(git, commit, patch)
+                outcome, unresolved = merge.attempt(remembered=True)
+                if unresolved:
+                    merge.keep_what_merged(outcome.conflicts)
+                outcomes.append(outcome)
+            carried = self.carried(git)
+        unmerged = [outcome.patch for outcome in outcomes if outcome.status is Status.CONFLICTING]
+        findings = self.findings(carried, unmerged)
+        needs_work = bool(unmerged or findings)
+        return Report(self.source.release, self.target.release, outcomes, findings, needs_work)
+
+
+def _borrow_resolutions(git: Git, lender: Git) -> None:
+    objects = lender.folder.resolve() / ".git/objects"
+    (git.folder / ".git/objects/info/alternates").write_bytes(bytes(objects) + b"\n")
+    refs = lender.run("for-each-ref", "--format=create %(refname) %(objectname)", RESOLUTIONS)
+    git.run("update-ref", "--stdin", stdin=refs)

@@ -1,0 +1,28 @@
+"""With a GPU the kernels run on it; without one, the same tests run in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+if not HAS_GPU:
+    # Triton and vLLM read these on import. Without the empty device list vLLM hides Triton.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", VLLM_TARGET_DEVICE="cpu")
+
+    from support import interpreter
+
+    interpreter.mend()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda" if HAS_GPU else "cpu")

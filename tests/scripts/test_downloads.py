@@ -1,0 +1,158 @@
+"""Downloads, from an index on loopback."""
+
+import base64
+import shutil
+import site
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import metadata
+
+import pytest
+
+from graft_tool.downloads import Downloads
+from graft_tool.libraries import library_pins
+
+SDIST = "vllm-1.0.0.tar.gz"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.requests.append(self.path)
+        if self.headers["Authorization"] != server.authorization:
+            return self.send_error(401)
+        if self.path.startswith("/simple/"):
+            names = [path.name for path in server.folder.iterdir()]
+            links = (f'<a href="../../files/{n}#{server.tails.get(n, "x")}">{n}</a>' for n in names)
+            body = "".join(links).encode()
+        else:
+            body = (server.folder / self.path.removeprefix("/files/")).read_bytes()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.path.startswith("/files/") and server.cuts:
+            server.cuts -= 1
+            body = body[:100]
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def index(small, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.requests = tmp_path / "releases", []
+        server.authorization, server.cuts, server.tails = None, 0, {}
+        server.url = f"http://127.0.0.1:{server.server_port}/simple"
+        del small.environment["GRAFT_UPSTREAM_DIR"], small.environment["PIP_NO_INDEX"]
+        small.environment |= {"PIP_INDEX_URL": server.url, "no_proxy": "127.0.0.1"}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_downloads_once_with_progress_then_works_offline(small, index):
+    result = small.run("build.sh")
+    assert f"downloading {SDIST}" in result.stderr
+    assert "MiB, done" in result.stderr
+    index.requests.clear()
+    assert small.build() == small.build("--offline")
+    assert index.requests == []
+
+
+def test_pip_conf_and_its_password(small, index, tmp_path):
+    index.authorization = "Basic " + base64.b64encode(b"me:p@ss").decode()
+    del small.environment["PIP_INDEX_URL"]
+    small.environment["PIP_CONFIG_FILE"] = str(config := tmp_path / "pip.conf")
+    config.write_text(f"[global]\nindex_url = {index.url.replace('//', '//me:wrong@')}\n")
+    error = small.error_of("build")
+    assert "401" in error
+    assert "wrong" not in error
+    config.write_text(f"[global]\nindex-url = {index.url.replace('//', '//me:p%40ss@')}\n")
+    assert small.build().exists()
+
+
+def test_find_links_with_no_index(small, index):
+    small.environment |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index.folder)}
+    assert small.build().exists()
+    assert index.requests == []
+
+
+def test_a_cut_download_is_tried_again(small, index):
+    index.cuts = 2
+    assert small.build().exists()
+
+
+def test_a_broken_download_leaves_nothing(small, index, tmp_path):
+    index.cuts = 100
+    error = small.error_of("build")
+    assert SDIST in error
+    assert "ended after 100 of" in error
+    assert not list((tmp_path / "cache/downloads").iterdir())
+    assert not list(small.root.glob("dist/*"))
+
+
+def test_a_wrong_hash_is_refused_from_an_index_and_from_a_folder(small, index, tmp_path):
+    (index.folder / SDIST).write_bytes(b"not upstream's")
+    for flags in ([], ["--upstream-dir", index.folder]):
+        assert f"{SDIST} has sha256" in small.error_of("build", *flags)
+    assert not list((tmp_path / "cache/downloads").iterdir())
+
+
+def test_a_damaged_cache_is_refused_offline_and_mended_online(small, index, tmp_path):
+    wheel = small.build().read_bytes()
+    (tmp_path / "cache/downloads" / SDIST).write_bytes(b"damaged")
+    assert f"{SDIST} has sha256" in small.error_of("build", "--offline")
+    assert small.build().read_bytes() == wheel
+
+
+def test_a_missing_file_names_where_it_was_sought(small, index):
+    assert f"{SDIST} is not in" in small.error_of("build", "--offline")
+    (index.folder / SDIST).unlink()
+    assert f"{index.url}/vllm/: not listed" in small.error_of("build")
+
+
+def test_latest_is_the_newest_final_release_and_its_pins_come_from_the_index(small, index):
+    pins = small.publish("1.10.0", {})
+    for release in ("1.9.0", "1.11.0rc1", "1.12.0", "1.13.0"):
+        small.publish(release, {})
+    index.tails = {name: f"sha256={digest}" for digest, name in map(str.split, pins.splitlines())}
+    index.tails["vllm-1.12.0.tar.gz"] = 'x" data-yanked="'
+    for wheel in index.folder.glob("vllm-1.13.0-*.whl"):
+        wheel.unlink()
+    assert small.report("rebase", "latest")["to"] == "1.10.0"
+    written = (small.root / "patches/upstream.sha256").read_text()
+    assert sorted(written.splitlines()) == sorted(pins.splitlines())
+    assert not [path for path in index.requests if "abi3" in path]
+
+
+def test_a_release_that_the_index_gives_no_hashes_for_is_pinned_by_its_content(small, index):
+    pins = small.publish("1.1.0", {})
+    small.graft("rebase", "1.1.0")
+    written = (small.root / "patches/upstream.sha256").read_text()
+    assert sorted(written.splitlines()) == sorted(pins.splitlines())
+
+
+def test_a_release_that_differs_from_the_indexs_hash_is_refused(small, index):
+    small.publish("1.1.0", {})
+    index.tails["vllm-1.1.0.tar.gz"] = "sha256=" + "0" * 64
+    before = small.inputs()
+    assert "but the index pins" in small.error_of("rebase", "1.1.0")
+    assert small.inputs() == before
+
+
+@pytest.mark.skipif(
+    any(metadata.distributions(name="griffelib", path=site.getsitepackages())),
+    reason="griffe is installed",
+)
+def test_only_the_name_check_needs_its_library_and_it_downloads_it(small, index):
+    (pin,) = library_pins()
+    del small.environment["PYTHONPATH"]
+    small.build()
+    error = small.error_of("check")
+    assert pin.filename in error
+    assert "pip install" in error
+    shutil.copy(Downloads.from_environment().fetch(pin), index.folder)
+    small.graft("check")
+    small.graft("check", "--offline")

@@ -1,0 +1,217 @@
+"""The image, built by buildah on stand-ins for upstream's: this Python, pip and a stock wheel."""
+
+import gzip
+import io
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pip
+import pytest
+
+from graft_tool.build import wheel_version
+from graft_tool.downloads import Downloads
+from graft_tool.project import Project
+from support.projects import HEADER, SOURCE, TAGS, Checkout, git, publish
+
+pytestmark = pytest.mark.skipif(not shutil.which("buildah"), reason="needs buildah")
+
+PYTHON = Path(sys._base_executable).resolve()
+SITE = "/opt/site"
+
+
+@dataclass
+class Store:
+    """buildah with a store of its own, which needs no daemon and no registry."""
+
+    variables: dict
+
+    def __call__(self, *arguments):
+        command = ["buildah", *map(str, arguments)]
+        return subprocess.check_output(command, env=os.environ | self.variables, text=True).strip()
+
+    def base(self, wheel, name, *settings):
+        container = self("from", "--pull-never", "python")
+        python = ["run", f"--volume={wheel.parent}:/mnt:ro", container, "python3", "-m"]
+        options = ["-qq", "--no-deps", "--no-index", "--no-compile", f"--target={SITE}"]
+        self(*python, "pip", "install", *options, f"/mnt/{wheel.name}")
+        # Bytecode that Python would never check against its source.
+        stale = ["--invalidation-mode=unchecked-hash", "-l", f"{SITE}/vllm"]
+        self(*python, "compileall", "-q", *stale)
+        self("config", '--entrypoint=["vllm", "serve"]', *settings, container)
+        return self.commit(container, name)
+
+    def commit(self, container, name):
+        self("commit", "--quiet", "--disable-compression", "--rm", container, name)
+        return name
+
+    def python(self, image, *arguments, options=()):
+        container = self("from", "--pull-never", image)
+        output = self("run", *options, container, "python3", *arguments)
+        self("rm", container)
+        return output
+
+    def inspect(self, image):
+        return json.loads(self("inspect", "--type=image", image))
+
+    def build(self, checkout, base, *options):
+        checkout.environment |= self.variables
+        return checkout.run("build.sh", "image", "--engine=buildah", f"--base={base}", *options)
+
+
+def lay_out_python(root):
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    unneeded = ("*-packages", "test", "idlelib", "config-*", "ensurepip", "*.opt-?.pyc")
+    unneeded += ("*tkinter*", "_test*", "*curses*", "_codecs_*", "lib2to3", "pydoc_data", "tests")
+    shutil.copytree(
+        stdlib, root / stdlib.relative_to("/"), ignore=shutil.ignore_patterns(*unneeded)
+    )
+    shutil.copytree(Path(pip.__file__).parent, root / SITE[1:] / "pip")
+    (torch,) = Path(sysconfig.get_path("platlib")).glob("torch/lib/libtorch_cpu.so")
+    linked = [PYTHON, torch, *root.glob("**/lib-dynload/*.so")]
+    listing = subprocess.run(["ldd", *linked], capture_output=True, text=True).stdout
+    for path in {str(PYTHON), *re.findall(r"(/\S+) \(0x", listing)}:
+        if not path.startswith(sysconfig.get_path("platlib")):
+            (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, root / path[1:])
+    for folder in ("usr/bin", "mnt", "tmp"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    (root / "usr/bin/python3").symlink_to(PYTHON)
+    (root / "etc").mkdir(exist_ok=True)
+    for name in ("hosts", "hostname", "resolv.conf"):
+        (root / "etc" / name).touch()
+    (root / "etc/passwd").write_text("root:x:0:0::/tmp:\nvllm:x:2000:0::/tmp:\n")
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("store")
+    for driver in ("overlay", "vfs"):
+        config = folder / f"{driver}.conf"
+        places = f'graphroot = "{folder}/{driver}"\nrunroot = "{folder}/{driver}-run"\n'
+        config.write_text(f'[storage]\ndriver = "{driver}"\n{places}')
+        store = Store({"CONTAINERS_STORAGE_CONF": str(config), "BUILDAH_ISOLATION": "chroot"})
+        with suppress(subprocess.CalledProcessError):
+            store("info")
+            break
+    lay_out_python(folder / "root")
+    container = store("from", "scratch")
+    store("copy", "--quiet", container, folder / "root", "/")
+    store("config", "--env=PATH=/usr/bin", f"--env=PYTHONPATH={SITE}", container)
+    store.commit(container, "python")
+    shutil.rmtree(folder / "root")
+    yield store
+    store("rm", "--all")
+    store("rmi", "--all", "--force")
+
+
+def small_wheel(tmp_path, release):
+    return tmp_path / f"releases/vllm-{release}-{TAGS.format(platform.machine())}"
+
+
+def top_layer(archive):
+    """The OCI archive's number of layers, and the last one uncompressed."""
+    with tarfile.open(archive) as tar:
+
+        def blob(digest):
+            return tar.extractfile(f"blobs/{digest.replace(':', '/')}").read()
+
+        digest = json.load(tar.extractfile("index.json"))["manifests"][0]["digest"]
+        layers = json.loads(blob(digest))["layers"]
+        return len(layers), gzip.decompress(blob(layers[-1]["digest"]))
+
+
+def files_in(layer):
+    with tarfile.open(fileobj=io.BytesIO(layer)) as tar:
+        return {f"/{entry.name}".removeprefix(f"{SITE}/") for entry in tar if not entry.isdir()}
+
+
+def test_the_layer_is_thin_reproducible_and_labelled(store, small, tmp_path):
+    base = store.base(small_wheel(tmp_path, "1.0.0"), "stock", "--user=vllm")
+    rename = "diff --git a/vllm/other.py b/vllm/moved.py\n"
+    rename += "rename from vllm/other.py\nrename to vllm/moved.py\n"
+    small.add_patch("move.patch", HEADER + rename)
+    git(small.root, "init", "--quiet")
+    git(small.root, "add", ".")
+    git(small.root, "commit", "--quiet", "--message=All")
+    version = small.build().name.split("-")[1]
+    archive = tmp_path / "out: 1/image.tar"
+    result = store.build(small, base, "--oci-archive", archive)
+    assert result.returncode == 0, result.stderr
+    image = result.stdout.strip()
+    assert image == f"graft-vllm:{version.replace('+', '-')}"
+    os.utime(small.root / "vllm_overlay/__init__.py")
+    assert store.build(small, base, "--tag=again:1").stdout == "again:1\n"
+    assert store.inspect(image)["Manifest"] == store.inspect("again:1")["Manifest"]
+
+    count, layer = top_layer(archive)
+    assert count == 3  # Python, stock vLLM and ours.
+    assert {name for name in files_in(layer) if not re.search(r"\.pyc$|\.dist-info", name)} == {
+        *("vllm/_version.py", "vllm/core.py", "vllm/moved.py", "vllm/.wh.other.py"),
+        "vllm_overlay/__init__.py",
+    }
+    script = "import vllm.core; print(vllm.__version__, vllm.core.line_5)"
+    assert store.python(image, "-c", script) == f"{version} patched"
+    config = store.inspect(image)["OCIv1"]["config"]
+    assert (config["Entrypoint"], config["User"]) == (["vllm", "serve"], "vllm")
+    labels = {
+        key.removeprefix("org.opencontainers.image."): v for key, v in config["Labels"].items()
+    }
+    assert labels["version"] == version
+    assert labels["base.digest"] == store.inspect(base)["FromImageDigest"]
+    assert labels["revision"] == git(small.root, "rev-parse", "HEAD")
+    assert labels["graft.patches"] == "demo/core.patch,move.patch"
+    # pip removes exactly what RECORD lists.
+    script = (
+        "import os, subprocess, sys\n"
+        "subprocess.run([sys.executable, '-Bm', 'pip', '-qq', 'uninstall', '-y', 'vllm'])\n"
+        f"print(os.listdir('{SITE}'))"
+    )
+    assert store.python(image, "-c", script, options=["--user=root"]) == "['pip']"
+    assert "files differ" in store.build(small, image).stderr
+
+
+@pytest.mark.parametrize("release", ["1.1.0", "1.0.0"], ids=["another release", "a fork"])
+def test_a_base_with_other_files_is_refused(store, small, tmp_path, release):
+    # The file that differs is not one that we replace.
+    publish(tmp_path / "other/releases", release, SOURCE | {"vllm/other.py": "other = 2\n"})
+    base = store.base(small_wheel(tmp_path / "other", release), f"other-{release}")
+    result = store.build(small, base, "--tag=refused", "--oci-archive", tmp_path / "image.tar")
+    assert result.returncode == 1
+    assert f"holds vLLM {release}, and Graft is pinned to 1.0.0" in result.stderr
+    assert "vllm/other.py" in result.stderr
+    assert "refused" not in store("images")
+    assert not (tmp_path / "image.tar").exists()
+
+
+def test_a_base_without_vllm_and_one_that_does_not_exist(store, small, tmp_path):
+    assert "0 installs of vLLM" in store.build(small, "python").stderr
+    assert "pull failed" in store.build(small, f"oci-archive:{tmp_path}/none.tar").stderr
+
+
+def test_our_series_on_the_official_wheel(store, tmp_path):
+    project = Project()
+    official = Downloads.from_environment().fetch(project.pins().wheel(platform.machine()))
+    result = store.build(Checkout.real(tmp_path / "graft"), store.base(official, "official"))
+    assert result.returncode == 0, result.stderr
+    image, version = result.stdout.strip(), wheel_version(project, project.contents())
+    assert f"Version: {version}\n" in store.python(image, "-m", "pip", "show", "vllm")
+    # Importing vLLM needs torch, which the stand-in borrows from this environment.
+    script = (
+        "import sys; sys.path.append('/mnt'); import vllm; print(vllm.__file__, vllm.__version__)"
+    )
+    borrowed = [f"--volume={sysconfig.get_path('platlib')}:/mnt:ro"]
+    output = store.python(image, "-c", script, options=borrowed)
+    assert output.split()[-2:] == [f"{SITE}/vllm/__init__.py", version]
+    layer = json.loads(store.inspect(image)["Manifest"])["layers"][-1]
+    assert layer["mediaType"].endswith(".tar")  # So this is its size before compression.
+    assert layer["size"] < 5_000_000

@@ -1,0 +1,207 @@
+"""Our series and overlay, on upstream's real files."""
+
+import csv
+import filecmp
+import io
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+from graft_tool.catalog import Catalog
+from graft_tool.downloads import Downloads
+from graft_tool.errors import GraftError
+from graft_tool.patch import in_wheel
+from graft_tool.project import Project
+from graft_tool.source import apply_series, read_sdist, touched_by
+from graft_tool.status import LINE_BUDGET
+from support.projects import Checkout, git, record_hash, snapshot
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real")
+    yield Checkout.real(folder / "graft")
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout):
+    return checkout.build()
+
+
+@pytest.fixture(scope="module")
+def tree(checkout):
+    return Path(checkout.graft("checkout"))
+
+
+def without_version(name):
+    return "dist-info/" + name.split(".dist-info/")[1] if ".dist-info/" in name else name
+
+
+def test_the_wheel_is_the_official_one_plus_ours(wheel):
+    project = Project()
+    official = Downloads.from_environment().fetch(project.pins().wheel(platform.machine()))
+    stock, ours = (
+        {without_version(member.filename): member for member in zipfile.ZipFile(path).infolist()}
+        for path in (official, wheel)
+    )
+    assert set(ours) == set(stock) | set(project.files_in("vllm_overlay"))
+    assert all(ours[name].external_attr == member.external_attr for name, member in stock.items())
+    changed = {name for name, member in stock.items() if ours[name].CRC != member.CRC}
+    stamped = {"vllm/_version.py"} | {
+        f"dist-info/{n}" for n in ("METADATA", "RECORD", "top_level.txt")
+    }
+    assert changed == stamped | set(filter(in_wheel, touched_by(project.patches())))
+
+
+def test_the_record_is_valid(wheel):
+    archive = zipfile.ZipFile(wheel)
+    record = archive.namelist()[-1]
+    rows = list(csv.reader(io.StringIO(archive.read(record).decode())))
+    assert [row[0] for row in rows] == archive.namelist()
+    for name, digest, size in rows[:-1]:
+        data = archive.read(name)
+        assert (digest, size) == (record_hash(data), str(len(data))), name
+
+
+def test_the_installed_vllm_is_this_build(wheel):
+    import vllm
+
+    import vllm_overlay
+
+    assert vllm.__version__ == metadata.version("vllm") == wheel.name.split("-")[1]
+    assert Path(vllm_overlay.__file__).parents[1] == Path(vllm.__file__).parents[1]
+
+
+def test_pip_builds_the_same_bytes_from_a_git_url_and_installs_them(checkout, wheel):
+    git(checkout.root, "init", "--quiet")
+    git(checkout.root, "add", ".")
+    git(checkout.root, "commit", "--quiet", "--message=All")
+    out = checkout.root.parent / "pip"
+    pip = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
+    url = f"git+{checkout.root.as_uri()}"
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", out, url], check=True)
+    assert filecmp.cmp(out / wheel.name, wheel, shallow=False)
+    subprocess.run([*pip, "install", "--no-deps", "--no-compile", "-t", out, wheel], check=True)
+    assert os.access(out / "vllm/vllm-rs", os.X_OK)
+    assert (out / "vllm_overlay/__init__.py").exists()
+
+
+def test_checkout_then_export_changes_nothing(checkout, tree):
+    patches = Project().patches()
+    subjects = git(tree, "log", "--reverse", "--format=%s").splitlines()[1:]
+    assert subjects == [patch.description.splitlines()[0] for patch in patches]
+    before = snapshot(checkout.root / "patches")
+    for patch in patches:
+        (checkout.root / "patches" / patch.name).unlink()
+    checkout.graft("export", "--force")
+    assert snapshot(checkout.root / "patches") == before
+
+
+@pytest.mark.skipif(not shutil.which("quilt"), reason="needs quilt")
+def test_quilt_gives_the_same_tree(checkout, tree):
+    folder = checkout.root.parent / "quilt"
+    folder.mkdir()
+    sdist = Downloads.from_environment().fetch(Project().pins().sdist())
+    subprocess.run(["tar", "-xf", sdist, "--strip-components=1"], cwd=folder, check=True)
+    if Project().patches():
+        environment = os.environ | {"QUILT_PATCHES": str(checkout.root / "patches")}
+        quilt = ["quilt", "--quiltrc=-", "push", "-a", "--fuzz=0"]
+        subprocess.run(quilt, cwd=folder, env=environment, check=True)
+    by_quilt, by_git = snapshot(folder), snapshot(tree)
+    assert [path for path in by_quilt | by_git if by_quilt.get(path) != by_git.get(path)] == []
+
+
+def test_the_series_is_sound_and_within_its_budget(checkout):
+    assert checkout.report("check") == {"faults": [], "findings": [], "exit": 0}
+    assert sum(patch["added"] for patch in checkout.report("status")["patches"]) < LINE_BUDGET
+
+
+def lay_out(wheel, site):
+    """As an install would. Links to the installed files keep their bytecode, and save a minute."""
+    import vllm
+
+    shutil.copytree(Path(vllm.__file__).parent, site / "vllm", copy_function=os.symlink)
+    ours = touched_by(Project().patches()) | {"vllm/_version.py"}
+    for path in (site / name for name in ours):
+        for link in (path, *path.parent.glob(f"__pycache__/{path.stem}.*")):
+            link.unlink(missing_ok=True)
+    with zipfile.ZipFile(wheel) as archive:
+        names = [n for n in archive.namelist() if n in ours or n.startswith("vllm_overlay/")]
+        archive.extractall(site, names)
+
+
+def import_alone(checkout, site, feature):
+    """Build one feature, import all that it ships, and return the version that vLLM then has."""
+    wheel = checkout.build("--only", feature, "--out", site)
+    lay_out(wheel, site)
+    wheel.unlink()
+    assert [path.name for path in (site / "vllm_overlay").iterdir() if path.is_dir()] == [feature]
+    contents = Project().contents([feature])
+    # The patched modules first, as a server reaches ours through them.
+    paths = [*sorted(filter(in_wheel, touched_by(contents.patches))), *contents.overlay]
+    modules = [path[:-3].replace("/", ".") for path in paths if re.search(r"(?<!__)\.py$", path)]
+    script = f"import gc; gc.disable(); import {', '.join(modules)}, vllm; print(vllm.__version__)"
+    output = subprocess.check_output([sys.executable, "-B", "-c", script], cwd=site, text=True)
+    assert output.split()[-1] == wheel.name.split("-")[1]
+    return output.split()[-1]
+
+
+def test_each_feature_builds_and_imports_alone(checkout, wheel, tmp_path):
+    features = Project().contents().features
+    with ThreadPoolExecutor() as pool:
+        versions = set(
+            pool.map(lambda name: import_alone(checkout, tmp_path / name, name), features)
+        )
+    assert len(versions) == len(features)
+    assert (wheel.name.split("-")[1] in versions) == (len(features) == 1)
+
+
+def test_a_dry_run_to_the_release_before(tmp_path):
+    project, downloads = Project(), Downloads.from_environment()
+    catalog, pins = Catalog(downloads), project.pins()
+    releases = catalog.finals()
+    earlier = [release for release in releases if Version(release) < Version(pins.release)]
+    if not earlier:
+        pytest.skip("offline, with no earlier release")
+    pinned, target = (
+        dict(read_sdist(downloads.fetch(release.sdist())))
+        for release in (pins, catalog.pins(earlier[-1], wheels=False))
+    )
+    # Whatever the features use, this import is sure to break.
+    new = min(
+        p for p in pinned.keys() - target.keys() if re.fullmatch(r"vllm/v1/\w+/[a-z]\w+\.py", p)
+    )
+    module = new.removesuffix(".py").replace("/", ".")
+    checkout = Checkout.real(tmp_path / "graft")
+    checkout.write("vllm_overlay/canary.py", f"import {module}\n")
+    before = checkout.inputs()
+
+    report = checkout.report("rebase", earlier[-1], "--dry-run")
+    assert report["exit"] == 3
+    assert module in [finding["name"] for finding in report["findings"] if finding["breaks"]]
+    assert checkout.inputs() == before
+    # A patch that alone changes its files is clean exactly if it applies as it is.
+    patches = project.patches()
+    for patch, outcome in zip(patches, report["patches"], strict=True):
+        assert bool(outcome["conflicts"]) == (outcome["status"] == "conflicting")
+        if not touched_by([other for other in patches if other != patch]) & set(patch.paths):
+            assert applies(patch, target) == (outcome["status"] == "clean"), patch.name
+
+
+def applies(patch, stock):
+    with suppress(GraftError):
+        apply_series(stock, [patch])
+        return True
+    return False

@@ -1,0 +1,311 @@
+"""Carrying the series to another release: each outcome, on small trees."""
+
+import signal
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.projects import (
+    CORE_DIFF,
+    HEADER,
+    NUMBERS,
+    Checkout,
+    git,
+    new_file_diff,
+    one_line_diff,
+    snapshot,
+)
+
+INIT = "from ._version import __version__"
+CONFLICT = {"vllm/core.py": "top = 0\n" + NUMBERS.replace("= 5\n", "= 'theirs'\n")}
+RESOLVED = "top = 0\n" + NUMBERS.replace("= 5\n", "= 'both'\n")
+
+
+def statuses(report):
+    return [patch["status"] for patch in report["patches"]]
+
+
+def shipped(checkout, path, *options):
+    return zipfile.ZipFile(checkout.build(*options)).read(path).decode()
+
+
+@pytest.fixture
+def stopped(small):
+    """The tree of a rebase that waits at a conflict, with one more patch to go."""
+    small.add_patch("demo/other.patch", one_line_diff("vllm/other.py", "other = 1", "other = 2"))
+    small.publish("1.1.0", CONFLICT)
+    before = small.inputs()
+    report = small.report("rebase", "1.1.0")
+    assert (report["exit"], statuses(report)) == (3, ["conflicting"])
+    assert small.inputs() == before
+    return small.root / "upstream"
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "path"),
+    [
+        ({"vllm/core.py": "top = 0\n" + NUMBERS}, "clean", "vllm/core.py"),
+        ({"vllm/core.py": NUMBERS.replace("= 2\n", "= -2\n")}, "merged", "vllm/core.py"),
+        (
+            {"vllm/core.py": None, "vllm/new/heart.py": NUMBERS + "a = 1\n"},
+            "merged",
+            "vllm/new/heart.py",
+        ),
+    ],
+    ids=["moved lines", "changed context", "renamed file"],
+)
+def test_a_patch_is_carried(small, changes, status, path):
+    pins = small.publish("1.1.0", changes)
+    dry, real = small.report("rebase", "1.1.0", "--dry-run"), small.report("rebase", "1.1.0")
+    assert dry == real
+    assert (real["exit"], statuses(real)) == (0, [status])
+    assert real["patches"][0]["renamed"] == ([["vllm/core.py", path]] if "new" in path else [])
+    assert (small.root / "VERSION").read_text() == "1.1.0+graft.1\n"
+    written = (small.root / "patches/upstream.sha256").read_text()
+    assert sorted(written.splitlines()) == sorted(pins.splitlines())
+    assert (small.root / "patches/demo/core.patch").read_text().startswith(HEADER)
+    assert shipped(small, path) == changes[path].replace("= 5\n", "= 'patched'\n")
+    # The tree is left as checkout would leave it.
+    before = small.inputs()
+    small.graft("export")
+    small.graft("checkout")
+    assert small.inputs() == before
+
+
+def test_there_and_back_again_gives_the_same_bytes(small):
+    small.publish("0.9.0", {"vllm/core.py": "top = 0\n" + NUMBERS.replace("= 2\n", "= -2\n")})
+    before = snapshot(small.root / "patches/demo")
+    small.graft("rebase", "v0.9.0")
+    assert snapshot(small.root / "patches/demo") != before
+    small.graft("rebase", "latest")
+    assert snapshot(small.root / "patches/demo") == before
+
+
+def test_a_patch_that_is_already_upstream_leaves_the_series(small):
+    small.publish("1.1.0", {"vllm/core.py": NUMBERS.replace("= 5\n", "= 'patched'\n")})
+    assert "already upstream  demo/core.patch" in small.graft("rebase", "1.1.0")
+    assert set(snapshot(small.root / "patches")) == {"series", "upstream.sha256"}
+    assert (small.root / "patches/series").read_text() == "# The top.\n"
+
+
+def test_a_dry_run_reports_every_patch_and_changes_nothing(small):
+    small.add_patch("demo/other.patch", one_line_diff("vllm/other.py", "other = 1"))
+    small.add_patch(
+        "demo/init.patch",
+        one_line_diff("vllm/__init__.py", INIT, "pass"),
+    )
+    small.publish("1.1.0", CONFLICT | {"vllm/other.py": None})
+    small.environment["PYTHONDONTWRITEBYTECODE"] = "1"
+    before = snapshot(small.root)
+    report = small.report("rebase", "1.1.0", "--dry-run")
+    assert (report["exit"], report["needs_work"]) == (3, True)
+    assert statuses(report) == ["conflicting", "conflicting", "clean"]
+    assert [patch["conflicts"] for patch in report["patches"]] == [
+        [{"path": "vllm/core.py", "lines": [[6, 6]]}],
+        [{"path": "vllm/other.py", "lines": []}],
+        [],
+    ]
+    assert "vllm/core.py:6" in small.run("scripts/graft", "rebase", "1.1.0", "--dry-run").stdout
+    assert snapshot(small.root) == before
+
+
+@pytest.mark.parametrize("habit", [[], ["add", "."], ["commit", "-qam", "Mine"]], ids=str)
+def test_a_conflict_is_resolved_in_the_tree(small, stopped, habit):
+    assert "core.py:6 still has a conflict marker" in small.error_of("rebase", "--continue")
+    (stopped / "vllm/core.py").write_text(RESOLVED)
+    if habit:
+        git(stopped, *habit)
+    assert statuses(small.report("rebase", "--continue")) == ["resolved", "clean"]
+    assert shipped(small, "vllm/core.py") == RESOLVED
+    assert (small.root / "patches/demo/core.patch").read_text().startswith(HEADER)
+
+
+def test_a_resolution_must_be_python_and_whole(small, stopped):
+    (stopped / "vllm/core.py").write_text("def (\n")
+    assert "no longer valid Python" in small.error_of("rebase", "--continue")
+    (stopped / "vllm/core.py").write_text(RESOLVED)
+    (stopped / "vllm/helper.py").write_text("helper = 1\n")
+    assert "helper.py is new" in small.error_of("rebase", "--continue")
+    git(stopped, "add", "vllm/helper.py")
+    small.graft("rebase", "--continue")
+    assert shipped(small, "vllm/helper.py") == "helper = 1\n"
+
+
+def test_taking_upstreams_side_drops_the_patch(small, stopped):
+    git(stopped, "checkout", "--ours", "vllm/core.py")
+    assert statuses(small.report("rebase", "--continue")) == ["dropped", "clean"]
+    assert not (small.root / "patches/demo/core.patch").exists()
+
+
+def test_a_deleted_file_does_not_come_back_unasked(small):
+    small.publish("1.1.0", {"vllm/core.py": None})
+    small.report("rebase", "1.1.0")
+    assert "git rm" in small.error_of("rebase", "--continue")
+    git(small.root / "upstream", "rm", "--quiet", "vllm/core.py")
+    (small.root / "upstream/vllm/other.py").write_text("other = 'patched'\n")
+    small.graft("rebase", "--continue")
+    assert shipped(small, "vllm/other.py") == "other = 'patched'\n"
+
+
+def test_a_resolution_is_remembered_for_the_same_conflict_only(small):
+    small.add_patch("demo/other.patch", one_line_diff("vllm/other.py", "other = 1", "other = 2"))
+    small.publish("1.1.0", CONFLICT | {"vllm/other.py": "other = 3\n"})
+    small.publish("1.1.1", CONFLICT)
+    small.publish("1.2.0", {"vllm/core.py": NUMBERS.replace("= 5\n", "= 'else'\n")})
+    small.report("rebase", "1.1.0")
+    (small.root / "upstream/vllm/core.py").write_text(RESOLVED)
+    assert statuses(small.report("rebase", "--continue")) == ["resolved", "conflicting"]
+    small.graft("rebase", "--abort")
+    assert statuses(small.report("rebase", "1.2.0", "--dry-run"))[0] == "conflicting"
+    assert statuses(small.report("rebase", "1.1.1", "--dry-run", "--fresh"))[0] == "conflicting"
+    assert statuses(small.report("rebase", "1.1.1", "--dry-run"))[0] == "resolved"
+    small.graft("rebase", "1.1.1")
+    assert shipped(small, "vllm/core.py") == RESOLVED
+
+
+def test_abort_leaves_everything_as_it_was(small):
+    tree = small.root / "upstream"
+    small.graft("checkout")
+    small.publish("1.1.0", CONFLICT)
+    before = small.inputs(), snapshot(tree), git(tree, "branch")
+    small.report("rebase", "1.1.0")
+    small.graft("rebase", "--abort")
+    assert (small.inputs(), snapshot(tree), git(tree, "branch")) == before
+    assert "no rebase is under way" in small.error_of("rebase", "--continue")
+
+
+def test_other_commands_wait_for_the_rebase(small, stopped):
+    for command in (["checkout"], ["export"], ["rebase", "1.1.0"]):
+        assert "a rebase is under way" in small.error_of(*command)
+    small.write("patches/demo/core.patch", HEADER + CORE_DIFF.replace("patched", "pulled"))
+    assert "has changed since" in small.error_of("rebase", "--continue")
+
+
+def test_a_rebase_keeps_unexported_work(small):
+    small.graft("checkout")
+    small.publish("1.1.0", {})
+    small.write("upstream/vllm/other.py", "work\n")
+    assert "uncommitted" in small.error_of("rebase", "1.1.0")
+    assert (small.root / "upstream/vllm/other.py").read_text() == "work\n"
+
+
+def test_a_break_stops_the_rebase_until_it_is_mended(small):
+    small.write("vllm_overlay/logic.py", "from vllm.other import other\n")
+    small.publish("1.1.0", {"vllm/other.py": None, "vllm/away.py": "other = 1\n"})
+    before = small.inputs()
+    for command in (["1.1.0"], ["--continue"]):
+        report = small.report("rebase", *command)
+        assert (report["exit"], statuses(report)) == (3, ["clean"])
+        assert report["findings"][0]["moved_to"] == ["vllm.away.other"]
+        assert small.inputs() == before
+    small.write("vllm_overlay/logic.py", "from vllm.away import other\n")
+    # A hook may be edited at this stop too.
+    small.write("upstream/vllm/core.py", RESOLVED)
+    assert "uncommitted" in small.error_of("rebase", "--continue")
+    git(small.root / "upstream", "commit", "--quiet", "--all", "--amend", "--no-edit")
+    small.graft("rebase", "--continue")
+    assert shipped(small, "vllm/core.py") == RESOLVED
+
+
+def test_force_finishes_and_check_still_finds_the_break(small):
+    small.write("vllm_overlay/logic.py", "from vllm.other import other\n")
+    small.publish("1.1.0", {"vllm/other.py": ""})
+    small.report("rebase", "1.1.0")
+    small.graft("rebase", "--continue", "--force")
+    assert [finding["name"] for finding in small.report("check")["findings"]] == [
+        "vllm.other.other"
+    ]
+
+
+def test_a_finding_to_review_stops_the_rebase_once(small):
+    small.write("vllm_overlay/logic.py", "def f(thing):\n    return thing.line_20\n")
+    small.publish("1.1.0", {"vllm/core.py": NUMBERS.replace("line_20", "last")})
+    assert small.report("rebase", "1.1.0")["exit"] == 3
+    assert small.report("rebase", "--continue")["exit"] == 0
+
+
+def test_a_feature_is_left_behind_and_catches_up_later(small):
+    for feature in ("demo", "easy"):
+        small.write(f"vllm_overlay/{feature}/logic.py", "")
+    small.add_patch("easy/hook.patch", one_line_diff("vllm/other.py", "other = 1", "other = 2"))
+    small.add_patch("own.patch", new_file_diff("vllm/own.txt"))
+    small.publish("1.1.0", CONFLICT | {"vllm/fresh.py": "edited = False\n"})
+    series = (small.root / "patches/series").read_text()
+    small.graft("rebase", "1.1.0", "--only", "easy")
+    assert (small.root / "patches/demo/core.patch").read_text() == HEADER + CORE_DIFF
+    assert shipped(small, "vllm/other.py", "--only", "easy") == "other = 2\n"
+    assert "demo/core.patch does not apply" in small.error_of("build")
+    # The others can be edited meanwhile.
+    tree = Path(small.graft("checkout", "--only", "easy"))
+    small.write("upstream/vllm/fresh.py", "edited = True\n")
+    git(tree, "commit", "--quiet", "--all", "--amend", "--no-edit")
+    small.graft("export")
+
+    assert statuses(small.report("rebase", "--from", "1.0.0", "--only", "demo")) == ["conflicting"]
+    (tree / "vllm/core.py").write_text(RESOLVED)
+    small.graft("rebase", "--continue")
+    assert shipped(small, "vllm/core.py") == RESOLVED
+    assert shipped(small, "vllm/fresh.py") == "edited = True\n"
+    assert (small.root / "patches/series").read_text() == series
+
+
+def test_a_conflict_outside_the_wheel_is_no_work(small):
+    tests = one_line_diff("tests/test_core.py", "test").removeprefix(HEADER)
+    small.write("patches/demo/core.patch", HEADER + CORE_DIFF + tests)
+    small.publish("1.1.0", {"tests/test_core.py": "rewritten\n"})
+    small.graft("rebase", "1.1.0")
+    assert (small.root / "patches/demo/core.patch").read_text() == HEADER + CORE_DIFF
+
+
+@pytest.mark.parametrize(
+    ("release", "words"), [("7.0.0", "newest releases: 1.0.0"), ("next", "is not a release")]
+)
+def test_an_unknown_release_is_named(small, release, words):
+    assert words in small.error_of("rebase", release)
+
+
+# Sends a signal at the tool's nth rename: each is a saved step, or a file of the project.
+SABOTEUR = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs start deaf to it.
+number, count = map(int, os.environ["SABOTAGE"].split())
+def hook(event, arguments):
+    global count
+    if event == "os.rename" and "__pycache__" not in str(arguments[1]):
+        count -= 1
+        if count == 0:
+            os.kill(os.getpid(), number)
+sys.addaudithook(hook)
+"""
+
+
+def sabotaged_rebase(small, tmp_path, number, step):
+    (tmp_path / "sitecustomize.py").write_text(SABOTEUR)
+    path = f"{tmp_path}:{small.environment['PYTHONPATH']}"
+    environment = small.environment | {"PYTHONPATH": path, "SABOTAGE": f"{number} {step}"}
+    return Checkout(small.root, environment).run("scripts/graft", "rebase", "1.1.0")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_a_signal_at_any_step_leaves_all_old_or_all_new(small, tmp_path, number):
+    small.publish("1.1.0", {"vllm/core.py": "top = 0\n" + NUMBERS})
+    before = small.inputs()
+    for step in range(1, 20):
+        result = sabotaged_rebase(small, tmp_path, number, step)
+        assert "Traceback" not in result.stderr
+        small.run("scripts/graft", "rebase", "--abort")
+        if small.inputs() != before:
+            break
+        assert result.returncode != 0
+    # A kill was tried between the writes of the patch, the pins and VERSION. Ctrl-C waits for them.
+    assert step == (8 if number == signal.SIGKILL else 4)
+    assert shipped(small, "vllm/core.py").startswith("top = 0")
+
+
+def test_a_killed_rebase_can_go_on(small, tmp_path):
+    small.publish("1.1.0", {"vllm/core.py": "top = 0\n" + NUMBERS})
+    assert sabotaged_rebase(small, tmp_path, signal.SIGKILL, 2).returncode == -signal.SIGKILL
+    (small.root / "upstream/.git/index.lock").touch()
+    assert statuses(small.report("rebase", "--continue")) == ["clean"]
+    assert "patched" in shipped(small, "vllm/core.py")

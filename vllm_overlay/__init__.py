@@ -1,0 +1,1 @@
+"""Graft's features. Upstream's modules import this package, so it imports nothing itself."""
