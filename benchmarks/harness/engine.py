@@ -1,0 +1,132 @@
+"""Real engines, each in a process of its own, so that several start side by side.
+
+    with Engine("qwen3") as stock, Engine("qwen3", kv_cache_dtype="fp8") as other:
+        stock.call(generate, prompts, 32)
+
+`call` runs a function on the `LLM` in that process. The worker lives there too.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+
+from harness import MODELS
+
+# These let engines share a card, and need neither a tokenizer nor nvcc.
+DEFAULT_ARGUMENTS = {
+    "load_format": "seeded",
+    "worker_extension_cls": "harness.weights.WorkerExtension",
+    "skip_tokenizer_init": True,
+    "max_model_len": 2048,
+    "max_num_seqs": 32,
+    "kv_cache_memory_bytes": 2**31,
+    "gpu_memory_utilization": 0.02,
+    "gdn_prefill_backend": "triton",
+    "moe_backend": "triton",
+    "enable_flashinfer_autotune": False,
+    "kernel_config": {"enable_jit_warmup": False},
+}
+TIMEOUT_S = float(os.environ.get("GRAFT_ENGINE_TIMEOUT", 900))
+
+
+class EngineError(RuntimeError):
+    pass
+
+
+def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """A child imports what this process would."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(extra or {})}
+
+
+def open_log(name: str) -> Any:
+    """A log file that outlives the run, in GRAFT_ENGINE_LOGS or the temporary folder."""
+    if folder := os.environ.get("GRAFT_ENGINE_LOGS"):
+        os.makedirs(folder, exist_ok=True)
+    return tempfile.NamedTemporaryFile(prefix=f"{name}-", suffix=".log", dir=folder, delete=False)
+
+
+class Engine:
+    """Returns at once; the first `call` waits for start-up."""
+
+    def __init__(
+        self, model: str | Path, *, environment: Mapping[str, str] | None = None, **arguments: Any
+    ) -> None:
+        self._pipe, theirs = Pipe()
+        variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(environment or {})}
+        with open_log(Path(model).name) as log, theirs:
+            self.log = Path(log.name)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "harness.engine", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=child_environment(variables),
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        self._pipe.send((str(MODELS / model), DEFAULT_ARGUMENTS | arguments))
+
+    def submit(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+        module = sys.modules[function.__module__]
+        if not function.__module__.startswith("harness."):
+            cloudpickle.register_pickle_by_value(module)  # Tests and scripts cannot be imported.
+        try:
+            self._pipe.send_bytes(cloudpickle.dumps((function, arguments, keywords)))
+        except OSError:
+            raise self._error("died") from None
+
+    def result(self) -> Any:
+        try:
+            if not self._pipe.poll(TIMEOUT_S):
+                self._process.kill()
+                raise self._error(f"gave no answer in {TIMEOUT_S:.0f} s")
+            succeeded, value = cloudpickle.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise self._error("died") from None
+        if not succeeded:
+            raise EngineError(value)
+        return value
+
+    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self.submit(function, *arguments, **keywords)
+        return self.result()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _error(self, what: str) -> EngineError:
+        tail = self.log.read_text(errors="replace")[-4000:]
+        return EngineError(f"the engine {what}. The end of {self.log}:\n{tail}")
+
+
+def _serve(pipe: Connection) -> None:
+    from vllm import LLM
+
+    model, arguments = pipe.recv()
+    llm = LLM(model, **arguments)
+    while True:
+        function, positional, keywords = cloudpickle.loads(pipe.recv_bytes())
+        try:
+            answer = (True, function(llm, *positional, **keywords))
+        except Exception:
+            answer = (False, traceback.format_exc())
+        pipe.send_bytes(cloudpickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

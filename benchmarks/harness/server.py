@@ -1,0 +1,106 @@
+"""`vllm serve` on loopback, with the same models and defaults as `Engine`."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from harness import MODELS
+from harness.decoding import Answer
+from harness.engine import DEFAULT_ARGUMENTS, TIMEOUT_S, EngineError, child_environment, open_log
+
+
+def as_flags(arguments: dict[str, Any]) -> list[str]:
+    flags = []
+    for key, value in arguments.items():
+        name = key.replace("_", "-")
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is False:
+            if name.startswith("enable-"):
+                flags.append(f"--disable-{name.removeprefix('enable-')}")
+            elif not name.startswith("disable-"):
+                flags.append(f"--no-{name}")
+        else:
+            flags += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
+    return flags
+
+
+class Server:
+    """Returns at once; the first request waits for start-up."""
+
+    def __init__(self, model: str | Path, **arguments: Any) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self._ready = False
+        flags = as_flags(DEFAULT_ARGUMENTS | arguments | {"host": "127.0.0.1", "port": port})
+        command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"]
+        with open_log(f"serve-{Path(model).name}") as log:
+            self.log = Path(log.name)
+            self._process = subprocess.Popen(
+                [*command, str(MODELS / model), *flags],
+                env=child_environment(),
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
+
+    def get(self, path: str) -> str:
+        self._wait_until_ready()
+        return self._request(path)
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        self._wait_until_ready()
+        return json.loads(self._request(path, json.dumps(body).encode()))
+
+    def complete(self, request: dict[str, Any]) -> list[Answer]:
+        """/v1/completions, with the logprob of each chosen token."""
+        request = request | {
+            "logprobs": 1,
+            "return_tokens_as_token_ids": True,
+            "return_token_ids": True,
+        }
+        answers = []
+        for choice in self.post("/v1/completions", request)["choices"]:
+            pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+            answers.append(Answer(choice["token_ids"], [dict([pair]) for pair in pairs]))
+        return answers
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(self, path: str, data: bytes | None = None) -> str:
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(request, timeout=TIMEOUT_S) as response:
+            return response.read().decode()
+
+    def _wait_until_ready(self) -> None:
+        deadline = time.monotonic() + TIMEOUT_S
+        while not self._ready:
+            try:
+                self._request("/health")
+                self._ready = True
+            except OSError:
+                if self._process.poll() is not None or time.monotonic() > deadline:
+                    tail = self.log.read_text(errors="replace")[-4000:]
+                    raise EngineError(f"the server did not start. {self.log}:\n{tail}") from None
+                time.sleep(0.5)

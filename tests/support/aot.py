@@ -1,0 +1,93 @@
+"""Compiling for a GPU without one, with exactly the arguments that a launcher passes.
+
+    kernels = compile_launches(launch, 90)
+
+`launch` is a module-level function that calls real launchers on CPU tensors. It runs in a child
+process, where the interpreter is off and each launch compiles its kernel instead of running it.
+"""
+
+import importlib.util
+import inspect
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+# Bytes of shared memory that one block may use.
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    registers: int
+    stack_bytes: int
+    shared_bytes: int
+    ptx: str
+
+
+def compile_launches(launch, capability, *arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    job = (inspect.getfile(launch), launch.__name__, capability, arguments)
+    with tempfile.NamedTemporaryFile() as result:
+        command = [sys.executable, "-P", "-m", "support.aot", result.name]
+        subprocess.run(command, input=pickle.dumps(job), env=environment, check=True)
+        return [Compiled(*fields) for fields in pickle.load(result)]
+
+
+def compile_instead_of_running(capability):
+    """From now on each launch in this process compiles; returns the list that they join."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    class Driver:
+        def get_current_target(self):
+            return GPUTarget("cuda", capability, 32)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device=None):
+            return 0
+
+    kernels = []
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if kernel not in kernels:
+            kernels.append(kernel)
+
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.run = compile_only
+    return kernels
+
+
+def describe(kernel):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"]
+
+
+def _main():
+    path, name, capability, arguments = pickle.load(sys.stdin.buffer)
+    kernels = compile_instead_of_running(capability)
+    spec = importlib.util.spec_from_file_location("launches", path)
+    module = sys.modules["launches"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    getattr(module, name)(*arguments)
+    Path(sys.argv[1]).write_bytes(pickle.dumps([describe(kernel) for kernel in kernels]))
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,60 @@
+"""Real vLLM configs, layers and batches on the CPU."""
+
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+
+from harness import MODELS
+
+
+def model_folder(parent, name, **changes):
+    """One of the small models, with other values in its config."""
+    folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
+    config = json.loads((MODELS / name / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def vllm_config(model, **arguments):
+    from vllm.engine.arg_utils import EngineArgs
+
+    defaults = {"skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 8}
+    return EngineArgs(str(MODELS / model), **defaults | arguments).create_engine_config()
+
+
+@contextlib.contextmanager
+def one_rank(config):
+    """What a layer needs around it: the current config, and process groups of one."""
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        if not distributed.model_parallel_is_initialized():
+            store = f"file://{tempfile.mkdtemp()}/store"
+            distributed.init_distributed_environment(1, 0, store, 0, backend="gloo")
+            distributed.initialize_model_parallel(1, 1)
+        yield
+
+
+def batch_of(query_lens, seq_lens, block_table, **fields):
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    offsets = torch.tensor([0, *query_lens]).cumsum(0).int()
+    lengths = torch.tensor(seq_lens, dtype=torch.int32)
+    defaults = {
+        "query_start_loc": offsets.to(block_table.device),
+        "query_start_loc_cpu": offsets,
+        "seq_lens": lengths.to(block_table.device),
+        "seq_lens_cpu_upper_bound": lengths,
+        "num_reqs": len(query_lens),
+        "num_actual_tokens": sum(query_lens),
+        "max_query_len": max(query_lens),
+        "max_seq_len": max(seq_lens),
+        "block_table_tensor": block_table,
+        "slot_mapping": torch.zeros(sum(query_lens), dtype=torch.int64, device=block_table.device),
+    }
+    return CommonAttentionMetadata(**defaults | fields)

@@ -1,0 +1,29 @@
+"""Ragged decode batches with shuffled block tables."""
+
+import itertools
+
+import torch
+
+
+class Ragged:
+    """Block 0 is never used. The table's unused entries point at it."""
+
+    def __init__(self, lengths, queries, block_size, device):
+        self.lengths, self.queries, self.block_size = lengths, queries, block_size
+        counts = [-(-length // block_size) for length in lengths]
+        self.blocks = sum(counts) + 1
+        self.table = torch.zeros(len(lengths), max(counts) + 1, dtype=torch.int32)
+        for row, blocks in enumerate((torch.randperm(sum(counts)) + 1).split(counts)):
+            self.table[row, : len(blocks)] = blocks
+        self.table = self.table.to(device)
+        self.offsets = [0, *itertools.accumulate(queries)]
+        self.query_start_loc = torch.tensor(self.offsets, dtype=torch.int32, device=device)
+        self.seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
+
+    def places(self, row):
+        """The block and the slot of each of a row's tokens."""
+        positions = torch.arange(self.lengths[row], device=self.table.device)
+        return self.table[row, positions // self.block_size].long(), positions % self.block_size
+
+    def tokens(self, row):
+        return slice(*self.offsets[row : row + 2])

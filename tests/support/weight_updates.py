@@ -1,0 +1,117 @@
+"""The ways to update a running engine, as functions for `harness.engine.Engine.call`."""
+
+from pathlib import Path
+
+import torch
+
+from harness.decoding import _greedy
+from harness.weights import WorkerExtension
+
+ENGINE_ARGUMENTS = {
+    "load_format": "auto",
+    "kv_cache_dtype": "fp8",
+    "worker_extension_cls": "support.weight_updates.Writer",
+}
+
+
+class Writer(WorkerExtension):
+    """The worker's side: an outside writer, and a view of the worker's state."""
+
+    def as_stock(self, method, **arguments):
+        """Call an upstream method without our hook."""
+        hooked = getattr(type(self), method)
+        getattr(hooked, "__wrapped__", hooked)(self, **arguments)
+
+    def keep_tensors(self):
+        self.kept = {name: t.clone() for name, t in self.get_model().state_dict().items()}
+
+    def write_kept_tensors(self):
+        for name, tensor in self.get_model().state_dict().items():
+            tensor.copy_(self.kept[name])
+
+    def write_scale(self, name, value, layer=None, head=None):
+        """Into the target and the draft: into one layer and one head, or all."""
+        for model in filter(None, (self.get_model(), self.get_draft_model())):
+            for path, tensor in model.named_buffers():
+                if path.endswith(f".{name}") and (layer is None or f".{layer}." in path):
+                    (tensor if head is None else tensor[head]).fill_(value)
+
+    def refresh_model_directly(self):
+        from vllm_overlay.scale_refresh import refresh_host_scales
+
+        refresh_host_scales(self.get_model())
+
+    def reload_parameter(self, name, value):
+        with torch.no_grad():
+            self.reload_weights([(name, torch.tensor(value))], is_checkpoint_format=False)
+
+    def k_scales(self):
+        modules = self.get_model().modules()
+        return [layer._k_scale_float for layer in modules if hasattr(layer, "_k_scale_float")]
+
+    def captures(self):
+        from vllm.compilation.counter import compilation_counter
+
+        return compilation_counter.num_gpu_runner_capture_triggers
+
+    def memory(self):
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+
+def rpc(llm, method, **arguments):
+    return llm.collective_rpc(method, kwargs=arguments)
+
+
+def finish(llm, method, stock, **arguments):
+    if stock:
+        llm.collective_rpc("as_stock", args=(method,), kwargs=arguments)
+    else:
+        rpc(llm, method, **arguments)
+
+
+def reload(llm, checkpoint, stock=False):
+    finish(llm, "reload_weights", stock, weights_path=str(checkpoint))
+
+
+def set_scale(llm, name, value, **where):
+    rpc(llm, "write_scale", name=name, value=value, **where)
+    return rpc(llm, "refresh_host_scales")
+
+
+def share_by_ipc(checkpoint):
+    """In the trainer's process. Returns one update, and the tensors, which must outlive it."""
+    from safetensors.torch import load_file
+    from torch.multiprocessing.reductions import reduce_tensor
+
+    tensors = load_file(Path(checkpoint) / "model.safetensors", device="cuda")
+    torch.cuda.synchronize()
+    gpu = str(torch.cuda.get_device_properties(0).uuid)
+    update = {
+        "names": list(tensors),
+        "dtype_names": [str(t.dtype).removeprefix("torch.") for t in tensors.values()],
+        "shapes": [list(t.shape) for t in tensors.values()],
+        "ipc_handles": [{gpu: reduce_tensor(t)[1]} for t in tensors.values()],
+    }
+    return update, tensors
+
+
+def update_by_ipc(llm, update, stock=False):
+    llm.init_weight_transfer_engine({"init_info": {}})
+    llm.start_weight_update()
+    llm.update_weights({"update_info": update})
+    finish(llm, "finish_weight_update", stock)
+
+
+def decode_across(llm, prompts, tokens, update, *arguments):
+    """Call `update` while the prompts decode. Returns the answers' tokens and finish reasons."""
+    engine = llm.llm_engine
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), {"prompt_token_ids": prompt}, _greedy(tokens))
+    latest = {}
+    while len(latest) < len(prompts):
+        latest |= {output.request_id: output.outputs[0] for output in engine.step()}
+    update(llm, *arguments)
+    while engine.has_unfinished_requests():
+        latest |= {output.request_id: output.outputs[0] for output in engine.step()}
+    outputs = [latest[str(index)] for index in range(len(prompts))]
+    return [list(output.token_ids) for output in outputs], [o.finish_reason for o in outputs]

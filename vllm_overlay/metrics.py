@@ -1,0 +1,64 @@
+"""The way from a worker to /metrics. Samples ride on each step's output.
+
+Upstream's core imports this module, so it imports nothing heavy.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+
+class Sample(NamedTuple):
+    name: str
+    description: str
+    # "counter": the value is an increase. "gauge": it is the level. "cache_share": it is the level
+    # of a full KV cache, and the gauge shows the part in use, which only the scheduler knows.
+    # "cache_peak": the same, for the fullest that the cache has been.
+    kind: str
+    labels: dict[str, str]
+    value: float
+
+
+_sources: list[Callable[[], Iterable[Sample]]] = []
+
+
+def add_source(source: Callable[[], Iterable[Sample]]) -> None:
+    """The worker calls it after each step. It must not wait for the GPU."""
+    if source not in _sources:
+        _sources.append(source)
+
+
+def collect() -> list[Sample] | None:
+    return [sample for source in _sources for sample in source()] or None
+
+
+class Exporter:
+    """Part of vLLM's Prometheus logger. A metric appears with its first sample."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+        self._metrics: dict[str, Any] = {}
+        self._peaks: dict[int, float] = {}
+
+    def record(self, stats: Any, engine: int) -> None:
+        """From the scheduler's statistics, in which a sample arrives as a plain list."""
+        usage = stats.kv_cache_usage
+        self._peaks[engine] = max(usage, self._peaks.get(engine, 0.0))
+        shares = {"gauge": 1.0, "cache_share": usage, "cache_peak": self._peaks[engine]}
+        for sample in map(Sample._make, stats.overlay_samples or ()):
+            engine_labels = self._logger.per_engine_labelvalues[engine]
+            series = self._metric(sample).labels(*engine_labels, *sample.labels.values())
+            if sample.kind == "counter":
+                series.inc(sample.value)
+            else:
+                series.set(sample.value * shares[sample.kind])
+
+    def _metric(self, sample: Sample) -> Any:
+        if sample.name not in self._metrics:
+            options: dict[str, Any] = {"name": sample.name, "documentation": sample.description}
+            options["labelnames"] = ["model_name", "engine", *sample.labels]
+            if sample.kind == "counter":
+                metric = self._logger._counter_cls(**options)
+            else:
+                metric = self._logger._gauge_cls(multiprocess_mode="mostrecent", **options)
+            self._metrics[sample.name] = metric
+        return self._metrics[sample.name]
