@@ -1,0 +1,273 @@
+"""vLLM's real layer, builders, conv kernels and commit coordinator, through whole steps."""
+
+import importlib.util
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from vllm.distributed import get_tp_group
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.models.qwen4_exp.common.ops.ple import ple_conv
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
+from vllm.v1.worker.utils import AttentionGroup
+
+from harness.weights import seed_weights
+from support.configs import batch_of, model_folder, one_rank, vllm_config
+from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
+from vllm_overlay.recoverssm.ops import reference
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Tokens
+from vllm_overlay.recoverssm.step import conv_windows
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
+
+BLOCK_SIZE, WINDOW, DILATION = 8, 4, 3
+SMALL = {"hidden_size": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SMALL |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+
+
+class PleCache:
+    """All that the builder reads of a PLE layer. The layer itself needs CUDA."""
+
+    def __init__(self):
+        shape = (8, 32, 9 + 3) if mamba_utils.is_conv_state_dim_first() else (8, 9 + 3, 32)
+        self.kv_cache = (torch.zeros(shape, dtype=torch.float16),)
+        self.weights = torch.randn(32, 4).half()
+
+
+class Model:
+    """A GDN layer and a PLE conv, each in its cache group."""
+
+    def __init__(self, config, block_size=BLOCK_SIZE):
+        self.config = config
+        with one_rank(config):
+            text = config.model_config.hf_text_config
+            self.gdn = gdn_layer_class(config)(text, config, "layers.0.gdn")
+            seed_weights(self.gdn)
+            self.spec = replace(self.gdn.get_kv_cache_config(config).spec, block_size=block_size)
+            self.bind()
+            self.ple = config.compilation_config.static_forward_context["ple"] = PleCache()
+            ple_spec = replace(self.spec, mamba_type=MambaAttentionBackendEnum.SHORT_CONV)
+            self.groups = [
+                AttentionGroup(self.gdn.get_attn_backend(), [self.gdn.prefix], self.spec, 0),
+                AttentionGroup(ple_backend_class(config.cache_config), ["ple"], ple_spec, 1),
+            ]
+            for group in self.groups:
+                group.create_metadata_builders(config, torch.device("cpu"))
+        self.builders = [group.get_metadata_builder() for group in self.groups]
+
+    def bind(self):
+        self.gdn.bind_kv_cache(torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8))
+
+    def build(self, lengths, seq_lens, table, drafts):
+        batch = batch_of(lengths, seq_lens, torch.tensor(table, dtype=torch.int32))
+        batch.is_prefilling = torch.tensor(drafts) < 0
+        # What vLLM passes without prefix caching, and what must not become an offset.
+        stale = torch.full((len(lengths),), 3, dtype=torch.int32)
+        extra = {"num_accepted_tokens": stale, "num_decode_draft_tokens_cpu": torch.tensor(drafts)}
+        return [builder.build(0, batch, **extra) for builder in self.builders]
+
+    def forward(self, metadata, inputs):
+        qkv, b, a, gate, ple_input = inputs
+        gdn_out, ple_out = torch.full_like(gate, torch.nan), torch.empty_like(ple_input)
+        with set_forward_context({self.gdn.prefix: metadata[0]}, self.config):
+            self.gdn._forward_core_fused_norm(qkv.clone(), b, a, gate, gdn_out)
+        ple = metadata[1]
+        ple_conv(
+            ple_input, ple_out, conv_windows(self.ple), self.ple.weights,
+            ple.spec_state_indices_tensor, None, mode="spec", dilation=DILATION,
+            query_start_loc=ple.spec_query_start_loc, num_accepted_tokens=ple.num_accepted_tokens,
+            spec_query_len=ple.spec_query_len,
+        )  # fmt: skip
+        return gdn_out, ple_out
+
+    def commit(self, metadata, sampled):
+        """Returns each row's running column, as vLLM then holds it."""
+        state, rows = RecoverSSMState(), len(sampled)
+        by_layer = {self.gdn.prefix: metadata[0], "ple": metadata[1]}
+        state.record_step(by_layer, [[group] for group in self.groups], for_capture=False)
+        columns, accepted = torch.full((2, rows), -1, dtype=torch.int32)
+        sampled = torch.tensor(sampled, dtype=torch.int32)
+        state.commit_step(
+            sampled, torch.arange(rows), state_indices=columns, num_accepted_tokens=accepted
+        )
+        return columns.tolist()
+
+    def inputs(self, count):
+        heads, channels = len(self.gdn.A_log), len(self.gdn.conv1d.weight)
+        shapes = [(channels,), (heads,), (heads,), (heads, 16), (32,)]
+        return [torch.randn(count, *shape).half() for shape in shapes]
+
+    def expected(self, inputs):
+        """The outputs and GDN states for a request's whole history."""
+
+        def conv(x, weights, dilation):
+            padded = F.pad(x.double().T, (3 * dilation, 0))
+            weights = weights.double().view(-1, 1, 4)
+            return F.silu(F.conv1d(padded, weights, dilation=dilation, groups=len(weights))).T
+
+        qkv, b, a, gate, ple_input = inputs
+        tokens = Tokens(conv(qkv, self.gdn.conv1d.weight, 1), a, b)
+        empty = torch.zeros(self.gdn.get_state_shape()[1], dtype=torch.float64)
+        outputs, states = reference.decode(empty, tokens, Gates(self.gdn.A_log, self.gdn.dt_bias))
+        outputs = reference.gated_norm(outputs, GatedNorm(gate, self.gdn.norm.weight, 1e-6, False))
+        return outputs, conv(ple_input, self.ple.weights, DILATION), states
+
+    def caches(self):
+        return (*self.gdn.kv_cache, *self.ple.kv_cache)
+
+
+@pytest.fixture(scope="module")
+def gpu_conv():
+    """Stock's Triton conv, which its module replaces on the CPU platform."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(current_platform, "is_cpu", lambda: False)
+        module = importlib.util.module_from_spec(causal_conv1d.__spec__)
+        causal_conv1d.__spec__.loader.exec_module(module)
+    return module.causal_conv1d_update
+
+
+@pytest.fixture
+def make_model(as_on_nvidia, gpu_conv, monkeypatch, tmp_path):
+    monkeypatch.setattr("vllm_overlay.recoverssm.gdn_layer.causal_conv1d_update", gpu_conv)
+
+    def make(prefix_caching=True, **options):
+        torch.manual_seed(0)
+        config = vllm_config(
+            model_folder(tmp_path, "qwen3_5", **SMALL),
+            dtype="float16",  # The interpreter cannot run stock's bf16 conv.
+            use_replayssm=True,
+            speculative_config={"method": "ngram", "num_speculative_tokens": WINDOW - 1},
+            enable_prefix_caching=prefix_caching,
+        )
+        config.cache_config.mamba_ssm_cache_dtype = "float32"
+        # Unlike the spec's, as when another group shrinks it.
+        config.cache_config.block_size = 4
+        return Model(config, **options)
+
+    with torch.no_grad():
+        yield make
+
+
+@pytest.fixture(params=["SD", "DS"])
+def layout(request, monkeypatch):
+    monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", request.param)
+    mamba_utils.get_conv_state_layout.cache_clear()
+    yield
+    mamba_utils.get_conv_state_layout.cache_clear()
+
+
+def assert_near(actual, expected):
+    assert (actual.double() - expected).norm() < 5e-3 * expected.norm()
+
+
+def decode(model, steps, table, history=None):
+    """One request through (tokens, sampled) steps, beside a padding row. Returns its history."""
+    history = history or model.inputs(0)
+    caching = model.config.cache_config.enable_prefix_caching
+    column = max(len(history[0]) - 1, 0) // BLOCK_SIZE
+    for length, sampled in steps:
+        computed, inputs = len(history[0]), model.inputs(length)
+        if caching:  # vLLM's copy before the forward pass.
+            for cache in model.caches():
+                cache[table[(computed + length - 1) // BLOCK_SIZE]] = cache[table[column]].clone()
+        tables = [table, [0] * len(table)]
+        metadata = model.build([length, 0], [computed + length, 0], tables, [length - 1, -1])
+        outputs = model.forward(metadata, inputs)
+        history = [torch.cat(pair) for pair in zip(history, inputs, strict=True)]
+        for actual, expected in zip(outputs, model.expected(history), strict=False):
+            assert_near(actual, expected[computed:])
+        history = [tensor[: computed + max(sampled, 1)] for tensor in history]
+        (column,) = model.commit(metadata, [sampled])
+        assert column == ((len(history[0]) - 1) // BLOCK_SIZE if caching else -1)
+    assert not any(cache[0].any() for cache in model.caches()), "block 0 was written"
+    return history
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_outputs_follow_the_accepted_tokens(make_model, layout, prefix_caching):
+    steps = [
+        (4, 4),
+        (1, 1),  # No drafts, straight after accepted ones.
+        (4, 1),  # Reaches into the next block and falls back.
+        (4, 2),  # Ends on the boundary.
+        (1, 0),  # A one-token prompt chunk, which samples nothing, opens a block.
+        (4, 3),
+        (3, 3),
+        (4, 3),  # Crosses the boundary.
+        (2, 1),
+    ]
+    decode(make_model(prefix_caching), steps, [3, 1, 6] if prefix_caching else [3])
+
+
+def test_a_prefix_hit_resumes_from_a_boundary_crossed_by_drafts(make_model, layout):
+    model = make_model()
+    history = decode(model, [(4, 4), (2, 2), (4, 4), (4, 2)], [3, 1])
+    shared = [tensor[:BLOCK_SIZE] for tensor in history]
+    assert_near(model.gdn.kv_cache[1][3], model.expected(shared)[2][-1])
+    decode(model, [(4, 2), (4, 4)], [3, 5], shared)
+
+
+def test_the_commit_follows_a_new_cache(make_model):
+    model = make_model(prefix_caching=False)
+    decode(model, [(4, 2)], [3])
+    profiling_cache = model.gdn.kv_cache[1]
+    before = profiling_cache.clone()
+    model.bind()
+    decode(model, [(4, 3), (4, 1)], [2])
+    assert torch.equal(profiling_cache, before)
+
+
+def test_a_tensor_parallel_rank_keeps_its_own_heads(make_model, monkeypatch):
+    make_model()
+    monkeypatch.setattr(get_tp_group(), "world_size", 2)
+    model = make_model(prefix_caching=False)
+    assert model.gdn.records.updates.shape == (8, 2, WINDOW, 16)
+    assert model.gdn.records.keys.shape == (8, 1, WINDOW, 16)
+    decode(model, [(4, 3), (4, 2)], [3])
+
+
+def test_a_mixed_batch_keeps_its_row_order(make_model):
+    model = make_model()
+    # A prefill, drafts, a plain decode, no drafts, and a dummy's row that is too wide to verify.
+    table = [[1, 2], [3, 4], [5, 0], [6, 0], [7, 0]]
+    metadata = model.build([9, 4, 1, 1, 5], [9, 10, 3, 2, 5], table, [-1, 3, -1, 0, 4])
+    for group in metadata:
+        assert group.step.rows.blocks.tolist() == [0, 4, 0, 6, 0]
+    assert metadata[0].prefill_state_indices.tolist() == [2, 5, 7]
+    assert metadata[0].non_spec_token_indx.tolist() == [*range(9), 13, *range(15, 20)]
+    assert model.commit(metadata, [0, 2, 1, 1, 1]) == [1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("lengths", [[4, 2], [4, 9], [9, 9]], ids=["verify", "mixed", "prefill"])
+def test_a_second_group_reuses_the_metadata_with_its_own_blocks(make_model, lengths):
+    model = make_model(prefix_caching=False)
+    drafts = [length - 1 if length <= WINDOW else -1 for length in lengths]
+    first, _ = model.build(lengths, [20, 20], [[1], [2]], drafts)
+    with one_rank(model.config):
+        builder = type(model.builders[0])(
+            model.spec, [model.gdn.prefix], model.config, torch.device("cpu")
+        )
+    second = builder.update_block_table(first, torch.tensor([[5], [6]], dtype=torch.int32), None)
+    for metadata, blocks in ((first, [1, 2]), (second, [5, 6])):
+        verifying = metadata.step.rows.blocks.tolist() if metadata.step else []
+        prefilling = metadata.prefill_state_indices.tolist() if metadata.num_prefills else []
+        assert [*filter(None, verifying), *prefilling] == blocks
+
+
+def test_capture_and_replay_read_the_same_addresses(make_model):
+    model = make_model(prefix_caching=False)
+    dummy = batch_of([4, 4], [4, 4], torch.zeros(2, 1, dtype=torch.int32))
+    captured = model.builders[0].build_for_cudagraph_capture(dummy)
+    model.build([4, 0], [9, 0], [[5], [0]], [3, -1])
+    assert captured.step.rows.blocks.tolist() == [5, 0]
+    assert captured.num_accepted_tokens.tolist() == [1, 1]
+
+
+def test_blocks_smaller_than_the_window_are_refused(make_model):
+    with pytest.raises(ValueError, match="at least 4 tokens"):
+        make_model(block_size=2)
