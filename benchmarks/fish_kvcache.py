@@ -1,0 +1,128 @@
+"""FISH_KVCACHE beside FlashAttention 3: decode kernel time and engine step time.
+
+    python benchmarks/fish_kvcache.py [kernels] [engine] [chart]
+
+The first two need a Hopper GPU and update the data file; chart draws from it.
+"""
+
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import results
+from harness.attention import Batch, Shape, ragged, uniform
+from harness.decoding import step_times_in_turns
+from harness.engine import Engine
+from harness.timing import copy_rate_tb_s
+from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
+from vllm_overlay.fish_kvcache.ops.tuning import make_planner
+from vllm_overlay.split_plan import Plan
+from vllm_overlay.split_schedule import Geometry
+
+WIDE = {"heads": 16, "kv_heads": 2, "head_size": 256}
+SHAPES = {
+    "short": [
+        *(uniform(1, 256), uniform(1, 1024), uniform(4, 512), uniform(8, 1024), uniform(16, 512)),
+        *(uniform(32, 256), uniform(32, 1024), uniform(64, 512), uniform(64, 2048)),
+        *(uniform(128, 512), uniform(256, 256), ragged(16), ragged(64)),
+        *(uniform(4, 2048, ", wide", **WIDE), uniform(32, 2048, ", wide", **WIDE)),
+    ],
+    "long": [uniform(1, 8192), uniform(1, 32768), uniform(8, 16384), uniform(32, 8192)],
+    # The settings were not tuned on these.
+    "unseen": [
+        *(uniform(3, 700), uniform(12, 3000), uniform(20, 5000), uniform(40, 300)),
+        *(uniform(72, 4000), uniform(200, 900), ragged(6, seed=1), ragged(110, seed=2)),
+        uniform(12, 9000, ", wide", **WIDE),
+        uniform(80, 1500, ", wide", **WIDE),
+        uniform(24, 1500, ", 28:4 heads", heads=28, kv_heads=4),
+        uniform(48, 800, ", head size 64", head_size=64),
+        uniform(8, 1000, ", 32:32 heads", kv_heads=32),
+        uniform(4, 2000, ", 4 queries", queries=4),
+        uniform(48, 1000, ", 8 queries", queries=8),
+        uniform(32, 2000, ", wide, 4 queries", queries=4, **WIDE),
+    ],
+}
+DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+
+
+def plan_for(batch: Batch, cache: torch.Tensor) -> Plan:
+    shape = batch.shape
+    geometry = Geometry(shape.heads, shape.kv_heads, shape.head_size, shape.queries)
+    planner = make_planner(geometry, cache.itemsize, len(shape.lengths), cache.device)
+    return planner.plan(batch.query_start_loc, batch.seq_lens)
+
+
+def fish(batch: Batch, cache: torch.Tensor, plan: Plan) -> Callable[[torch.Tensor], None]:
+    query, scale = batch.query.to(cache.dtype), batch.shape.head_size**-0.5
+    scales = Fp8Scales(*[torch.ones(1, device="cuda")] * 3) if cache.itemsize == 1 else None
+    return lambda table: attend(query, cache, table, plan, scale, batch.out, scales)
+
+
+def measure_shape(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
+    batch = Batch(shape, dtype.itemsize)
+    cache = batch.dense_cache(dtype)
+    fa3_us = batch.time_us(batch.flash_attention(cache))
+    expected = batch.out.float()
+    batch.out.fill_(torch.nan)
+    ours_us = batch.time_us(fish(batch, cache, plan_for(batch, cache)))
+    if not (batch.out - expected).norm() < 0.05 * expected.norm():
+        raise RuntimeError(f"{shape.name}, {dtype}: the two kernels disagree")
+    megabytes = round(shape.cache_bytes(dtype.itemsize) / 1e6, 1)
+    return {"mb": megabytes, "fa3_us": fa3_us, "ours_us": ours_us}
+
+
+def measure_kernels() -> dict[str, Any]:
+    rows: list[dict[str, Any]] = []
+    means = {}
+    for name, dtype in DTYPES.items():
+        for kind, shapes in SHAPES.items():
+            for shape in shapes:
+                rows.append({"shape": shape.name, "kind": kind, "dtype": name})
+                rows[-1] |= measure_shape(shape, dtype)
+                print(
+                    *rows[-1].values(),
+                    f"{rows[-1]['fa3_us'] / rows[-1]['ours_us']:.2f}x",
+                    flush=True,
+                )
+            ratios = [row["fa3_us"] / row["ours_us"] for row in rows[-len(shapes) :]]
+            means[f"{name} {kind}"] = round(statistics.geometric_mean(ratios), 3)
+    print(means)
+    return {"copy_tb_s": round(copy_rate_tb_s(), 2), "geometric_means": means, "rows": rows}
+
+
+def measure_engine() -> list[dict[str, float]]:
+    options: dict[str, Any] = {"max_num_seqs": 64, "kv_cache_memory_bytes": 7 * 2**30}
+    options["enable_prefix_caching"] = False
+    with (
+        Engine("qwen3_deep", attention_backend="FLASH_ATTN", **options) as flash,
+        Engine("qwen3_deep", attention_backend="FISH_KVCACHE", **options) as ours,
+    ):
+        engines = {"fa3_ms": flash, "ours_ms": ours}
+        steps = [{"batch": batch, **step_times_in_turns(engines, batch, 490)} for batch in (1, 64)]
+    print(steps)
+    return steps
+
+
+def draw(card: str, sections: dict[str, Any], path: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(9, 3.8), layout="constrained")
+    rows = [row for row in sections["kernels"]["data"]["rows"] if row["kind"] != "unseen"]
+    for shift, dtype in ((-0.2, "bf16"), (0.2, "fp8")):
+        bars = [row for row in rows if row["dtype"] == dtype]
+        speed_ups = [row["fa3_us"] / row["ours_us"] for row in bars]
+        axes.bar([i + shift for i in range(len(bars))], speed_ups, 0.4, label=f"{dtype} cache")
+    axes.set_xticks(range(len(bars)), [row["shape"] for row in bars], rotation=45, ha="right")
+    axes.axhline(1, color="grey", linewidth=0.8)
+    axes.set(title=f"Decode attention, {card}", xlabel="batch x length", ylabel="speed-up over FA3")
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    results.main(
+        "fish_kvcache", __doc__, {"kernels": measure_kernels, "engine": measure_engine}, draw
+    )

@@ -1,0 +1,136 @@
+"""FISH_KVCACHE in the real engine, with graphs, against FLASH_ATTN."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from graft_tool.downloads import Downloads
+from graft_tool.project import Project
+from harness import MODELS
+from harness.decoding import distance, generate, random_prompts, rescore
+from harness.engine import Engine, child_environment
+from harness.server import Server
+from support.configs import model_folder
+
+pytestmark = pytest.mark.gpu
+
+FISH = {"attention_backend": "FISH_KVCACHE"}
+REQUIRED = {"environment": {"VLLM_OMNI_FISH_KVCACHE_ATTN": "required"}}
+COMMON = {"max_num_seqs": 24, "max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 2**30}
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+CASES = {
+    "bf16": ("qwen3", {}),
+    "fp8": ("qwen3", {"kv_cache_dtype": "fp8", "block_size": 16}),
+    "hybrid-mtp": ("qwen3_5", {"speculative_config": MTP}),
+}
+# Mean logprob gap that rounding explains. FlashAttention also rounds its weights to FP8.
+ROUNDING = {"bf16": 0.015, "fp8": 0.02, "hybrid-mtp": 0.015}
+# Batches of 24 and of a few, with and without splits, and padded.
+PROMPTS = random_prompts([1, 63, 64, 65, 1900, *range(20, 460, 20)])
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    windowed = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "sliding_window": 64}
+    windowed["layer_types"] = ["full_attention", "sliding_attention"] * 2
+    models = tmp_path_factory.mktemp("models")
+    with ExitStack() as stack:
+        started = {"server": stack.enter_context(Server("qwen3", **COMMON | FISH))}
+        for name, (model, arguments) in CASES.items():
+            for kind, extra in (
+                ("flash", {"attention_backend": "FLASH_ATTN"}),
+                ("fish", FISH | REQUIRED),
+            ):
+                started[name, kind] = stack.enter_context(
+                    Engine(model, **COMMON | arguments | extra)
+                )
+        folder = model_folder(models, "qwen3", **windowed)
+        started["windowed"] = stack.enter_context(Engine(folder, **COMMON | FISH))
+        yield started
+
+
+def counted(llm, prompts, tokens):
+    from vllm_overlay.fish_kvcache.counters import read_counters
+
+    llm.collective_rpc(read_counters, kwargs={"reset": True})
+    return generate(llm, prompts, tokens), llm.collective_rpc(read_counters)[0]
+
+
+def with_a_stale_schedule(llm, prompts):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm_overlay.split_plan.make_schedule", lambda *_, **__: None)
+        return generate(llm, prompts, 16)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_flash_attention(engines, name):
+    expected = engines[name, "flash"].call(generate, PROMPTS, 48)
+    answers, counts = engines[name, "fish"].call(counted, PROMPTS, 48)
+    gap = distance(expected, answers)
+    print(f"{name}: {gap}, {counts}")
+    assert gap.mean < ROUNDING[name]
+    assert gap.widest_tie < 8 * ROUNDING[name]
+    assert counts.long_hits > 0
+    assert list(counts.fallbacks) == ["prefill"]
+
+
+def test_that_agreement_needs_the_schedule(engines):
+    fish, prompts = engines["bf16", "fish"], random_prompts([40], seed=1)
+    fish.call(generate, random_prompts([5]), 4)
+    answers = fish.call(with_a_stale_schedule, prompts)
+    gap = distance(engines["bf16", "flash"].call(rescore, prompts, answers), answers)
+    assert gap.mean > 3 * ROUNDING["bf16"]
+
+
+def test_counts_are_exact_under_replay(engines):
+    _, counts = engines["bf16", "fish"].call(counted, random_prompts([54], seed=2), 31)
+    # One prefill, then lengths 55 to 84; a lone sequence splits beyond one tile of 64.
+    assert (counts.short_hits, counts.long_hits, counts.fallbacks) == (10, 20, {"prefill": 1})
+    log = engines["bf16", "fish"].log.read_text()
+    assert log.count("takes the fast path") == log.count("goes to FlashAttention") == 1
+
+
+def test_the_drafters_graph_follows_its_lengths(engines):
+    _, counts = engines["hybrid-mtp", "fish"].call(counted, random_prompts([300], seed=3), 21)
+    # Each step verifies once and drafts twice more, inside a graph.
+    assert counts.long_hits >= 3 * 18
+
+
+def test_windowed_layers_fall_back_beside_fast_ones(engines):
+    answers, counts = engines["windowed"].call(counted, PROMPTS[:8], 32)
+    assert distance(engines["windowed"].call(rescore, PROMPTS[:8], answers), answers).mean < 0.015
+    assert counts.fallbacks["sliding_window"] == counts.short_hits + counts.long_hits > 0
+
+
+def test_metrics_of_vllm_serve(engines):
+    def totals():
+        lines = re.findall(
+            r'vllm:fish_kvcache_\w+_total{.*(?:path|reason)="(\w+)".*} (\S+)',
+            server.get("/metrics"),
+        )
+        return {label: float(value) for label, value in lines}
+
+    server, request = engines["server"], {"max_tokens": 31, "ignore_eos": True}
+    server.post("/v1/completions", request | {"prompt": [5] * 54})
+    before = totals()
+    server.post("/v1/completions", request | {"prompt": [6] * 54})
+    assert {k: v - before[k] for k, v in totals().items()} == {
+        "short": 10,
+        "long": 20,
+        "prefill": 1,
+    }
+
+
+def test_upstreams_own_backend_test(tmp_path):
+    if not (source := os.environ.get("GRAFT_UPSTREAM_SOURCE")):
+        sdist, source = Downloads.from_environment().fetch(Project().pins().sdist()), tmp_path
+        unpack = ["tar", "-xf", sdist, "--strip-components=1", "--wildcards", "*/tests/*"]
+        subprocess.run(unpack, cwd=source, check=True)
+    driver = Path(__file__).with_name("run_upstream_attention_test.py")
+    command = [sys.executable, "-P", driver, source, MODELS / "qwen3"]
+    subprocess.run(command, env=child_environment(), check=True)

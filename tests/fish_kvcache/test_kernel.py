@@ -1,0 +1,183 @@
+"""The decode kernel against the reference, with NaN wherever no token is."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.aot import SHARED_MEMORY, compile_launches
+from support.paged import Ragged
+from vllm_overlay.fish_kvcache.ops import reference
+from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
+from vllm_overlay.fish_kvcache.ops.tuning import choose, make_planner
+from vllm_overlay.gpu import H100, GpuLimits
+from vllm_overlay.split_merge import Scratch
+from vllm_overlay.split_plan import Plan, shared_scratch
+from vllm_overlay.split_schedule import Geometry, Schedule, SplitRule
+
+BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+# Orders of [layer, block, head, token] in memory: vLLM's six layouts.
+LAYOUTS = ["LBNH", "LBHN", "LHBN", "BLHN", "BLNH", "BHLN"]
+
+
+class Case:
+    def __init__(self, geometry, dtype, batch, layout="LBNH", scales=1):
+        self.geometry, self.batch, device = geometry, batch, batch.table.device
+        sizes = {"L": 2, "B": batch.blocks, "H": geometry.kv_heads, "N": batch.block_size}
+        shape = [*(sizes[axis] for axis in layout), 2 * geometry.head_size]
+        pool = torch.full(shape, torch.nan, device=device)
+        order = (*map(layout.index, "LBHN"), 4)
+        for row, length in enumerate(batch.lengths):
+            blocks, slots = batch.places(row)
+            tokens = torch.randn(length, geometry.kv_heads, shape[-1]).to(device)
+            pool.permute(order)[1][blocks, :, slots] = tokens
+        self.cache = pool.to(dtype).permute(order)[1]
+        # A slice of a wider projection, as models pass it.
+        wide = 2 * torch.randn(batch.offsets[-1], geometry.heads + 2, geometry.head_size)
+        self.query = wide.to(device).to(dtype)[:, : geometry.heads]
+        self.out = torch.empty(
+            self.query.shape, dtype=BF16 if dtype == FP8 else dtype, device=device
+        )
+        self.scales = Fp8Scales(*(torch.rand(3, scales).to(device) + 0.5)) if dtype == FP8 else None
+
+    def run(self, plan):
+        self.out.fill_(torch.nan)
+        attend(self.query, self.cache, self.batch.table, plan, 0.1, self.out, self.scales)
+
+    def check(self):
+        ones = torch.ones(3, 1, device=self.out.device)
+        q_scale, k_scale, v_scale = vars(self.scales).values() if self.scales else ones
+        q_scale = q_scale.expand(self.geometry.kv_heads).repeat_interleave(self.geometry.group)
+        for row in range(len(self.batch.lengths)):
+            blocks, slots = self.batch.places(row)
+            keys, values = self.cache[blocks, :, slots].double().chunk(2, dim=-1)
+            query = self.query[self.batch.tokens(row)].double() * q_scale[:, None]
+            wanted = reference.attend(
+                query, keys * k_scale[:, None], values * v_scale[:, None], 0.1
+            )
+            errors = (self.out[self.batch.tokens(row)] - wanted).norm(dim=-1)
+            assert (errors <= torch.finfo(self.out.dtype).eps * wanted.norm(dim=-1)).all(), row
+
+
+def plan_for(case, merge_apart, items=6):
+    """Few items, which keeps the interpreter fast and still splits the long rows."""
+    rows, device, geometry = len(case.batch.lengths), case.out.device, case.geometry
+    tuning = choose(geometry, case.cache.itemsize, 1 if merge_apart else 1000, H100)
+    tuning = replace(tuning, rule=SplitRule(items, tuning.rule.tile, 64, not merge_apart))
+    scratch = Scratch.allocate(geometry, tuning.rule.most_split_items, device)
+    scratch.partials.fill_(torch.nan), scratch.log_sums.fill_(torch.nan), scratch.arrivals.fill_(9)
+    plan = Plan(geometry, tuning, rows, Schedule.allocate(rows, rows + items, device), scratch)
+    plan.refresh(case.batch.query_start_loc, case.batch.seq_lens)
+    return plan
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("merge_apart", [True, False])
+@pytest.mark.parametrize(
+    ("geometry", "dtype", "block_size", "layout"),
+    [
+        (Geometry(8, 2, 128, 1), BF16, 64, "LBNH"),
+        (Geometry(2, 2, 64, 1), FP16, 16, "LBHN"),
+        (Geometry(6, 2, 256, 4), BF16, 48, "LHBN"),
+        (Geometry(7, 1, 64, 8), FP16, 576, "BLHN"),
+        (Geometry(8, 2, 128, 1), FP8, 32, "BLNH"),
+        (Geometry(10, 2, 64, 3), FP8, 128, "BHLN"),
+        (Geometry(8, 1, 256, 8), FP8, 64, "LBNH"),
+        (Geometry(71, 1, 64, 1), BF16, 64, "LBNH"),
+    ],
+    ids=str,
+)
+def test_equals_the_reference(device, geometry, dtype, block_size, layout, merge_apart):
+    most = geometry.queries
+    # A split whose last part early queries cannot see, padding of both kinds, and short rows.
+    lengths, queries = [513, 0, most, 0, 65], [most, most, most, 0, 1]
+    batch = Ragged(lengths, queries, block_size, device)
+    case = Case(geometry, dtype, batch, layout, scales=geometry.kv_heads if merge_apart else 1)
+    plan = plan_for(case, merge_apart, items=12)
+    assert plan.schedule.spans[0, 3] > 2
+    for _ in range(2):  # The next layer reuses the plan.
+        case.run(plan)
+    case.check()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_ragged_batches(device, seed):
+    draw = random.Random(seed)
+    rows = draw.randint(1, 80 if device.type == "cuda" else 5)
+    lengths = [
+        2 + int((8000 if device.type == "cuda" else 600) * draw.random() ** 3) for _ in range(rows)
+    ]
+    batch = Ragged(lengths, [draw.randint(1, 2) for _ in lengths], 16, device)
+    case = Case(Geometry(6, 2, 64, 2), BF16, batch, LAYOUTS[seed])
+    case.run(plan_for(case, seed % 2, items=draw.choice([8, 40])))
+    case.check()
+
+
+def test_a_cache_of_more_than_2_31_elements(device):
+    case = Case(Geometry(4, 2, 64, 1), BF16, Ragged([150], [1], 64, device))
+    # Untouched pages cost no memory on the CPU.
+    far = 2**31 // case.cache[0].numel()
+    pool = torch.empty(far + 4, *case.cache.shape[1:], dtype=BF16, device=device)
+    pool[far:] = case.cache
+    case.cache, case.batch.table = pool, case.batch.table + far
+    case.run(plan_for(case, merge_apart=False))
+    case.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 24])
+def test_one_graph_serves_every_length(device, rows):
+    geometry = Geometry(32, 8, 128, 1)
+    case = Case(geometry, BF16, Ragged([6000] * rows, [1] * rows, 64, device))
+    planner, batch = make_planner(geometry, 2, rows, device), case.batch
+    tally = torch.zeros(2, dtype=torch.int64, pin_memory=True)
+    case.run(planner.plan(batch.query_start_loc, batch.seq_lens))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        case.run(planner.plan(batch.query_start_loc, batch.seq_lens, tally))
+    for first, others in [(1, 1), (6000, 70), (64, 0), (3000, 900)]:
+        batch.lengths = [first] + [others] * (rows - 1)
+        batch.seq_lens.copy_(torch.tensor(batch.lengths))
+        for _ in range(50):
+            graph.replay()
+        case.check()
+    assert tally.tolist() == [100, 100]
+
+
+@pytest.mark.parametrize(
+    "geometry", [Geometry(32, 8, 128, 1), Geometry(128, 1, 256, 8), Geometry(256, 256, 64, 2)]
+)
+def test_the_scratch_is_small_and_fits_every_batch(geometry):
+    scratch = shared_scratch(geometry, torch.device("cpu"))
+    assert scratch.partials.nbytes < 32 * 2**20
+    needs = [
+        choose(geometry, size, rows, H100).rule.most_split_items
+        for size in (1, 2)
+        for rows in range(1025)
+    ]
+    assert max(needs) <= len(scratch.partials)
+
+
+def launch_each_kind(capability):
+    kinds = [(Geometry(32, 8, 128, 1), BF16, 1), (Geometry(16, 2, 256, 8), FP16, 1000)]
+    kinds += [(Geometry(32, 8, 128, 1), FP8, 1000)] if capability >= 90 else []
+    for geometry, dtype, rows in kinds:
+        case = Case(geometry, dtype, Ragged([8], [1], 64, "cpu"))
+        tuning = choose(geometry, dtype.itemsize, rows, GpuLimits(132, SHARED_MEMORY[capability]))
+        case.run(replace(plan_for(case, True), tuning=tuning))
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_compiles_without_spills(capability):
+    kernels = compile_launches(launch_each_kind, capability, capability)
+    assert {"_fish_decode_kernel", "_merge_kernel"} <= {kernel.name for kernel in kernels}
+    for kernel in kernels:
+        assert kernel.stack_bytes == 0, kernel.name
+        assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name
+        assert ("griddepcontrol" in kernel.ptx) == (
+            capability >= 90 and "schedule" not in kernel.name
+        )

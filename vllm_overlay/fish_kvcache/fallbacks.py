@@ -1,0 +1,56 @@
+"""Why a batch goes to FlashAttention."""
+
+from enum import Enum
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionType, max_decode_query_len
+
+from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
+from vllm_overlay.split_schedule import HEAD_SIZES, MAX_QUERIES
+
+
+class Reason(Enum):
+    """The name in lower case is the counter's label; the value explains it."""
+
+    PREFILL = "the batch holds a prefill"
+    ENCODER = "the layer is not decoder self-attention"
+    DISABLED = f"{SWITCH} is off"
+    HEAD_SIZE = f"the head size is not one of {HEAD_SIZES}"
+    QUERY_LENGTH = f"speculation gives a request more than {MAX_QUERIES} query tokens"
+    SLIDING_WINDOW = "the layer has a sliding window"
+    SOFT_CAP = "the layer caps its logits"
+    SINKS = "the layer has attention sinks"
+    ALIBI = "the layer uses ALiBi"
+    CONTEXT_PARALLEL = "context parallelism is on"
+    BATCH_INVARIANT = "VLLM_BATCH_INVARIANT is on, and splits depend on the batch"
+    NON_CAUSAL = "the mask is not plainly causal"
+    BATCH_SIZE = "the batch has more rows than --max-num-seqs"
+
+    @property
+    def concerns_decode(self) -> bool:
+        return self not in (Reason.PREFILL, Reason.ENCODER)
+
+
+def layer_reason(impl: Any, vllm_config: VllmConfig | None) -> Reason | None:
+    """What keeps all of a layer's batches off the fast path."""
+    checks = {
+        Reason.ENCODER: impl.attn_type != AttentionType.DECODER,
+        Reason.DISABLED: mode() is Mode.OFF,
+        Reason.HEAD_SIZE: impl.head_size not in HEAD_SIZES,
+        Reason.SLIDING_WINDOW: impl.sliding_window != (-1, -1),
+        Reason.SOFT_CAP: bool(impl.logits_soft_cap),
+        Reason.SINKS: impl.sinks is not None,
+        Reason.ALIBI: impl.alibi_slopes is not None,
+        Reason.BATCH_INVARIANT: impl.batch_invariant_enabled,
+    }
+    if vllm_config is not None and (model := vllm_config.model_config) is not None:
+        parallel = vllm_config.parallel_config
+        ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        checks[Reason.CONTEXT_PARALLEL] = ranks > 1
+        checks[Reason.QUERY_LENGTH] = max_decode_query_len(vllm_config) > MAX_QUERIES
+        checks[Reason.SLIDING_WINDOW] |= model.rswa_window is not None
+        checks[Reason.NON_CAUSAL] = (
+            model.is_mm_prefix_lm or vllm_config.attention_config.use_non_causal
+        )
+    return next((reason for reason, applies in checks.items() if applies), None)

@@ -1,0 +1,130 @@
+"""Decode attention on vLLM's dense paged cache, for up to 8 query tokens a request."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_overlay import dependent_launch, split_merge, split_schedule
+from vllm_overlay.split_merge import LOG2_E, LOWEST
+from vllm_overlay.split_plan import Plan
+
+
+@dataclass(frozen=True)
+class Fp8Scales:
+    """On the device; each has one value, or one for each KV head."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+
+
+@triton.jit
+def _widen(pairs: tl.tensor, HALF: tl.constexpr, ON_GPU: tl.constexpr) -> tl.tensor:
+    """The even (0) or odd (1) FP8 channels of 16-bit pairs, as fp16."""
+    if ON_GPU:
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 sorted; .reg .b16 h<2>; prmt.b32 sorted, $1, 0, 0x3120;"
+            " mov.b32 {h0, h1}, sorted; cvt.rn.f16x2.e4m3x2 $0, " + ("h1; }" if HALF else "h0; }"),
+            "=r,r", [pairs], tl.float16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        return (pairs >> 8 * HALF).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+
+
+@triton.jit
+def _fish_decode_kernel(
+    out: tl.tensor, out_stride: tl.tensor, items: tl.tensor, partials: tl.tensor,
+    log_sums: tl.tensor, arrivals: tl.tensor, query: tl.tensor, cache: tl.tensor,
+    block_table: tl.tensor, q_scale: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
+    scale: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
+    block_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
+    SLOT_STRIDE: tl.constexpr, SCALE_STRIDES: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    D: tl.constexpr, GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, MERGE_APART: tl.constexpr,
+    ON_GPU: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    FP8: tl.constexpr = q_scale is not None
+    BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
+    unit = tl.program_id(0)
+    kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
+    keys, work = split_schedule.begin_item(items, block_table, table_stride, TILE, BLOCK_SIZE, PDL)
+    start, end, length, p_table, blocks = keys
+    first_token, queries, first_item, splits = work
+    # Our merge may take its seats now. A larger kernel would crowd onto the few free cores.
+    dependent_launch.release(PDL and MERGE_APART)
+    if splits == 0:
+        return
+
+    place, token, head, live = split_schedule.unit_rows(
+        unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, BLOCK_M
+    )
+    channels = tl.arange(0, D)
+    p_query = query + token * query_stride + head * query_head_stride
+    q = tl.load(p_query[None, :] + channels[:, None], live[None, :], 0.0)  # [D, BLOCK_M]
+    value_scale = 1.0
+    if FP8:
+        scale *= tl.load(q_scale + kv_head * (SCALE_STRIDES & 1))
+        scale *= tl.load(k_scale + kv_head * (SCALE_STRIDES >> 1 & 1))
+        value_scale = tl.load(v_scale + kv_head * (SCALE_STRIDES >> 2))
+    visible = tl.minimum(end, length - queries + place + 1)
+
+    largest = tl.full([BLOCK_M], LOWEST, tl.float32)
+    sums = tl.zeros([TILE, BLOCK_M], tl.float32)  # Reduced once, after the loop.
+    mixed = tl.zeros([D // 2 if FP8 else D, BLOCK_M], tl.float32)
+    mixed_odd = tl.zeros_like(mixed)
+    for position in tl.range(start, end, TILE, num_stages=STAGES):
+        p_tokens = cache + kv_head * head_stride + blocks.to(tl.int64) * block_stride
+        p_tokens += split_schedule.slots_in_block(position, TILE, BLOCK_SIZE) * SLOT_STRIDE
+        # Read a turn ahead, so that the table costs no stage of the pipeline.
+        blocks = split_schedule.load_blocks(p_table, position + TILE, end, TILE, BLOCK_SIZE)
+        filled = position + tl.arange(0, TILE) < end
+        k = tl.load(p_tokens[:, None] + channels[None, :], filled[:, None], 0.0)
+        if FP8:
+            # The hardware transposes only 16-bit elements, so V is read two channels at a time.
+            p_pairs = (p_tokens + D).to(tl.pointer_type(tl.int16))
+            v = tl.load(p_pairs[None, :] + tl.arange(0, D // 2)[:, None], filled[None, :], 0)
+        else:
+            v = tl.load(p_tokens[None, :] + D + channels[:, None], filled[None, :], 0.0)
+
+        scores = tl.dot(k, q) * scale
+        weights, fade, largest = split_merge.softmax_step(scores, position, visible, largest)
+        sums = sums * fade + weights
+        if FP8:
+            mixed = tl.dot(_widen(v, 0, ON_GPU), weights.to(tl.float16), mixed * fade)
+            mixed_odd = tl.dot(_widen(v, 1, ON_GPU), weights.to(tl.float16), mixed_odd * fade)
+        else:
+            mixed = tl.dot(v, weights.to(v.dtype), mixed * fade)
+    dependent_launch.release(PDL and not MERGE_APART)
+
+    total = tl.maximum(tl.sum(sums, axis=0), 1e-30)
+    norm = (value_scale / total)[None, :]
+    output = tl.trans(mixed * norm)
+    if FP8:
+        output = tl.interleave(output, tl.trans(mixed_odd * norm))
+    split_merge.finish(
+        output, largest + tl.log2(total), out, out_stride, partials, log_sums, arrivals,
+        first_token, queries, first_item, splits, GROUP, UNITS_A_HEAD, UNITS, ROWS, MERGE_APART,
+    )  # fmt: skip
+
+
+def attend(
+    query: torch.Tensor,  # [tokens, heads, D], in the cache's dtype
+    cache: torch.Tensor,  # [blocks, KV heads, block size, 2 D], K then V; any layout
+    block_table: torch.Tensor,  # [rows, blocks]
+    plan: Plan,
+    scale: float,
+    out: torch.Tensor,  # [tokens, heads, D]
+    fp8_scales: Fp8Scales | None = None,
+) -> None:
+    """Causal attention. A query token of a row of length 0 gets zeros."""
+    assert query.dtype == cache.dtype and (cache.itemsize == 1) == (fp8_scales is not None)
+    assert query.stride(2) == cache.stride(3) == 1
+    scales = tuple(vars(fp8_scales).values()) if fp8_scales else (None, None, None)
+    per_head = sum((s.numel() > 1) << bit for bit, s in enumerate(scales) if s is not None)
+    plan.launch(
+        _fish_decode_kernel, out, query, cache, block_table, *scales, scale * LOG2_E,
+        *query.stride()[:2], *cache.stride()[:2], block_table.stride(0),
+        SLOT_STRIDE=cache.stride(2), SCALE_STRIDES=per_head, BLOCK_SIZE=cache.shape[2],
+    )  # fmt: skip
