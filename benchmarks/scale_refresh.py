@@ -1,0 +1,128 @@
+"""The time of a scale refresh on 128 layers, and the cost of twenty warm updates in a row.
+
+    python benchmarks/scale_refresh.py [refresh] [updates] [chart]
+
+The first two need a GPU of their own and update the data file; chart draws from it.
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import MODELS, results
+from harness.decoding import generate, random_prompts
+from harness.engine import Engine
+from vllm_overlay.scale_refresh import prepare_receive, refresh_host_scales
+
+LAYERS, UPDATES = 128, 20
+
+
+def refresh_scale_by_scale(model: torch.nn.Module) -> None:
+    """The baseline. Like ModelExpress, it waits for the GPU three times for each scale."""
+    for layer in model.modules():
+        if not hasattr(layer, "_k_scale_float"):
+            continue
+        for name in ("_q_scale", "_k_scale", "_v_scale"):
+            scale = getattr(layer, name)
+            if not scale.isfinite().all().item() or not (scale > 0).all().item():
+                raise ValueError(f"bad {name}")
+            value = scale.max().item()
+            setattr(layer, f"{name}_float", value)
+            if name != "_q_scale":
+                getattr(layer, f"{name}_cpu").fill_(value)
+
+
+def deep_model() -> torch.nn.Module:
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+
+    config = EngineArgs(
+        str(MODELS / "qwen3"),
+        hf_overrides={"num_hidden_layers": LAYERS, "hidden_size": 128, "intermediate_size": 128},
+        kv_cache_dtype="fp8",
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+    ).create_engine_config()
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/s", 0, "gloo")
+        distributed.initialize_model_parallel()
+    return prepare_receive(config)
+
+
+def measure_refresh() -> dict[str, Any]:
+    """Wall time, the GPU's included. Every scale changes before every call."""
+    model = deep_model()
+    names = ("_q_scale", "_k_scale", "_v_scale")
+    scales = [buffer for name, buffer in model.named_buffers() if name.endswith(names)]
+
+    def time_ms(refresh: Callable[[torch.nn.Module], object]) -> float:
+        torch._foreach_mul_(scales, 0.99)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        refresh(model)
+        torch.cuda.synchronize()
+        elapsed = time.perf_counter() - start
+        if refresh_host_scales(model).changed:
+            raise RuntimeError(f"{refresh.__name__} left a scale stale")
+        return elapsed * 1e3
+
+    turns = [(time_ms(refresh_scale_by_scale), time_ms(refresh_host_scales)) for _ in range(34)]
+    baseline, ours = (round(statistics.median(times[3:]), 2) for times in zip(*turns, strict=True))
+    data = {"layers": LAYERS, "scales": len(scales), "baseline_ms": baseline, "ours_ms": ours}
+    print(data, flush=True)
+    return data
+
+
+def update_repeatedly(llm: Any) -> list[dict[str, float]]:
+    [model] = llm.apply_model(lambda model: model)
+    scales = [buffer for name, buffer in model.named_buffers() if name.endswith("._k_scale")]
+    rows = []
+    for step in range(UPDATES + 1):  # The first one changes nothing.
+        if step:
+            torch._foreach_mul_(scales, 0.9)
+        start = time.perf_counter()
+        llm.collective_rpc("refresh_host_scales")
+        seconds = time.perf_counter() - start
+        generate(llm, random_prompts([2] * 16), 4)
+        free, total = torch.cuda.mem_get_info()
+        rows.append({"seconds": round(seconds, 3), "used_mib": (total - free) // 2**20})
+    return rows
+
+
+def measure_updates() -> list[dict[str, float]]:
+    """The memory is the whole card's, so it includes what the driver keeps for graphs."""
+    arguments: dict[str, Any] = {
+        "kv_cache_dtype": "fp8",
+        "attention_backend": "TRITON_MLA",
+        "compilation_config": {"max_prefill_cudagraph_capture_tokens": 64},
+    }
+    with Engine("mla", **arguments) as engine:
+        rows: list[dict[str, float]] = engine.call(update_repeatedly)
+    print(rows, flush=True)
+    return rows
+
+
+def draw(card: str, sections: dict[str, Any], path: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3), layout="constrained")
+    refresh = sections["refresh"]["data"]
+    times = {"three syncs a scale": refresh["baseline_ms"], "one copy": refresh["ours_ms"]}
+    left.bar_label(left.bar(list(times), list(times.values())), fmt="%.1f")
+    left.set(title=f"Refresh of {refresh['layers']} layers", ylabel="ms")
+    used = [row["used_mib"] for row in sections["updates"]["data"]]
+    right.plot(used, "o-")
+    right.set(title="GPU memory in use", xlabel="updates", ylabel="MiB", ylim=(0, 1.2 * max(used)))
+    right.set_xticks(range(0, len(used), 5))
+    figure.suptitle(card)
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    sections = {"refresh": measure_refresh, "updates": measure_updates}
+    results.main("scale_refresh", __doc__, sections, draw)

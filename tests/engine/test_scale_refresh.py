@@ -1,0 +1,318 @@
+"""Warm updates of the real engine on a GPU, against a fresh load of the same checkpoint.
+
+The model is MLA with an FP8 cache. Where the host's K scale is exactly 1, its cache write skips the
+scale, while decode applies the device's: so going from 1 to 0.05 shows any stale copy.
+"""
+
+import functools
+import importlib.util
+import math
+from contextlib import ExitStack
+from itertools import product
+
+import pytest
+
+from harness.decoding import counter, distance, generate, random_prompts
+from harness.engine import Engine, EngineError
+from support import weight_updates as updates
+from support.checkpoints import write_checkpoint
+
+pytestmark = pytest.mark.gpu
+
+# With longer prompts, one bad cache entry would hide among good ones.
+PROMPTS, TOKENS = random_prompts([2] * 16), 4
+GRAPHS = {
+    "max_num_seqs": 16,
+    "kv_cache_memory_bytes": 2**28,
+    "compilation_config": {
+        "cudagraph_mode": "FULL_AND_PIECEWISE",
+        "prefill_cudagraph_capture_token_sizes": [64],
+        "decode_cudagraph_capture_request_sizes": [16],
+    },
+}
+MLA = {
+    **updates.ENGINE_ARGUMENTS,
+    **GRAPHS,
+    "attention_backend": "TRITON_MLA",
+    "weight_transfer_config": {"backend": "ipc"},
+    "model_class_overrides": {"DeepseekV2ForCausalLM": "support.fp8_models:DeepseekV2WithScales"},
+}
+MODES = {"eager": MLA | {"enforce_eager": True, "compilation_config": {}}, "graphs": MLA}
+STOCK_IS_RIGHT = {("eager", "reload"), ("eager", "ipc")}
+
+
+class Scenarios:
+    """Engines work through their scenarios side by side; a test waits for the one that it needs."""
+
+    def __init__(self):
+        self._waiting, self._outcomes = {}, {}
+
+    def add(self, name, engine, function, *arguments):
+        engine.submit(function, *arguments)
+        self._waiting[name] = engine
+
+    def __getitem__(self, name):
+        while name not in self._outcomes:
+            engine = self._waiting[name]
+            first = next(key for key, other in self._waiting.items() if other is engine)
+            try:
+                self._outcomes[first] = engine.result()
+            except EngineError as error:
+                self._outcomes[first] = error
+            del self._waiting[first]
+        if isinstance(self._outcomes[name], EngineError):
+            raise self._outcomes[name]
+        return self._outcomes[name]
+
+
+def decode(llm):
+    return generate(llm, PROMPTS, TOKENS)
+
+
+def captures(llm):
+    return updates.rpc(llm, "captures")[0]
+
+
+def keep_runtime_tensors(llm, old, new):
+    updates.reload(llm, new, stock=True)
+    updates.rpc(llm, "keep_tensors")
+    updates.reload(llm, old, stock=True)
+
+
+def update(llm, path, stock, old, new, shared=None):
+    updates.reload(llm, old)
+    decode(llm)
+    if path == "raw":
+        updates.rpc(llm, "write_kept_tensors")
+        if not stock:
+            updates.rpc(llm, "refresh_host_scales")
+    elif path == "reload":
+        updates.reload(llm, new, stock)
+    else:
+        updates.update_by_ipc(llm, shared, stock)
+    return decode(llm)
+
+
+def reload_same_scales(llm, checkpoint):
+    before = captures(llm)
+    updates.reload(llm, checkpoint)
+    updates.rpc(llm, "refresh_host_scales")
+    return captures(llm) - before, decode(llm)
+
+
+def update_in_sleep(llm, new):
+    """The usual start of reinforcement learning: dummy weights, graphs, sleep, the first update."""
+    updates.rpc(llm, "update_config", overrides={"load_config": {"load_format": "auto"}})
+    counts = [captures(llm)]
+    llm.sleep(level=2)
+    try:
+        updates.rpc(llm, "refresh_host_scales")
+        refusal = ""
+    except RuntimeError as error:
+        refusal = str(error)
+    llm.wake_up(tags=["weights"])
+    updates.reload(llm, new)
+    counts.append(captures(llm))
+    llm.wake_up(tags=["kv_cache"])
+    counts.append(captures(llm))
+    return refusal, counts, decode(llm)
+
+
+def sleep_and_wake(llm):
+    before, count = decode(llm), captures(llm)
+    llm.sleep(level=1)
+    llm.wake_up()
+    return before, decode(llm), captures(llm) - count
+
+
+def fail_then_update(llm, old, new):
+    updates.reload(llm, old)
+    errors = []
+    for step in (lambda: updates.set_scale(llm, "_k_scale", math.inf), lambda: decode(llm)):
+        try:
+            step()
+        except RuntimeError as error:
+            errors.append(str(error))
+    updates.reload(llm, new)
+    return errors, decode(llm)
+
+
+def update_while_decoding(llm, old, new):
+    """Returns each request's last token, and the likeliest tokens there after a fresh prefill."""
+    updates.reload(llm, old)
+    answers, _ = updates.decode_across(llm, PROMPTS, 6, updates.reload, new)
+    contexts = [prompt + tokens[:-1] for prompt, tokens in zip(PROMPTS, answers, strict=True)]
+    return [tokens[-1] for tokens in answers], generate(llm, contexts, 1)
+
+
+def twenty_updates(llm):
+    memory, before = [], captures(llm)
+    for step in range(20):
+        updates.set_scale(llm, "_k_scale", 0.05 + step / 1000)
+        decode(llm)
+        memory += updates.rpc(llm, "memory")
+    return memory, captures(llm) - before
+
+
+def acceptance_around_update(llm):
+    def acceptance():
+        names = [f"vllm:spec_decode_num_{kind}_tokens" for kind in ("accepted", "draft")]
+        before = [counter(llm, name) for name in names]
+        generate(llm, PROMPTS, 8)
+        accepted, drafted = (counter(llm, n) - b for n, b in zip(names, before, strict=True))
+        return accepted / drafted
+
+    first = acceptance()
+    updates.set_scale(llm, "_k_scale", 0.05)
+    return first, acceptance()
+
+
+def refresh_both_ways(llm):
+    from modelexpress.accelerators import CudaAcceleratorBackend
+    from modelexpress.engines.vllm.host_quantization import refresh_host_quantization_state
+
+    answers = decode(llm)
+    updates.rpc(llm, "write_scale", name="_k_scale", value=0.25)
+    config = llm.llm_engine.vllm_config
+    llm.apply_model(
+        lambda model: refresh_host_quantization_state(model, config, CudaAcceleratorBackend())
+    )
+    return answers, updates.rpc(llm, "k_scales"), updates.rpc(llm, "refresh_host_scales")
+
+
+@pytest.fixture(scope="module")
+def scenarios(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    old = write_checkpoint(folder / "old", "mla", 1)
+    new = write_checkpoint(folder / "new", "mla", 0.05, seed=1)
+    draft = {"method": "draft_model", "model": str(old), "num_speculative_tokens": 2}
+    draft |= {"attention_backend": "TRITON_MLA"}
+    hybrid = updates.ENGINE_ARGUMENTS | {"load_format": "seeded", "max_num_seqs": 16}
+    plan, trainer_tensors = Scenarios(), []
+    with ExitStack() as stack:
+
+        def start(model, arguments, **changes):
+            return stack.enter_context(Engine(model, **arguments | changes))
+
+        updated = {mode: start(old, arguments) for mode, arguments in MODES.items()}
+        fresh = {mode: start(new, arguments) for mode, arguments in MODES.items()}
+        sleeper = start(old, MLA, load_format="dummy", enable_sleep_mode=True)
+        plan.add("memory", start(old, MLA), twenty_updates)
+        drafting = start(old, MLA, speculative_config=draft, disable_log_stats=False)
+        plan.add("drafter", drafting, acceptance_around_update)
+        plan.add("hybrid", start("qwen3_5", hybrid, enable_sleep_mode=True), sleep_and_wake)
+        if importlib.util.find_spec("modelexpress"):
+            express = start(new, MODES["eager"], load_format="modelexpress")
+            plan.add("modelexpress", express, refresh_both_ways)
+
+        plan.add("asleep", sleeper, update_in_sleep, new)
+        for mode in MODES:
+            plan.add(("fresh", mode), fresh[mode], decode)
+            plan.add(("kept", mode), updated[mode], keep_runtime_tensors, old, new)
+        plan.add("same scales", fresh["graphs"], reload_same_scales, new)
+        plan.add("failure", fresh["graphs"], fail_then_update, old, new)
+        plan.add("running", fresh["graphs"], update_while_decoding, old, new)
+        plan.add("woken", sleeper, sleep_and_wake)
+        for path, mode, stock in product(["raw", "reload"], MODES, [True, False]):
+            plan.add((mode, path, stock), updated[mode], update, path, stock, old, new)
+
+        @functools.cache
+        def send_by_ipc():
+            for mode, stock in product(MODES, [True, False]):
+                shared, tensors = updates.share_by_ipc(new)
+                trainer_tensors.append(tensors)
+                plan.add(
+                    (mode, "ipc", stock), updated[mode], update, "ipc", stock, old, new, shared
+                )
+
+        plan.send_by_ipc = send_by_ipc
+        yield plan
+
+
+@pytest.fixture(params=["raw", "reload", "ipc"])
+def path(request, scenarios):
+    if request.param == "ipc":
+        scenarios.send_by_ipc()  # Only now, so that a host without CUDA IPC runs the rest.
+    return request.param
+
+
+def first_decodes_right(expected, actual):
+    return sum(a.tokens[:2] == b.tokens[:2] for a, b in zip(expected, actual, strict=True))
+
+
+def assert_same(expected, actual):
+    assert [answer.tokens for answer in actual] == [answer.tokens for answer in expected]
+    assert distance(expected, actual).largest == 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_update_decodes_like_a_fresh_load(scenarios, mode, path):
+    assert_same(scenarios["fresh", mode], scenarios[mode, path, False])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_what_goes_wrong_without_the_hooks(scenarios, mode, path):
+    fresh, stock = scenarios["fresh", mode], scenarios[mode, path, True]
+    right = first_decodes_right(fresh, stock)
+    print(f"{mode}, {path}: {right} of {len(fresh)} first decoded tokens are right")
+    if (mode, path) in STOCK_IS_RIGHT:
+        assert_same(fresh, stock)
+    else:
+        assert right <= len(fresh) // 4
+
+
+def test_unchanged_scales_keep_their_graphs(scenarios):
+    new_captures, answers = scenarios["same scales"]
+    assert new_captures == 0
+    assert_same(scenarios["fresh", "graphs"], answers)
+
+
+def test_the_capture_waits_for_the_kv_cache(scenarios):
+    """Also vLLM issue 25800: gibberish after level-2 sleep and a reload, with an FP8 cache."""
+    refusal, (start, updated, woken), answers = scenarios["asleep"]
+    assert "weights are asleep" in refusal
+    assert (updated, woken) == (start, start + 1)
+    assert_same(scenarios["fresh", "graphs"], answers)
+
+
+@pytest.mark.parametrize("name", ["woken", "hybrid"])
+def test_waking_changes_no_scale(scenarios, name):
+    """vLLM pull request 45617 (a wake reset scales to 1) and issue 49237 (it raised on hybrids)."""
+    before, after, new_captures = scenarios[name]
+    assert new_captures == 0
+    assert_same(before, after)
+
+
+def test_a_failed_refresh_refuses_until_a_good_update(scenarios):
+    (failure, refusal), answers = scenarios["failure"]
+    assert "mla_attn._k_scale holds inf" in failure
+    assert "refuses requests" in refusal
+    assert_same(scenarios["fresh", "graphs"], answers)
+
+
+def test_running_requests_never_read_their_old_cache(scenarios):
+    last_tokens, prefills = scenarios["running"]
+    for token, prefill in zip(last_tokens, prefills, strict=True):
+        assert token in prefill.logprobs[0]  # Not the first always: a prefill skips FP8.
+
+
+def test_the_drafter_is_captured_again(scenarios):
+    """The draft is the target's twin, so nearly all that it drafts rightly is accepted."""
+    before, after = scenarios["drafter"]
+    print(f"acceptance: {before:.2f} before, {after:.2f} after")
+    assert min(before, after) > 0.6
+
+
+def test_twenty_updates_do_not_grow_memory(scenarios):
+    memory, new_captures = scenarios["memory"]
+    print("allocated and reserved bytes:", memory)
+    assert new_captures == 20
+    for series in zip(*memory, strict=True):
+        assert max(series[1:]) <= series[0]
+
+
+def test_modelexpress_loads_and_both_refreshes_agree(scenarios):
+    pytest.importorskip("modelexpress")
+    answers, their_scales, our_changes = scenarios["modelexpress"]
+    assert_same(scenarios["fresh", "eager"], answers)
+    assert (their_scales, our_changes) == ([[0.25, 0.25]], [[]])

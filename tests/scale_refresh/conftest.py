@@ -1,0 +1,31 @@
+import pytest
+
+from support.checkpoints import TINY_QWEN3, write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    scales = {"plain": 1, "calibrated": 0.05, "per_head": [0.02, 0.04]}
+    return {
+        name: write_checkpoint(folder / name, "qwen3", scale, seed=seed, **TINY_QWEN3)
+        for seed, (name, scale) in enumerate(scales.items())
+    } | {"mla": write_checkpoint(folder / "mla", "mla", 1, hidden_size=128, intermediate_size=128)}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def imported_models():
+    """vLLM would spend ten seconds in a subprocess to inspect each of these."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    for model in (DeepseekV2ForCausalLM, Qwen3ForCausalLM):
+        ModelRegistry.register_model(model.__name__, model)
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """Without these, vLLM and ModelExpress look for the machine's outward address."""
+    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    monkeypatch.setenv("MX_WORKER_HOST", "127.0.0.1")

@@ -1,0 +1,182 @@
+"""Warm updates of the real engine on the CPU: all but the CUDA graphs."""
+
+import math
+
+import pytest
+import torch
+
+from harness.decoding import generate, random_prompts
+from harness.engine import Engine, EngineError
+from support import weight_updates as updates
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="runs vLLM's CPU worker")
+
+ON_CPU = updates.ENGINE_ARGUMENTS | {
+    "worker_cls": "support.cpu_worker.InterpretedWorker",
+    "enforce_eager": True,
+    "max_model_len": 64,
+    "max_num_seqs": 2,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 2**20,
+    "compilation_config": {"custom_ops": ["none"]},
+}
+LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+PROMPT = random_prompts([17])  # One full block, for the prefix cache.
+
+
+def shut_down(llm):
+    llm.llm_engine.engine_core.shutdown()
+
+
+@pytest.fixture(scope="module")
+def engines(checkpoints):
+    """One engine in a single process, and one with a core process and two pipeline ranks."""
+    model, apart = checkpoints["per_head"], LOCAL | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with (
+        Engine(model, environment=LOCAL, distributed_executor_backend="uni", **ON_CPU) as single,
+        Engine(model, environment=apart, pipeline_parallel_size=2, **ON_CPU) as ranks,
+    ):
+        yield single, ranks
+        ranks.call(shut_down)
+
+
+@pytest.fixture
+def engine(engines, checkpoints):
+    engines[0].call(updates.reload, checkpoints["per_head"])
+    return engines[0]
+
+
+@pytest.fixture
+def ranks(engines, checkpoints):
+    engines[1].call(updates.reload, checkpoints["per_head"])
+    return engines[1]
+
+
+def cached_tokens(engine):
+    return engine.call(generate, PROMPT, 1)[0].cached_tokens
+
+
+def is_ready(llm):
+    return not any(llm.collective_rpc("has_incomplete_weight_update"))
+
+
+def is_refused(llm):
+    [request] = llm.generate({"prompt_token_ids": [2, 3]}, use_tqdm=False)
+    return (request.outputs[0].finish_reason, list(request.outputs[0].token_ids)) == ("error", [])
+
+
+def test_the_cache_stays_until_a_scale_changes(engine, checkpoints):
+    cached_tokens(engine)
+    engine.call(updates.reload, checkpoints["per_head"])
+    assert engine.call(updates.rpc, "refresh_host_scales") == [[]]
+    assert cached_tokens(engine) == 16
+
+    # The smaller head: no host copy changes.
+    assert engine.call(updates.set_scale, "_v_scale", 0.01, layer=0, head=0) == [[]]
+    assert cached_tokens(engine) == 0
+
+
+def test_a_reload_that_changes_scales_empties_the_cache(engine):
+    cached_tokens(engine)
+    name = "model.layers.0.self_attn.attn.k_scale"
+    engine.call(updates.rpc, "reload_parameter", name=name, value=0.5)
+    assert engine.call(updates.rpc, "k_scales")[0][0] == 0.5
+    assert cached_tokens(engine) == 0
+
+
+def test_the_engine_notices_a_refresh_made_by_hand(engine):
+    cached_tokens(engine)
+    engine.call(updates.rpc, "write_scale", name="_k_scale", value=0.5)
+    engine.call(updates.rpc, "refresh_model_directly")
+    assert cached_tokens(engine) == 0
+
+
+def test_a_failed_refresh_stops_service_until_a_good_update(engine):
+    with pytest.raises(EngineError, match=r"layers\.1\.self_attn\.attn\._k_scale holds nan"):
+        engine.call(updates.set_scale, "_k_scale", math.nan, layer=1)
+    engine.call(lambda llm: llm.llm_engine.engine_core.engine_core.resume_scheduler())
+    assert not engine.call(is_ready)
+    with pytest.raises(EngineError, match="refuses requests until"):
+        cached_tokens(engine)
+
+    [changes] = engine.call(updates.set_scale, "_k_scale", 0.5, layer=1)
+    assert [(change["name"], change["new"]) for change in changes] == [("_k_scale_float", 0.5)]
+    assert engine.call(is_ready)
+    assert cached_tokens(engine) == 0
+
+
+def test_only_a_reload_that_broke_something_stops_service(engine):
+    with pytest.raises(EngineError, match="no attribute"):
+        engine.call(updates.rpc, "reload_parameter", name="model.missing", value=1.0)
+    assert engine.call(is_ready)
+
+    engine.call(updates.rpc, "write_scale", name="_k_scale", value=0.5)
+    with pytest.raises(EngineError, match="no attribute"):
+        engine.call(updates.rpc, "reload_parameter", name="model.missing", value=1.0)
+    with pytest.raises(EngineError, match="stopped halfway"):
+        cached_tokens(engine)
+
+
+def test_specialized_decode_refuses_a_changed_scale(engine):
+    def set_monokernel(llm, value):
+        llm.llm_engine.vllm_config.kernel_config.monokernel = value
+
+    engine.call(set_monokernel, True)
+    try:
+        with pytest.raises(EngineError, match="--monokernel"):
+            engine.call(updates.set_scale, "_k_scale", 0.5)
+    finally:
+        engine.call(set_monokernel, False)
+
+
+def test_a_worker_updated_behind_the_engine_refuses_to_run(engine):
+    def forward_after_update(llm):
+        from vllm.v1.core.sched.output import SchedulerOutput
+
+        executor = llm.llm_engine.engine_core.engine_core.model_executor
+        executor.collective_rpc("write_scale", args=("_k_scale", 0.5))
+        executor.collective_rpc("refresh_host_scales")
+        step = SchedulerOutput.make_empty()
+        step.total_num_scheduled_tokens = 1
+        executor.execute_model(step)
+
+    with pytest.raises(EngineError, match="through the engine's collective_rpc"):
+        engine.call(forward_after_update)
+
+
+def test_a_running_request_is_computed_again(engine):
+    """Its KV, written under 0.02, would read 25 times too large."""
+    prompt = [PROMPT[0][:3]]
+    [tokens], _ = engine.call(updates.decode_across, prompt, 4, updates.set_scale, "_k_scale", 0.5)
+    [answer] = engine.call(generate, [prompt[0] + tokens[:2]], 2)
+    assert tokens[2:] == answer.tokens
+
+
+def test_a_change_on_one_rank_empties_the_cache(ranks):
+    cached_tokens(ranks)
+    changes = ranks.call(updates.set_scale, "_k_scale", 0.5, layer=1)
+    assert [len(rank) for rank in changes] == [0, 1]
+    assert cached_tokens(ranks) == 0
+
+
+def test_a_failure_on_one_rank_ends_requests_and_stops_all(ranks):
+    def fail(llm):
+        with pytest.raises(Exception, match=r"layers\.1\.self_attn\.attn\._k_scale holds 0"):
+            updates.set_scale(llm, "_k_scale", 0.0, layer=1)
+
+    _, reasons = ranks.call(updates.decode_across, [[2, 3]], 40, fail)
+    assert reasons == ["error"]
+    assert ranks.call(updates.rpc, "has_incomplete_weight_update") == [True, True]
+
+    assert ranks.call(is_refused)
+    ranks.call(updates.set_scale, "_k_scale", 0.5, layer=1)
+    assert ranks.call(is_ready)
+    assert len(ranks.call(generate, [[2, 3]], 1)[0].tokens) == 1
+
+
+def test_a_reload_that_raises_on_every_rank_stops_service(ranks):
+    """Last in this file: vLLM's executor reads the ranks' replies out of step from here on."""
+    ranks.call(updates.rpc, "write_scale", name="_k_scale", value=0.5)
+    with pytest.raises(EngineError, match="has no attribute"):
+        ranks.call(updates.rpc, "reload_parameter", name="model.missing", value=1.0)
+    assert ranks.call(is_refused)

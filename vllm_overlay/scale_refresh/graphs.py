@@ -1,0 +1,53 @@
+"""Drops a worker's CUDA graphs and captures them again, without recompiling the model."""
+
+import gc
+from typing import Any
+
+import torch
+from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
+from vllm.compilation.cuda_graph import CUDAGraphWrapper
+from vllm.distributed import get_tp_group
+from vllm.platforms import current_platform
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.eplb_utils import preserve_serving_state
+
+
+def release(worker: Any) -> None:
+    """The model and the drafter run eagerly from here on."""
+    torch.accelerator.synchronize()
+    for manager in _managers(worker.model_runner):
+        manager.release_graphs()
+    CUDAGraphWrapper.clear_all_graphs()
+    BreakableCUDAGraphWrapper.clear_all_graphs()
+
+
+def recapture(worker: Any) -> None:
+    """The KV cache must be awake, and no request may be running."""
+    runner = worker.model_runner
+    release(worker)
+    if runner.model_state.supports_mm_inputs:
+        runner.model_state.encoder_runner.clear()
+    gc.unfreeze()  # The old graphs were frozen with the rest of the start-up heap.
+    # Each capture runs on a new stream, and each stream keeps a workspace of tens of MiB.
+    torch._C._cuda_clearCublasWorkspaces()
+
+    # PyTorch refuses to capture into a pool whose graphs have all gone.
+    worker.elastic_ep_executor._switch_to_fresh_graph_pool()
+    for manager in _managers(runner):
+        if manager.pool is not None:
+            manager.pool = current_platform.get_global_graph_pool()
+    # The custom all-reduce never forgets a buffer that a graph registered, and its table is
+    # finite. This is the mode that vLLM picks when it offloads graphs.
+    if all_reduce := getattr(get_tp_group().device_communicator, "ca_comm", None):
+        all_reduce._capture_registered = False
+
+    with torch.inference_mode(), runner.eplb.suppress(), preserve_serving_state(runner):
+        runner.capture_model()
+    freeze_gc_heap()
+
+
+def _managers(runner: Any) -> list[Any]:
+    owners = [runner, runner.model_state, runner.speculator]
+    members = [member for owner in owners if owner is not None for member in vars(owner).values()]
+    return [member for member in members if isinstance(member, CudaGraphManager)]

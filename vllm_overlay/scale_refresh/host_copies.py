@@ -1,0 +1,197 @@
+"""Finds the places where vLLM's source keeps a scale on the host.
+
+Standard library only, and loadable by its path: the build tool runs it on a new upstream release.
+
+A host copy is an attribute, or a field of a newly built object, that takes its value from a read
+of a scale tensor (`.item()`, `float(...)`, `.cpu()`) or from one of the `_*_scale_float` mirrors,
+directly or through local variables. A value that passes through another function is not followed.
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+_REBUILT = "the refresh rebuilds it from the device"
+_RESET = "the refresh resets it, and the next forward fills it"
+_WATCHED = "no device tensor holds it; when a reload changes it, the graphs are captured again"
+_REFUSED = "specialized decode fixes it at start-up, so a changed scale is refused"
+_PER_STEP = "harmless: computed again at every forward"
+_CONSTANT = "harmless: comes from the configuration"
+
+_BACKENDS = "vllm/v1/attention/backends"
+_KIMI = "vllm/models/kimi_k3/nvidia/specialized_decode"
+_MINIMAX = "vllm/models/minimax_m3/nvidia/specialized_decode/kernel_stages.py"
+_MEGA_MOE = "vllm/model_executor/layers/fused_moe/deep_gemm_mega_moe.py"
+
+# (path pattern, name pattern): why that copy cannot go stale unnoticed.
+REVIEWED = {
+    ("*", "_[qkv]_scale_float"): _REBUILT,
+    ("*", "_[kv]_scale_cpu"): _REBUILT,
+    ("vllm/models/flint/ops/linear.py", "flint_global_scale"): _REBUILT,
+    ("vllm/models/step5/nvidia/mega_moe.py", "l2_activation_scale"): _REBUILT,
+    ("*", "_o_scale_float"): _RESET,
+    (f"{_BACKENDS}/flashinfer.py", "bmm[12]_scale"): _RESET,
+    (f"{_BACKENDS}/flashinfer.py", "o_sf_scale"): _RESET,
+    (f"{_BACKENDS}/mla/flashinfer_mla.py", "bmm[12]_scale"): _RESET,
+    (f"{_BACKENDS}/mla/flashinfer_mla_sparse.py", "bmm[12]_scale"): _RESET,
+    (f"{_BACKENDS}/mla/tokenspeed_mla.py", "softmax_scale"): _RESET,
+    (f"{_BACKENDS}/mla/tokenspeed_mla.py", "output_scale"): _RESET,
+    (f"{_KIMI}/drafter/attention.py", "bmm[12]_scale"): _RESET,
+    (_MEGA_MOE, "l2_activation_scale"): _WATCHED,
+    ("vllm/models/flint/model.py", "scale"): "no device tensor holds it, and no graph reads it",
+    (f"{_KIMI}/cutedsl/mla/prepared.py", "stock_scales"): _REFUSED,
+    (_MINIMAX, "[qkv]_scale"): _REFUSED,
+    (_MINIMAX, "front_x"): _REFUSED,
+    (_MINIMAX, "front_pushed"): _REFUSED,
+    (_MINIMAX, "sparse"): _REFUSED,
+    ("vllm/model_executor/layers/attention/attention.py", "_prob_scale_float"): "harmless: unread",
+    (_MEGA_MOE, "_pending_l1_scales"): "harmless: only compares two shards of one load",
+    (f"{_BACKENDS}/flash_attn.py", "[qkv]_descale"): _PER_STEP,
+    ("vllm/models/muse_spark/nvidia/specialized_decode/runtime/cute_ops.py", "KvQuant"): _PER_STEP,
+    (f"{_BACKENDS}/mla/rocm_aiter_mla.py", "fp8_v_scale_fix"): _PER_STEP,
+    (f"{_BACKENDS}/rocm_aiter_fa.py", "[kv]_scale"): "harmless: needs a ROCm build of vLLM",
+    ("vllm/third_party/fmha_sm100/*", "*"): "harmless: a kernel library's tests and launches",
+    ("vllm/model_executor/layers/fusion/mm_input_norm.py", "rescale_factor"): _CONSTANT,
+    ("vllm/models/deepseek_v4*/amd/mono/runner.py", "_qk_scale"): _CONSTANT,
+    ("vllm/models/deepseek_v41/nvidia/*/routed_expert_gemm.py", "scale"): _CONSTANT,
+}
+
+_READ_METHODS = {"item", "tolist", "cpu", "numpy"}
+# Parsing every file would take half a minute.
+_READ_TEXT = re.compile(
+    r"""\.(?:item|tolist|cpu|numpy)\(\)|(?<![\w.])float\((?!["'])|\.to\(["']cpu"""
+)
+_NEARBY = 200
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@dataclass(frozen=True)
+class HostCopy:
+    path: str
+    line: int
+    name: str
+
+
+def unknown_host_copies(sources: Mapping[str, str]) -> list[HostCopy]:
+    """The copies that `REVIEWED` does not list. `sources` maps "vllm/x.py" to that file's text."""
+    return [copy for copy in find_host_copies(sources) if review_of(copy) is None]
+
+
+def review_of(copy: HostCopy) -> tuple[str, str] | None:
+    """The key of `REVIEWED` that covers this copy."""
+    for path, name in REVIEWED:
+        if fnmatchcase(copy.path, path) and fnmatchcase(copy.name, name):
+            return path, name
+    return None
+
+
+def find_host_copies(sources: Mapping[str, str]) -> list[HostCopy]:
+    found = set()
+    for path, text in sources.items():
+        if path.startswith("vllm/") and path.endswith(".py") and _may_copy(text):
+            for function in _functions(ast.parse(text, path)):
+                found |= {HostCopy(path, line, name) for line, name in _copies(function)}
+    return sorted(found, key=lambda copy: (copy.path, copy.line, copy.name))
+
+
+def _may_copy(text: str) -> bool:
+    if "scale" not in text:
+        return False
+    if "scale_float" in text or "scale_cpu" in text:
+        return True
+    return any(
+        "scale" in text[max(0, read.start() - _NEARBY) : read.end() + _NEARBY]
+        for read in _READ_TEXT.finditer(text)
+    )
+
+
+def _functions(node: ast.AST) -> Iterator[_Function]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, _Function):
+            yield child
+        elif not isinstance(child, ast.expr):
+            yield from _functions(child)
+
+
+def _copies(function: _Function) -> Iterator[tuple[int, str]]:
+    # No weight is loaded yet in a constructor, where float() converts configuration values.
+    floats_read = function.name != "__init__"
+    from_scale: set[str] = set()  # Locals that hold a scale's value.
+    from_tensor: set[str] = set()  # Locals that hold the value of any tensor.
+
+    def reads(value: ast.AST, of_scale: bool) -> bool:
+        for node in ast.walk(value):
+            if isinstance(node, ast.Name) and node.id in (from_scale if of_scale else from_tensor):
+                return True
+            if _is_mirror(node):
+                return True
+            tensor = _tensor_read_by(node, floats_read)
+            if tensor and (not of_scale or any("scale" in _name(n) for n in ast.walk(tensor))):
+                return True
+        return False
+
+    for target, value in sorted(_stores(function), key=lambda store: store[1].lineno):
+        name = _name(target)
+        copied = _is_mirror(target) or reads(value, of_scale="scale" not in name)
+        if not isinstance(target, ast.Name):
+            if copied:
+                yield target.lineno, name
+            continue
+        if copied:
+            from_scale.add(name)
+        if reads(value, of_scale=False):
+            from_tensor.add(name)
+
+
+def _stores(function: _Function) -> Iterator[tuple[ast.expr | ast.keyword, ast.expr]]:
+    """Each (target, value): of assignments, of `setattr` and of constructors' keywords."""
+    for node in ast.walk(function):
+        if isinstance(node, ast.Assign):
+            yield from ((t, node.value) for target in node.targets for t in _targets(target))
+        elif isinstance(node, ast.AnnAssign | ast.AugAssign | ast.NamedExpr) and node.value:
+            yield from ((target, node.value) for target in _targets(node.target))
+        elif isinstance(node, ast.Call):
+            callee = _name(node.func)
+            if callee == "setattr" and len(node.args) == 3:
+                yield from [(node.args[1], node.args[2])] if _name(node.args[1]) else []
+            elif re.match(r"_?[A-Z]", callee):
+                field = ast.keyword(arg=callee, value=node, lineno=node.lineno)
+                yield from ((field, argument) for argument in node.args if _is_mirror(argument))
+                yield from ((keyword, keyword.value) for keyword in node.keywords if keyword.arg)
+
+
+def _targets(target: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(target, ast.Tuple | ast.List):
+        for element in target.elts:
+            yield from _targets(element)
+    elif isinstance(target, ast.Subscript | ast.Starred):
+        yield from _targets(target.value)
+    elif isinstance(target, ast.Name | ast.Attribute):
+        yield target
+
+
+def _tensor_read_by(node: ast.AST, floats_read: bool) -> ast.expr | None:
+    if not isinstance(node, ast.Call):
+        return None
+    if isinstance(node.func, ast.Attribute):
+        to_cpu = node.func.attr == "to" and any(_name(a) == "cpu" for a in node.args)
+        return node.func.value if to_cpu or node.func.attr in _READ_METHODS else None
+    if floats_read and _name(node.func) == "float" and node.args:
+        return None if isinstance(node.args[0], ast.Constant) else node.args[0]
+    return None
+
+
+def _is_mirror(node: ast.AST) -> bool:
+    return _name(node).endswith(("scale_float", "scale_cpu"))
+
+
+def _name(node: ast.AST) -> str:
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
+            return name
+        case ast.Constant(value=str(name)):
+            return name
+    return ""

@@ -1,0 +1,97 @@
+"""Rebuilds the host copies of a model's scales from the device."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+from vllm_overlay.scale_refresh.survey import Survey, TensorCopy, read_flat, split_like, survey
+
+# A worker looks here to learn that someone else has refreshed its model, or tried to.
+refreshed_models: WeakSet[nn.Module] = WeakSet()
+
+
+class ScaleError(RuntimeError):
+    """The model's scales cannot be served."""
+
+
+class ScaleChange(NamedTuple):
+    module: str
+    name: str
+    old: float
+    new: float
+
+
+@dataclass(frozen=True)
+class RefreshReport:
+    changes: tuple[ScaleChange, ...]
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.changes)
+
+
+def refresh_host_scales(model: nn.Module) -> RefreshReport:
+    """Make every host copy of a scale agree with the device, and report the floats that changed.
+
+    Raises `ScaleError`, with nothing changed, on a scale that is not finite and positive and on
+    a quantized attention layer whose host copies are incomplete or unknown.
+    """
+    refreshed_models.add(model)
+    found = checked_survey(model)
+    maxima = _checked_maxima(found)
+
+    changes = []
+    for (module, name), owner, value, scales in found.floats:
+        for scale in scales:
+            value *= maxima[scale]
+        state = owner.__dict__  # nn.Module.__setattr__ is ten times slower.
+        if state[name] != value:
+            changes.append(ScaleChange(module, name, state[name], value))
+            state[name] = value
+    _fill_tensors(found.tensors, maxima)
+    for holder, name in found.lazy:
+        vars(holder)[name] = None
+    return RefreshReport(tuple(changes))
+
+
+def checked_survey(model: nn.Module) -> Survey:
+    found = survey(model)
+    if found.faults:
+        raise ScaleError(
+            f"{found.faults[0]}, so its scales cannot be refreshed. Load this model from a "
+            "checkpoint, or give the layer the scales of vLLM's set_default_quant_scales."
+        )
+    return found
+
+
+def _checked_maxima(found: Survey) -> list[float]:
+    flat = read_flat(found.scales)
+    for position, value in enumerate(flat):
+        if not 0 < value < math.inf:
+            pairs = zip(found.keys, found.scales, strict=True)
+            module, name = [key for key, scale in pairs for _ in range(scale.numel())][position]
+            raise ScaleError(
+                f"{module}.{name} holds {value}, but a scale must be finite and positive. "
+                "Check the source of the weights, and send them again."
+            )
+    per_head = len(flat) > len(found.scales)
+    return list(map(max, split_like(found.scales, flat))) if per_head else flat
+
+
+def _fill_tensors(copies: list[TensorCopy], maxima: list[float]) -> None:
+    """Despite their names, the `_cpu` copies are on whatever device the model was built on."""
+    tensors, values = [], []
+    for name, owner, scale in copies:
+        state = owner.__dict__
+        if state[name].is_meta:
+            state[name] = torch.empty((), dtype=torch.float32, device="cpu")
+        tensors.append(state[name])
+        values.append(maxima[scale])
+    if tensors:
+        with torch.inference_mode():  # Two launches, where fill_ would take one a tensor.
+            torch._foreach_zero_(tensors)
+            torch._foreach_add_(tensors, values)

@@ -1,0 +1,36 @@
+"""The scales of a model at one moment, to tell later what has changed.
+
+A refresh's report cannot tell: a reload has already written the host copies, and the maximum of
+per-head scales can stay while a head's scale moves.
+"""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Self
+
+from torch import nn
+
+from vllm_overlay.scale_refresh.survey import Key, read_values, survey
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    in_graphs: dict[Key, object]  # The values that a CUDA graph bakes in.
+    on_device: dict[Key, list[float]]
+
+    @classmethod
+    def take(cls, model: nn.Module, *, fused_output_quant: bool = False) -> Self:
+        """Checks nothing: dummy weights have a snapshot too."""
+        found = survey(model)
+        in_graphs: dict[Key, object] = dict(found.host_only)
+        in_graphs |= {key: getattr(owner, key[1]) for key, owner, _, _ in found.floats}
+        if fused_output_quant:
+            # The compiler hands attention the next layer's input scale, as `_o_scale_float`.
+            inputs = {
+                (module, leaf): tensor
+                for name, tensor in chain(model.named_parameters(), model.named_buffers())
+                for module, _, leaf in [name.rpartition(".")]
+                if leaf.startswith("input_") and "scale" in leaf and not tensor.is_meta
+            }
+            in_graphs |= zip(inputs, read_values(list(inputs.values())), strict=True)
+        return cls(in_graphs, dict(zip(found.keys, read_values(found.scales), strict=True)))
