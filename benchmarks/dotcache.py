@@ -1,0 +1,187 @@
+"""DotCache beside dense, FP8 and upstream's int4 cache: kernel time, and the engine.
+
+    python benchmarks/dotcache.py [kernels] [engine] [chart]
+
+The first two need a Hopper GPU (the engine part, 64 GiB) and update the data file.
+"""
+
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import MODELS, results
+from harness.attention import BLOCK_SIZE, MAX_LENGTH, Batch, uniform
+from harness.decoding import first_token_ms, step_time_ms
+from harness.engine import Engine
+from harness.timing import copy_rate_tb_s
+from vllm_overlay.dotcache.ops import decode
+from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.encode import encode
+from vllm_overlay.dotcache.ops.format import KEY_BITS, PageFormat
+from vllm_overlay.split_plan import Plan
+from vllm_overlay.split_schedule import Geometry
+
+SHAPES = [
+    uniform(32, 8192),
+    uniform(8, 16384),
+    uniform(1, 32768),
+    uniform(64, 512),
+    uniform(1, 1024),
+]
+LAYERS, BATCH, LENGTH = 16, 32, 8192
+# Bytes a token and KV head, which size each engine's cache.
+CACHES = {"auto": 512, "fp8": 256, "int4_per_token_head": 136}
+CACHES |= {"dotcache_k4v4": 136, "dotcache_k8v4": 200}
+Call = Callable[[torch.Tensor], object]
+
+
+def new_tokens(batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Keys, values and slots that fill the batch's blocks."""
+    size = (2, batch.blocks * BLOCK_SIZE, batch.shape.kv_heads, batch.shape.head_size)
+    keys, values = torch.randn(size, dtype=torch.bfloat16, device="cuda")
+    return keys, values, torch.arange(len(keys), device="cuda")
+
+
+def plan_for(batch: Batch) -> Plan:
+    shape = batch.shape
+    geometry = Geometry(shape.heads, shape.kv_heads, shape.head_size, shape.queries)
+    planner = decode.make_planner(geometry, len(shape.lengths), batch.query.device)
+    return planner.plan(batch.query_start_loc, batch.seq_lens)
+
+
+def dotcache(batch: Batch, form: PageFormat, plan: Plan) -> Call:
+    basis = Basis.plain(batch.shape.kv_heads, form.head_size, MAX_LENGTH, batch.query.device)
+    basis.key_means.normal_()
+    size = (batch.blocks, batch.shape.kv_heads, BLOCK_SIZE, form.token_bytes)
+    cache = torch.empty(size, dtype=torch.uint8, device="cuda")
+    keys, values, slots = new_tokens(batch)
+    encode(keys, values, cache, slots, slots.int() % MAX_LENGTH, basis, form)
+    scale = form.head_size**-0.5
+    return lambda table: decode.attend(
+        batch.query, cache, table, plan, basis, form, scale, batch.out
+    )
+
+
+def upstream_int4(batch: Batch) -> Call:
+    """TRITON_ATTN's own layer code and metadata, as the engine runs them."""
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend as Backend
+    from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
+
+    name, shape, rows = "int4_per_token_head", batch.shape, len(batch.shape.lengths)
+    config = EngineArgs(
+        str(MODELS / "qwen3"), skip_tokenizer_init=True, kv_cache_dtype=name
+    ).create_engine_config()
+    heads = {"num_kv_heads": shape.kv_heads, "head_size": shape.head_size}
+    with set_current_vllm_config(config):
+        spec = AttentionSpec(
+            block_size=BLOCK_SIZE, dtype=torch.uint8, kv_quant_mode=get_kv_quant_mode(name), **heads
+        )
+        spec = Backend.customize_spec(spec)
+        builder = Backend.get_builder_cls()(spec, [], config, batch.query.device)
+        options = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": name}
+        impl = Backend.get_impl_cls()(
+            num_heads=shape.heads, scale=shape.head_size**-0.5, **heads, **options
+        )
+    size = (batch.blocks, BLOCK_SIZE, spec.num_heads, spec.state_content_size_bytes)
+    cache = torch.zeros(size, dtype=torch.uint8, device="cuda").transpose(1, 2)
+    keys, values, slots = new_tokens(batch)
+    layer = torch.nn.Module()
+    for scale in ("_q_scale", "_k_scale", "_v_scale"):
+        setattr(layer, scale, torch.ones((), device="cuda"))
+        setattr(layer, f"{scale}_float", 1.0)
+    impl.do_kv_cache_update(layer, keys, values, cache, slots)
+    common = CommonAttentionMetadata(
+        query_start_loc=batch.query_start_loc, query_start_loc_cpu=batch.query_start_loc.cpu(),
+        seq_lens=batch.seq_lens, num_reqs=rows, num_actual_tokens=rows, max_query_len=1,
+        max_seq_len=MAX_LENGTH, block_table_tensor=batch.tables[0], slot_mapping=slots[:rows],
+    )  # fmt: skip
+    metadata, new = builder.build(0, common), keys[:rows].clone()
+
+    def call(table: torch.Tensor) -> None:
+        metadata.block_table = table
+        impl.forward(layer, batch.query, new, new, cache, metadata, batch.out)
+
+    return call
+
+
+def measure_kernels() -> dict[str, Any]:
+    rows = []
+    for shape in SHAPES:
+        times = {}
+        for name, dtype in (("FA3 bf16", torch.bfloat16), ("FA3 FP8", torch.float8_e4m3fn)):
+            batch = Batch(shape, dtype.itemsize)
+            times[name] = batch.time_us(batch.flash_attention(batch.dense_cache(dtype)))
+        batch = Batch(shape, 0.5)
+        times["int4_per_token_head"] = batch.time_us(upstream_int4(batch))
+        for name, bits in KEY_BITS.items():
+            times[name] = batch.time_us(
+                dotcache(batch, PageFormat(shape.head_size, bits), plan_for(batch))
+            )
+        print(shape.name, times, flush=True)
+        rows.append({"shape": shape.name, "us": times})
+    return {"copy_tb_s": round(copy_rate_tb_s(), 2), "rows": rows}
+
+
+def tokens_a_gib(llm: Any) -> int:
+    cache = llm.llm_engine.vllm_config.cache_config
+    return round(cache.kv_cache_size_tokens * 2**30 / cache.kv_cache_memory_bytes)
+
+
+def measure_engine() -> dict[str, Any]:
+    options: dict[str, Any] = {"max_model_len": LENGTH + 256, "max_num_batched_tokens": LENGTH}
+    options |= {
+        "enable_prefix_caching": False,
+        "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
+    }
+    data = {}
+    with tempfile.TemporaryDirectory() as model, ExitStack() as stack:
+        config = json.loads((MODELS / "qwen3/config.json").read_text()) | {
+            "num_hidden_layers": LAYERS
+        }
+        Path(model, "config.json").write_text(json.dumps(config))
+        engines = {}
+        for name, size in CACHES.items():
+            room = BATCH * (LENGTH + 192) * LAYERS * config["num_key_value_heads"] * size
+            engine = Engine(model, kv_cache_dtype=name, kv_cache_memory_bytes=room, **options)
+            engines[name] = stack.enter_context(engine)
+        for name, engine in engines.items():
+            data[name] = {"tokens_a_gib": engine.call(tokens_a_gib)}
+        for name, engine in engines.items():
+            data[name]["first_token_ms"] = round(engine.call(first_token_ms, LENGTH), 1)
+            data[name]["step_ms"] = round(engine.call(step_time_ms, BATCH, LENGTH), 2)
+            print(name, data[name], flush=True)
+            engine.close()
+    return data
+
+
+def draw(card: str, sections: dict[str, Any], path: Path) -> None:
+    from matplotlib import pyplot
+
+    rows = sections["kernels"]["data"]["rows"][:2]
+    panels = {f"Decode kernel, {row['shape']} (µs)": row["us"] for row in rows}
+    steps = {name: engine["step_ms"] for name, engine in sections["engine"]["data"].items()}
+    panels[f"Engine step, {BATCH} x {LENGTH} (ms)"] = {
+        n.replace("auto", "bf16"): t for n, t in steps.items()
+    }
+    figure, all_axes = pyplot.subplots(len(panels), figsize=(7, 6), layout="constrained")
+    for axes, (title, times) in zip(all_axes, panels.items(), strict=True):
+        colours = ["C1" if name in KEY_BITS else "C0" for name in times]
+        axes.bar_label(
+            axes.barh(list(times), list(times.values()), color=colours), fmt="%.1f", padding=2
+        )
+        axes.set(title=title, xlim=(0, 1.12 * max(times.values())))
+        axes.invert_yaxis()
+    figure.suptitle(card)
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    results.main("dotcache", __doc__, {"kernels": measure_kernels, "engine": measure_engine}, draw)

@@ -1,0 +1,174 @@
+"""How far each KV format moves a real model's predictions. Runs on the CPU; downloads two models.
+
+    python benchmarks/dotcache_quality.py [MODEL ...]
+
+Every attended key and value, the current token's too, is read back through the format.
+"""
+
+import argparse
+import inspect
+import json
+import pydoc_data.topics
+import sys
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+from harness.results import RESULTS, load
+from vllm_overlay.dotcache.ops import reference
+from vllm_overlay.dotcache.ops.basis import Basis, Rope, Statistics, rotate, rotate_back
+from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.sample import CALIBRATION_TOKENS, random_tokens
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+WINDOW, LONGEST = 2048, 8192
+# Each window's text and first position. RoPE is relative, so a late start changes only the keys.
+WINDOWS = (("prose", 0), ("prose", LONGEST - WINDOW), ("code", 0), ("code", LONGEST - WINDOW))
+Pair = tuple[torch.Tensor, torch.Tensor]
+Format = Callable[[int, int, torch.Tensor, torch.Tensor], Pair]  # Layer, start, keys, values.
+
+
+def fp8(layer: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+    """With a scale of 1, as vLLM has without a calibrated checkpoint."""
+    return keys.to(torch.float8_e4m3fn).float(), values.to(torch.float8_e4m3fn).float()
+
+
+def int4(layer: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+    """The scheme of int4_per_token_head: a Hadamard rotation, an fp32 scale, a whole zero."""
+
+    def through(vectors: torch.Tensor) -> torch.Tensor:
+        low, high = (vectors := rotate(vectors)).aminmax(dim=-1, keepdim=True)
+        scale = ((high - low) / 15).clamp_min(1e-6)
+        zero = (-low / scale).round().clamp(0, 15)
+        return rotate_back(((vectors / scale + zero).round().clamp(0, 15) - zero) * scale)
+
+    return through(keys), through(values)
+
+
+def dotcache(bases: list[Basis], form: PageFormat) -> Format:
+    def through(layer: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+        codes = reference.encode(keys, values, bases[layer], form, start)
+        return reference.decode(*codes, bases[layer], start)
+
+    return through
+
+
+class Model:
+    def __init__(self, name: str) -> None:
+        AttentionInterface.register("through_format", self._attend)
+        options = {"dtype": torch.float32, "attn_implementation": "through_format"}
+        self.model = AutoModelForCausalLM.from_pretrained(name, **options)
+        self.seen: dict[int, Pair] = {}
+
+    def logprobs(
+        self, tokens: list[int], start: int = 0, through: Format | None = None
+    ) -> torch.Tensor:
+        self._through, self._start = through, start
+        positions = start + torch.arange(len(tokens))[None]
+        output = self.model(torch.tensor([tokens]), position_ids=positions, use_cache=False)
+        return output.logits[0, :-1].log_softmax(-1)
+
+    def bases(self, tokens: list[int]) -> list[Basis]:
+        self.logprobs(tokens)
+        tables = self.model.model.rotary_emb(torch.zeros(1), torch.arange(LONGEST)[None])
+        rope, positions = (
+            Rope(*(table[0].chunk(2, -1)[0] for table in tables)),
+            torch.arange(len(tokens)),
+        )
+        layers = [Statistics.measure(*seen, positions, rope) for seen in self.seen.values()]
+        return [Basis.of(statistics, rope, LONGEST) for statistics in layers]
+
+    def _attend(
+        self, module: Any, *tensors: torch.Tensor, scaling: float, **_: Any
+    ) -> tuple[torch.Tensor, None]:
+        queries, keys, values = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
+        self.seen[module.layer_idx] = queries, keys
+        if self._through:
+            keys, values = self._through(module.layer_idx, self._start, keys, values)
+        q, k, v = (t.transpose(0, 1).contiguous()[None] for t in (queries, keys, values))
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True).transpose(
+            1, 2
+        ), None
+
+
+def measure(name: str) -> dict[str, Any]:
+    model, tokenizer = Model(name), AutoTokenizer.from_pretrained(name)
+    topics = pydoc_data.topics.topics
+    texts = {"prose": topics["types"][:40_000], "code": inspect.getsource(argparse)[:40_000]}
+    tokens = {
+        kind: iter(torch.tensor(tokenizer(text).input_ids).split(WINDOW))
+        for kind, text in texts.items()
+    }
+    own_text = topics["execmodel"][:2500] + inspect.getsource(textwrap)[5000:]
+    automatic = model.bases(random_tokens(CALIBRATION_TOKENS, model.model.config.vocab_size))
+    from_text = model.bases(tokenizer(own_text).input_ids[:CALIBRATION_TOKENS])
+
+    size = automatic[0].key_gain.shape[1]
+    k4v4, k8v4 = PageFormat(size, 4), PageFormat(size, 8)
+    formats: dict[str, tuple[int, Format | None]] = {
+        "exact": (4 * size, None),
+        "fp8": (2 * size, fp8),
+        "int4_per_token_head": (size + 8, int4),
+        "dotcache_k8v4": (k8v4.token_bytes, dotcache(automatic, k8v4)),
+        "dotcache_k4v4": (k4v4.token_bytes, dotcache(automatic, k4v4)),
+        "dotcache_k4v4, calibration file": (k4v4.token_bytes, dotcache(from_text, k4v4)),
+    }
+    scores: dict[str, list[list[float]]] = {label: [] for label in formats}
+    for kind, start in WINDOWS:
+        window = next(tokens[kind])
+        exact = model.logprobs(window.tolist(), start)
+        for label, (_, through) in formats.items():
+            ours = model.logprobs(window.tolist(), start, through) if through else exact
+            kl = (exact.exp() * (exact - ours)).sum(-1).mean()
+            agreement = (exact.argmax(-1) == ours.argmax(-1)).float().mean()
+            loss = -ours.gather(1, window[1:, None]).mean()
+            scores[label].append([kl.item(), agreement.item(), loss.item()])
+            print(name, kind, start, label, scores[label][-1], flush=True)
+
+    rows = {}
+    for label, windows in scores.items():
+        kl, agreement, loss = torch.tensor(windows).mean(0)
+        rows[label] = {
+            "bytes_a_token": formats[label][0],
+            "kl": round(kl.item(), 5),
+            "top_1": round(agreement.item(), 4),
+            "perplexity": round(loss.exp().item(), 3),
+            "kl_by_window": [round(window[0], 5) for window in windows],
+        }
+    return {"python": sys.version.split()[0], "tokens": WINDOW * len(WINDOWS), "formats": rows}
+
+
+def draw(data: dict[str, Any]) -> None:
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(
+        1, len(data), figsize=(9, 3.4), layout="constrained", squeeze=False
+    )
+    for axes, (name, model) in zip(panels[0], data.items(), strict=True):
+        for marker, (label, row) in zip(".s^oDx", model["formats"].items(), strict=True):
+            if label != "exact":
+                axes.scatter(row["bytes_a_token"], row["kl"], label=label, marker=marker)
+        axes.set(title=name.rpartition("/")[2], xlabel="bytes a token and KV head", ylim=0)
+    panels[0, 0].set_ylabel("KL from the exact model")
+    panels[0, -1].legend(fontsize="small")
+    figure.savefig(RESULTS / "dotcache_quality.png", dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
+    path = RESULTS / "dotcache_quality.json"
+    for name in parser.parse_args().models:
+        with torch.inference_mode():
+            data = load(path) | {name: measure(name)}
+        RESULTS.mkdir(exist_ok=True)
+        path.write_text(json.dumps(data, indent=1) + "\n")
+        draw(data)
+
+
+if __name__ == "__main__":
+    main()

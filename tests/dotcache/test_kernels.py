@@ -1,0 +1,243 @@
+"""The kernels against the reference, with NaN's bit pattern wherever no token is."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.aot import SHARED_MEMORY, compile_launches
+from support.paged import Ragged
+from vllm_overlay.dotcache.ops import decode, reference
+from vllm_overlay.dotcache.ops.basis import Basis, rotate
+from vllm_overlay.dotcache.ops.encode import encode, find_positions
+from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen
+from vllm_overlay.fish_kvcache.ops.reference import attend
+from vllm_overlay.split_schedule import Geometry, SplitRule
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+def error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.norm()).item()
+
+
+class Case:
+    """Keys with a mean that changes with the position, in a cache that is still empty."""
+
+    def __init__(self, geometry, key_bits, batch, dtype=BF16, mean_size=3.0):
+        self.geometry, self.batch, self.form = (
+            geometry,
+            batch,
+            PageFormat(geometry.head_size, key_bits),
+        )
+        device, shape = batch.table.device, (geometry.kv_heads, geometry.head_size)
+        means, gain = (
+            mean_size * torch.randn(max(batch.lengths) // 256 + 1, *shape),
+            torch.rand(shape) + 0.5,
+        )
+        self.basis = Basis(gain, rotate(means * gain).half()).to(device)
+        self.keys, self.values = [], []
+        for length in batch.lengths:
+            keys = torch.randn(length, *shape) + means[torch.arange(length) // 256]
+            self.keys.append(keys.to(device, dtype))
+            self.values.append(torch.randn(length, *shape).to(device, dtype))
+        # One layer of two, as in the layout BLHNC.
+        size = (batch.blocks, 2, geometry.kv_heads, batch.block_size, self.form.token_bytes)
+        self.cache = torch.full(size, 255, dtype=torch.uint8, device=device)[:, 1]
+        self.query = torch.randn(batch.offsets[-1], geometry.heads, geometry.head_size).to(
+            device, dtype
+        )
+
+    def slots(self, row):
+        blocks, slots = self.batch.places(row)
+        return blocks * self.batch.block_size + slots
+
+    def encode(self):
+        for row, (keys, values) in enumerate(zip(self.keys, self.values, strict=True)):
+            if len(keys):
+                positions = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
+                tile = 16 if keys.is_cuda else 256  # The interpreter's time goes by the program.
+                encode(
+                    keys,
+                    values,
+                    self.cache,
+                    self.slots(row),
+                    positions,
+                    self.basis,
+                    self.form,
+                    tile=tile,
+                )
+
+    def stored(self, row):
+        page = self.cache[self.batch.table[row].long()].transpose(0, 1).flatten(1, 2)
+        return reference.unpack(page, self.form, self.batch.lengths[row])
+
+    def attend(self, **tuning):
+        planner = decode.make_planner(self.geometry, len(self.keys), self.cache.device)
+        plan = planner.plan(self.batch.query_start_loc, self.batch.seq_lens)
+        plan = replace(plan, tuning=replace(plan.tuning, **tuning))
+        plan.scratch.partials.fill_(torch.nan)
+        plan.refresh(self.batch.query_start_loc, self.batch.seq_lens)
+        out = torch.full_like(self.query, torch.nan)
+        decode.attend(
+            self.query, self.cache, self.batch.table, plan, self.basis, self.form, 0.07, out
+        )
+        return out
+
+    def check(self, out):
+        for row, queries in enumerate(self.batch.queries):
+            ours = out[self.batch.tokens(row)]
+            if queries > self.geometry.queries:
+                assert ours.isnan().all(), "a prefill's row was written"
+            elif queries and self.batch.lengths[row]:
+                keys, values = reference.decode(*self.stored(row), self.basis)
+                query = self.query[self.batch.tokens(row)].double()
+                assert error(ours, attend(query, keys.double(), values.double(), 0.07)) < 6e-3, row
+            else:
+                assert not ours.any()
+
+
+@pytest.mark.parametrize(
+    ("head_size", "key_bits", "dtype"),
+    [(64, 4, FP16), (128, 4, BF16), (128, 8, BF16), (256, 8, FP16)],
+)
+def test_encode_writes_the_references_codes(device, head_size, key_bits, dtype):
+    case = Case(Geometry(2, 2, head_size, 1), key_bits, Ragged([300], [1], 48, device), dtype)
+    case.keys[0][5], case.values[0][6], case.values[0][7] = 0, 0, 1
+    case.encode()
+    wanted = reference.encode(case.keys[0], case.values[0], case.basis, case.form)
+    for ours, theirs in zip(case.stored(0), wanted, strict=True):
+        # The two sum in different orders, so a tie may fall either way.
+        for field in ("codes", "scale", "zero_byte", "share_byte"):
+            assert (getattr(ours, field) != getattr(theirs, field)).float().mean() < 0.01, field
+        assert error(ours.widen(), theirs.widen()) < 0.02
+    assert (case.cache != 255).any(-1).any(1).sum() <= 304
+
+
+def test_padding_is_not_written_and_a_slot_can_be_overwritten(device):
+    case = Case(Geometry(1, 1, 64, 1), 4, Ragged([20], [1], 16, device))
+    case.encode()
+    before, slots = case.cache.clone(), case.slots(0)
+    positions = torch.arange(20, dtype=torch.int32, device=device)
+    encode(
+        case.values[0], case.keys[0], case.cache, slots * 0 - 1, positions, case.basis, case.form
+    )
+    assert torch.equal(case.cache, before)
+    # As when drafts are rejected.
+    encode(
+        case.values[0][:3],
+        case.keys[0][:3],
+        case.cache,
+        slots[17:],
+        positions[17:],
+        case.basis,
+        case.form,
+    )
+    assert not torch.equal(case.cache, before)
+    case.encode()
+    assert torch.equal(case.cache, before)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "key_bits", "block_size", "dtype", "merge_apart"),
+    [
+        (Geometry(8, 2, 128, 1), 4, 64, BF16, True),
+        (Geometry(8, 2, 128, 1), 8, 16, BF16, False),
+        (Geometry(3, 1, 64, 4), 4, 48, FP16, False),
+        (Geometry(2, 2, 64, 2), 8, 320, FP16, True),
+        (Geometry(8, 1, 256, 8), 4, 64, BF16, True),
+    ],
+    ids=str,
+)
+def test_decode_equals_attention_on_the_decoded_pages(
+    device, geometry, key_bits, block_size, dtype, merge_apart
+):
+    most = geometry.queries
+    batch = Ragged([513, 0, most, 30, 0, 65], [most, most, most, 9, 0, 1], block_size, device)
+    case = Case(geometry, key_bits, batch, dtype)
+    case.encode()
+    case.check(case.attend(rule=SplitRule(6, 64, 64), merge_apart=merge_apart))
+
+
+@pytest.mark.parametrize("value_size", [1e-3, 3e3])
+def test_decode_with_huge_key_means_and_extreme_values(device, value_size):
+    case = Case(Geometry(4, 1, 128, 1), 4, Ragged([250], [1], 64, device), mean_size=40.0)
+    case.values[0] *= value_size
+    case.encode()
+    case.check(case.attend())
+
+
+def test_a_cache_of_more_than_2_31_bytes(device):
+    case = Case(Geometry(2, 1, 64, 1), 4, Ragged([70], [1], 64, device))
+    far = 2**31 // case.cache[0].numel() + 1
+    case.cache = torch.empty(far + 3, *case.cache.shape[1:], dtype=torch.uint8, device=device)
+    case.batch.table += far
+    case.encode()
+    assert error(reference.decode(*case.stored(0), case.basis)[1], case.values[0].double()) < 0.12
+    case.check(case.attend())
+
+
+@pytest.mark.parametrize(("head_size", "key_bits"), [(64, 8), (256, 4)])
+def test_widen_equals_the_reference(device, head_size, key_bits):
+    case = Case(Geometry(2, 2, head_size, 1), key_bits, Ragged([270, 5, 19], [1] * 3, 16, device))
+    case.encode()
+    buffer = torch.full((2, 48, 2, head_size), torch.nan, dtype=BF16, device=device)
+    starts, offsets = (
+        torch.tensor(n, dtype=torch.int32, device=device) for n in ([247, 0, 0], [0, 23, 23, 42])
+    )
+    widen(case.cache, case.batch.table, starts, offsets, 23, case.basis, case.form, buffer)
+    first, last = (torch.stack(reference.decode(*case.stored(row), case.basis)) for row in (0, 2))
+    for ours, wanted in zip(buffer[:, :42], torch.cat([first[:, 247:], last], 1), strict=True):
+        assert error(ours, wanted) < 2**-8
+    assert buffer[:, 42:].isnan().all()
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 50), max_size=8), st.integers(1, 30))
+def test_windows_are_bounded_and_cover_each_context_once(contexts, capacity):
+    covered = [[] for _ in contexts]
+    for window in cut_into_windows(contexts, capacity):
+        assert 0 < sum(window.lengths) <= capacity
+        for row, (start, length) in enumerate(
+            zip(window.starts, window.lengths, strict=True), window.first_row
+        ):
+            covered[row] += range(start, start + length)
+    assert covered == [list(range(context)) for context in contexts]
+
+
+def test_positions(device):
+    batch = Ragged([700, 0, 9], [300, 0, 2], 64, device)
+    positions = torch.full((303,), -1, dtype=torch.int32, device=device)
+    find_positions(batch.query_start_loc, batch.seq_lens, positions)
+    assert positions.tolist() == [*range(400, 700), 7, 8, -1]
+
+
+def launch_all():
+    case = Case(Geometry(32, 8, 128, 1), 4, Ragged([8], [1], 64, "cpu"))
+    slots, first = case.slots(0), torch.zeros(2, dtype=torch.int32)
+    encode(case.keys[0], case.values[0], case.cache, slots, slots.int(), case.basis, case.form)
+    case.attend(merge_apart=True), case.attend(merge_apart=False)
+    widen(
+        case.cache,
+        case.batch.table,
+        first,
+        first,
+        8,
+        case.basis,
+        case.form,
+        torch.empty(2, 8, 8, 128, dtype=BF16),
+    )
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_compiles_with_few_spills(capability):
+    kernels = compile_launches(launch_all, capability)
+    assert {"_encode_kernel", "_dotcache_decode_kernel", "_widen_kernel"} <= {
+        k.name for k in kernels
+    }
+    for kernel in kernels:
+        assert kernel.stack_bytes <= 32, kernel.name
+        assert kernel.shared_bytes <= 64 * 1024, kernel.name

@@ -1,0 +1,94 @@
+"""python -m vllm_overlay.dotcache calibrate | report"""
+
+import argparse
+import os
+import sys
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay.dotcache.report import shadow_report
+from vllm_overlay.dotcache.sample import CALIBRATION_TOKENS, random_tokens
+
+# More text than this changes the statistics no further.
+_MOST_PROMPTS = 8
+
+
+def _measure_on(worker: Any, prompts: list[list[int]]) -> Any:
+    from vllm_overlay.dotcache.calibration import measure_rank
+
+    return measure_rank(worker, prompts)
+
+
+def _calibrate(args: argparse.Namespace, engine_flags: list[str]) -> None:
+    if not args.out.parent.is_dir():
+        raise ValueError(f"{args.out.parent} is not a folder. Make it, or choose another --out.")
+    text = args.text.read_text(encoding="utf-8-sig") if args.text else None
+    # In one process, a function can be sent to the workers.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import EngineArgs, LLMEngine
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_overlay.dotcache.calibration import join_ranks
+
+    flags = [
+        "--model",
+        args.model,
+        "--kv-cache-dtype",
+        "dotcache_k4v4",
+        "--enforce-eager",
+        *engine_flags,
+    ]
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(flags)))
+    if text is None:
+        tokens = random_tokens(CALIBRATION_TOKENS, engine.vllm_config.model_config.get_vocab_size())
+    elif len(tokens := engine.get_tokenizer().encode(text)) < 256:
+        raise ValueError(f"{args.text} has {len(tokens)} tokens. Give it 256 or more.")
+    size = min(len(tokens), CALIBRATION_TOKENS)
+    prompts = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
+    ranks = engine.collective_rpc(_measure_on, args=(prompts[:_MOST_PROMPTS],))
+    join_ranks(engine.vllm_config, ranks).save(args.out)
+    print(f"wrote {args.out}")
+
+
+def _report(args: argparse.Namespace) -> None:
+    url = args.server.rstrip("/").removesuffix("/metrics") + "/metrics"
+    try:
+        with urllib.request.urlopen(
+            url if "://" in url else f"http://{url}", timeout=30
+        ) as response:
+            text = response.read().decode()
+    except OSError as error:
+        raise ValueError(
+            f"{url} cannot be read: {error}. Give a running server's address."
+        ) from None
+    print(shadow_report(text))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m vllm_overlay.dotcache")
+    commands = parser.add_subparsers(dest="command", required=True)
+    calibrate = commands.add_parser(
+        "calibrate", help="write a calibration file", allow_abbrev=False,
+        epilog="Other flags go to the engine, as for vllm serve.",
+    )  # fmt: skip
+    calibrate.add_argument("model")
+    calibrate.add_argument("--out", type=Path, required=True, metavar="FILE")
+    calibrate.add_argument("--text", type=Path, metavar="FILE", help="a sample of your traffic")
+    report = commands.add_parser("report", help="print a shadow-mode server's report")
+    report.add_argument("server", help="as in http://localhost:8000")
+    args, rest = parser.parse_known_args(argv)
+    try:
+        if args.command == "calibrate":
+            _calibrate(args, rest)
+        else:
+            _report(parser.parse_args(argv))
+    except (ValueError, OSError) as error:
+        print(f"dotcache: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,109 @@
+"""DotCache's options, which layers it takes, and what it refuses at start-up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionType, max_decode_query_len
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_overlay.dotcache.ops.format import HEAD_SIZES, KEY_BITS
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+KEEP_EXACT = "Keep such layers exact with --kv-cache-dtype-skip-layers, or use another cache type."
+# Other drafters write the cache themselves, or attend in both directions.
+_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "draft_model")
+
+
+@dataclass(frozen=True)
+class Options:
+    """From --additional-config '{"dotcache": {...}}'."""
+
+    calibration: Path | None = None
+    shadow: bool = False
+
+    @classmethod
+    def of(cls, vllm_config: "VllmConfig") -> Self:
+        extra = vllm_config.additional_config
+        given = extra.get("dotcache", {}) if isinstance(extra, dict) else {}
+        types = {"calibration": str, "shadow": bool}
+        if not (isinstance(given, dict) and all(type(v) is types.get(k) for k, v in given.items())):
+            raise ValueError(
+                f'--additional-config gives "dotcache" the value {given!r}. It takes an object '
+                'with "calibration" (a path) and "shadow" (true or false), both optional.'
+            )
+        path = given.get("calibration")
+        return cls(None if path is None else Path(path).expanduser(), given.get("shadow", False))
+
+
+def is_on(vllm_config: "VllmConfig") -> bool:
+    return vllm_config.cache_config.cache_dtype in KEY_BITS
+
+
+def choose_backend(
+    named: AttentionBackendEnum | None, vllm_config: "VllmConfig", layer: "AttentionSelectorConfig"
+) -> AttentionBackendEnum | None:
+    """The cache type decides. A backend that the user names serves the layers that stay exact."""
+    ours = (AttentionBackendEnum.DOTCACHE, AttentionBackendEnum.DOTCACHE_SHADOW)
+    if not is_on(vllm_config):
+        if Options.of(vllm_config) != Options():
+            raise ValueError(
+                f'The "dotcache" options need --kv-cache-dtype {" or ".join(KEY_BITS)}.'
+            )
+        return named
+    named = None if named in ours else named
+    if layer.kv_cache_dtype not in KEY_BITS:
+        return named
+    options = Options.of(vllm_config)
+    _check_engine(vllm_config, options, named)
+    lacks = {
+        "MLA or sparse attention": layer.use_mla or layer.use_sparse,
+        f"head size {layer.head_size} (only {HEAD_SIZES})": layer.head_size not in HEAD_SIZES,
+        "a sliding window": layer.has_sliding_window or layer.use_rswa,
+        "attention sinks": layer.has_sink,
+        "non-causal attention": (
+            layer.attn_type != AttentionType.DECODER or layer.use_non_causal or layer.use_mm_prefix
+        ),
+    }
+    refuse_layer(lacks)
+    return ours[options.shadow]
+
+
+def refuse_layer(lacks: dict[str, Any]) -> None:
+    if found := [what for what, applies in lacks.items() if applies]:
+        raise ValueError(f"DotCache does not support {' or '.join(found)}. {KEEP_EXACT}")
+
+
+def _check_engine(
+    vllm_config: "VllmConfig", options: Options, named: AttentionBackendEnum | None
+) -> None:
+    parallel, speculation = vllm_config.parallel_config, vllm_config.speculative_config
+    transfer = vllm_config.kv_transfer_config
+    skips = vllm_config.cache_config.kv_cache_dtype_skip_layers
+    needs = {
+        "an NVIDIA GPU": current_platform.is_cuda(),
+        "a model that generates text": vllm_config.model_config.runner_type == "generate",
+        "no --attention-backend, unless layers stay exact": named is None or bool(skips),
+        "context parallelism off": (
+            parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size == 1
+        ),
+        "at most 7 speculative tokens": max_decode_query_len(vllm_config) <= 8,
+        f"a speculative method among {', '.join(_METHODS)}": (
+            speculation is None or speculation.method in _METHODS
+        ),
+        "a calibration file, the same for all engines that exchange KV blocks": (
+            options.calibration is not None or not (transfer and transfer.is_kv_transfer_instance)
+        ),
+        f"its calibration file, {options.calibration}, to exist": (
+            options.calibration is None or options.calibration.is_file()
+        ),
+        "no --kv-cache-dtype-skip-layers in shadow mode": not (options.shadow and skips),
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise ValueError(
+            f"DotCache needs {'; '.join(unmet)}. Change that, or use another cache type."
+        )

@@ -1,0 +1,1 @@
+"""The kernels and their reference. Nothing here imports vLLM."""

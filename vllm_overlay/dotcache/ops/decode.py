@@ -1,0 +1,169 @@
+"""Decode attention on the codes, for up to 8 query tokens a request.
+
+Codes go to the tensor cores as they are masked out of their words: read as fp16 they are
+subnormal, a whole number times 2^-24. Scales, zeros and means are applied to scores and weights.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_overlay import dependent_launch, split_merge, split_schedule
+from vllm_overlay.dotcache.ops import quarters
+from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
+from vllm_overlay.gpu import GpuLimits, gpu_limits
+from vllm_overlay.split_merge import LOG2_E, LOWEST
+from vllm_overlay.split_plan import Plan, Planner, Tuning, most_items
+from vllm_overlay.split_schedule import Geometry, SplitRule
+
+_UNIT = tl.constexpr(2.0**24)
+# Lifts weight * scale away from fp16's underflow, and still allows values of up to 30,000.
+_LIFT = tl.constexpr(16.0)
+
+
+@triton.jit
+def _field(
+    words: tl.tensor,
+    SHIFT: tl.constexpr, MASK: tl.constexpr, ON_GPU: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """(words >> SHIFT) & MASK, read as fp16. The GPU takes two words an instruction."""
+    if ON_GPU:
+        return tl.inline_asm_elementwise(
+            f"{{ .reg .b32 t; shr.u32 t, $1, {SHIFT}; and.b32 $0, t, {MASK * 0x10001}; }}",
+            "=r,r", [words], tl.float16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        return (words >> SHIFT & MASK).to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _dotcache_decode_kernel(
+    out: tl.tensor, out_stride: tl.tensor, items: tl.tensor, partials: tl.tensor,
+    log_sums: tl.tensor, arrivals: tl.tensor, query: tl.tensor, cache: tl.tensor,
+    block_table: tl.tensor, key_gain: tl.tensor, key_means: tl.tensor, scale: tl.tensor,
+    spans: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
+    block_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
+    KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr,
+    UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    Q: tl.constexpr = D // 4
+    BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
+    unit = tl.program_id(0)
+    kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
+    keys, work = split_schedule.begin_item(items, block_table, table_stride, TILE, BLOCK_SIZE, PDL)
+    start, end, length, p_table, blocks = keys
+    first_token, queries, first_item, splits = work
+    dependent_launch.release(PDL and MERGE_APART)
+    if splits == 0:
+        return
+
+    place, token, head, live = split_schedule.unit_rows(
+        unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, BLOCK_M
+    )
+    visible = tl.minimum(end, length - queries + place + 1)
+    q0, q1, q2, q3 = quarters.load(query + token * query_stride + head * query_head_stride, live, Q)
+    g0, g1, g2, g3 = quarters.load_one(key_gain + kv_head * D, Q)
+    q0, q1, q2, q3 = quarters.rotate(q0 / g0, q1 / g1, q2 / g2, q3 / g3)
+    whole_query = quarters.join(q0, q1, q2, q3) * scale  # [BLOCK_M, D]
+    # A high nibble stays where it is, so it counts 16 times.
+    HIGH: tl.constexpr = 16.0 if KEY_BITS == 4 else 1.0
+    q0, q1 = q0.to(tl.float16), (q1 / HIGH).to(tl.float16)
+    q2, q3 = q2.to(tl.float16), (q3 / HIGH).to(tl.float16)
+    query_sum = (
+        q0.to(tl.float32) + q2.to(tl.float32) + HIGH * (q1.to(tl.float32) + q3.to(tl.float32))
+    )
+    query_sum = tl.sum(query_sum, axis=0)[None, :]
+
+    words = tl.arange(0, Q)
+    largest = tl.full([BLOCK_M], LOWEST, tl.float32)
+    sums = tl.zeros([TILE, BLOCK_M], tl.float32)  # These two are reduced once, after the loop.
+    zeros = tl.zeros_like(sums)
+    v0 = tl.zeros([Q, BLOCK_M], tl.float32)
+    v1, v2, v3 = v0, v0, v0
+    for position in tl.range(start, end, TILE, num_stages=STAGES):
+        p_page = cache + kv_head * head_stride + blocks.to(tl.int64) * block_stride
+        slot = split_schedule.slots_in_block(position, TILE, BLOCK_SIZE)
+        blocks = split_schedule.load_blocks(p_table, position + TILE, end, TILE, BLOCK_SIZE)
+        p_key, p_value, p_header = quarters.locate(p_page, slot, D, KEY_BITS)
+        filled = position + tl.arange(0, TILE) < end
+        k = tl.load(p_key[:, None] + words[None, :], filled[:, None], 0)
+        v = tl.load(p_value[None, :] + words[:, None], filled[None, :], 0)
+        k_scale, k_zero, share = quarters.read_header(tl.load(p_header, filled, 0), KEY_BITS)
+        v_scale, v_zero, _ = quarters.read_header(tl.load(p_header + GROUP_TOKENS, filled, 0), 4)
+        span = tl.minimum(position // MEAN_SPAN, spans - 1)
+        mean = tl.load(
+            key_means + (span * (UNITS // UNITS_A_HEAD) + kv_head) * D + tl.arange(0, D)[None, :]
+        )
+
+        if KEY_BITS == 4:
+            dots = tl.dot(_field(k, 0, 0xF0, ON_GPU), q1, tl.dot(_field(k, 0, 0x0F, ON_GPU), q0))
+            dots = tl.dot(
+                _field(k, 8, 0xF0, ON_GPU), q3, tl.dot(_field(k, 8, 0x0F, ON_GPU), q2, dots)
+            )
+        else:
+            more = tl.load(p_key[:, None] + Q + words[None, :], filled[:, None], 0)
+            dots = tl.dot(_field(k, 8, 0xFF, ON_GPU), q2, tl.dot(_field(k, 0, 0xFF, ON_GPU), q0))
+            dots = tl.dot(
+                _field(more, 8, 0xFF, ON_GPU), q3, tl.dot(_field(more, 0, 0xFF, ON_GPU), q1, dots)
+            )
+        scores = (k_scale * scale)[:, None] * (dots * _UNIT - k_zero[:, None] * query_sum)
+        scores += share[:, None] * tl.sum(whole_query * mean.to(tl.float32), axis=1)[None, :]
+
+        weights, fade, largest = split_merge.softmax_step(scores, position, visible, largest)
+        sums = sums * fade + weights
+        weights = (weights * (v_scale * _LIFT)[:, None]).to(tl.float16)
+        # From the rounded weights, so that a token's zero cancels its codes exactly.
+        zeros = zeros * fade + weights.to(tl.float32) * v_zero[:, None]
+        v0 = tl.dot(_field(v, 0, 0x0F, ON_GPU), weights, v0 * fade)
+        v1 = tl.dot(_field(v, 0, 0xF0, ON_GPU), weights, v1 * fade)
+        v2 = tl.dot(_field(v, 8, 0x0F, ON_GPU), weights, v2 * fade)
+        v3 = tl.dot(_field(v, 8, 0xF0, ON_GPU), weights, v3 * fade)
+    dependent_launch.release(PDL and not MERGE_APART)
+
+    total, zero = tl.maximum(tl.sum(sums, axis=0), 1e-30), tl.sum(zeros, axis=0)[None, :]
+    v0, v1, v2, v3 = quarters.rotate_back(
+        v0 * _UNIT - zero, v1 * (_UNIT / 16) - zero, v2 * _UNIT - zero, v3 * (_UNIT / 16) - zero
+    )
+    split_merge.finish(
+        quarters.join(v0, v1, v2, v3) / (total * _LIFT)[:, None], largest + tl.log2(total),
+        out, out_stride, partials, log_sums, arrivals, first_token, queries, first_item, splits,
+        GROUP, UNITS_A_HEAD, UNITS, ROWS, MERGE_APART,
+    )  # fmt: skip
+
+
+def attend(
+    query: torch.Tensor,  # [tokens, heads, D]
+    cache: torch.Tensor,  # uint8 [blocks, KV heads, block size, token bytes]
+    block_table: torch.Tensor,
+    plan: Plan,
+    basis: Basis,
+    form: PageFormat,
+    scale: float,
+    out: torch.Tensor,
+) -> None:
+    """Causal attention for the rows that the plan holds."""
+    assert query.stride(2) == 1 and cache.stride()[2:] == (form.token_bytes, 1)
+    plan.launch(
+        _dotcache_decode_kernel, out, query, cache, block_table, basis.key_gain, basis.key_means,
+        scale * LOG2_E, len(basis.key_means), *query.stride()[:2], *cache.stride()[:2],
+        block_table.stride(0), KEY_BITS=form.key_bits, BLOCK_SIZE=cache.shape[2],
+    )  # fmt: skip
+
+
+def choose(geometry: Geometry, rows: int, gpu: GpuLimits) -> Tuning:
+    """Measured on Hopper. Unpacking needs many programs on each core, so most batches split."""
+    items = most_items(geometry, gpu)
+    warps = 2 if geometry.unit_rows * geometry.head_size <= 2048 else 4
+    if rows < items * 7 // 8:
+        return Tuning(SplitRule(items, 64, shortest=128), 3, merge_apart=True, warps=warps)
+    return Tuning(
+        SplitRule(items, 64, 512, round_to_nearest=True), 3, merge_apart=False, warps=warps
+    )
+
+
+def make_planner(geometry: Geometry, most_rows: int, device: torch.device) -> Planner:
+    gpu = gpu_limits(device)
+    return Planner(geometry, lambda rows: choose(geometry, rows, gpu), most_rows, device)

@@ -1,0 +1,120 @@
+"""One launch that rotates, rounds, packs and writes new tokens."""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_overlay import dependent_launch
+from vllm_overlay.dotcache.ops import quarters
+from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN, SHARE_STEPS, SHARE_ZERO
+
+
+@triton.jit
+def _nearest(numbers: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.floor(numbers + 0.5), 0.0), top).to(tl.int32)
+
+
+@triton.jit
+def _write(
+    p_words: tl.tensor, p_header: tl.tensor, exists: tl.tensor, x0: tl.tensor, x1: tl.tensor,
+    x2: tl.tensor, x3: tl.tensor, share_byte: tl.tensor,
+    BITS: tl.constexpr,
+) -> None:  # fmt: skip
+    TOP: tl.constexpr = 2**BITS - 1
+    low = tl.minimum(tl.min(tl.minimum(tl.minimum(x0, x1), tl.minimum(x2, x3)), axis=0), 0.0)
+    high = tl.maximum(tl.max(tl.maximum(tl.maximum(x0, x1), tl.maximum(x2, x3)), axis=0), 0.0)
+    scale = tl.maximum((high - low) / TOP, 1e-20).to(tl.bfloat16).to(tl.float32)
+    zero_byte = _nearest(-low / scale * (255 / TOP), 255.0)
+    tl.store(p_header, scale.to(tl.int32, bitcast=True) | zero_byte << 8 | share_byte, exists)
+
+    steps, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
+    c0, c1 = _nearest(x0 * steps + zero, 1.0 * TOP), _nearest(x1 * steps + zero, 1.0 * TOP)
+    c2, c3 = _nearest(x2 * steps + zero, 1.0 * TOP), _nearest(x3 * steps + zero, 1.0 * TOP)
+    p_words = p_words[None, :] + tl.arange(0, x0.shape[0])[:, None]
+    if BITS == 4:
+        tl.store(p_words, (c0 | c1 << 4 | c2 << 8 | c3 << 12).to(tl.int16), exists[None, :])
+    else:
+        tl.store(p_words, (c0 | c2 << 8).to(tl.int16), exists[None, :])
+        tl.store(p_words + x0.shape[0], (c1 | c3 << 8).to(tl.int16), exists[None, :])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _encode_kernel(
+    keys: tl.tensor, values: tl.tensor, cache: tl.tensor, slots: tl.tensor, positions: tl.tensor,
+    key_gain: tl.tensor, key_means: tl.tensor, tokens: tl.tensor, spans: tl.tensor,
+    key_stride: tl.tensor, value_stride: tl.tensor, block_stride: tl.tensor, head_stride: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    Q: tl.constexpr = D // 4
+    dependent_launch.wait(PDL)
+    token, head = (
+        tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE),
+        tl.program_id(1).to(tl.int64),
+    )
+    slot = tl.load(slots + token, token < tokens, -1).to(tl.int64)
+    exists = slot >= 0
+    p_page = cache + slot // BLOCK_SIZE * block_stride + head * head_stride
+    p_key, p_value, p_header = quarters.locate(p_page, slot % BLOCK_SIZE, D, KEY_BITS)
+
+    if tl.program_id(2) == 0:
+        span = tl.minimum(tl.load(positions + token, exists, 0) // MEAN_SPAN, spans - 1)
+        x0, x1, x2, x3 = quarters.load(keys + token * key_stride + head * D, token < tokens, Q)
+        m0, m1, m2, m3 = quarters.load(key_means + (span * HEADS + head) * D, exists, Q)
+        g0, g1, g2, g3 = quarters.load_one(key_gain + head * D, Q)
+        x0, x1, x2, x3 = quarters.rotate(x0 * g0, x1 * g1, x2 * g2, x3 * g3)
+        along = tl.sum(x0 * m0 + x1 * m1 + x2 * m2 + x3 * m3, axis=0)
+        along /= tl.maximum(tl.sum(m0 * m0 + m1 * m1 + m2 * m2 + m3 * m3, axis=0), 1e-20)
+        share_byte = _nearest(along * SHARE_STEPS + SHARE_ZERO, 255.0)
+        share = ((share_byte - SHARE_ZERO) * (1 / SHARE_STEPS))[None, :]
+        x0, x1, x2, x3 = x0 - share * m0, x1 - share * m1, x2 - share * m2, x3 - share * m3
+        _write(p_key, p_header, exists, x0, x1, x2, x3, share_byte, KEY_BITS)
+    else:
+        x0, x1, x2, x3 = quarters.load(values + token * value_stride + head * D, token < tokens, Q)
+        x0, x1, x2, x3 = quarters.rotate(x0, x1, x2, x3)
+        _write(p_value, p_header + GROUP_TOKENS, exists, x0, x1, x2, x3, 0, 4)
+
+
+def encode(
+    keys: torch.Tensor,  # [tokens, KV heads, D]
+    values: torch.Tensor,
+    cache: torch.Tensor,  # uint8 [blocks, KV heads, block size, token bytes]; a page is contiguous
+    slots: torch.Tensor,  # [tokens]; -1 for padding
+    positions: torch.Tensor,  # [tokens], within their sequences
+    basis: Basis,
+    form: PageFormat,
+    *,
+    tile: int = 16,
+    warps: int = 2,
+) -> None:
+    tokens, heads, pdl = min(len(slots), len(keys)), keys.shape[1], dependent_launch.is_available()
+    assert keys.stride()[1:] == values.stride()[1:] == (form.head_size, 1) or heads == 1
+    assert cache.stride()[2:] == (form.token_bytes, 1) and cache.shape[2] % GROUP_TOKENS.value == 0
+    _encode_kernel[triton.cdiv(tokens, tile), heads, 2](
+        keys, values, cache, slots, positions, basis.key_gain, basis.key_means, tokens,
+        len(basis.key_means), keys.stride(0), values.stride(0), *cache.stride()[:2],
+        HEADS=heads, D=form.head_size, KEY_BITS=form.key_bits, BLOCK_SIZE=cache.shape[2], TILE=tile,
+        PDL=pdl, launch_pdl=pdl, num_warps=warps * max(1, form.head_size // 128),
+    )  # fmt: skip
+
+
+@triton.jit
+def _positions_kernel(
+    query_start_loc: tl.tensor, seq_lens: tl.tensor, positions: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    first, last = tl.load(query_start_loc + row), tl.load(query_start_loc + row + 1)
+    shift = tl.load(seq_lens + row) - last
+    for start in range(first, last, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        tl.store(positions + token, tl.maximum(token + shift, 0), token < last)
+
+
+def find_positions(
+    query_start_loc: torch.Tensor, seq_lens: torch.Tensor, positions: torch.Tensor
+) -> None:
+    """Each new token's place in its sequence. The model's own positions differ around images."""
+    _positions_kernel[(len(seq_lens),)](query_start_loc, seq_lens, positions, BLOCK=256)

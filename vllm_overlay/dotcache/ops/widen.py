@@ -1,0 +1,116 @@
+"""Cached context as dense keys and values, a bounded window at a time, for prefill."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_overlay.dotcache.ops import quarters
+from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
+
+_TILE = 16
+
+
+@dataclass(frozen=True)
+class Window:
+    """Consecutive rows of the batch, each with one piece of its context. A piece may be empty."""
+
+    first_row: int
+    starts: list[int]
+    lengths: list[int]
+
+
+def cut_into_windows(contexts: Sequence[int], capacity: int) -> list[Window]:
+    """Cover every row's context with windows of at most `capacity` tokens."""
+    windows: list[Window] = []
+    room = 0
+    for row, context in enumerate(contexts):
+        start = 0
+        while start < context:
+            if room == 0:
+                windows.append(Window(row, [], []))
+                room = capacity
+            window, length = windows[-1], min(room, context - start)
+            skipped = [0] * (row - window.first_row - len(window.starts))
+            window.starts.extend([*skipped, start])
+            window.lengths.extend([*skipped, length])
+            start, room = start + length, room - length
+    return windows
+
+
+@triton.jit
+def _read(
+    p_words: tl.tensor, header: tl.tensor, exists: tl.tensor,
+    Q: tl.constexpr, BITS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    scale, zero, _ = quarters.read_header(header, BITS)
+    p_words = p_words[None, :] + tl.arange(0, Q)[:, None]
+    words = tl.load(p_words, exists[None, :], 0)
+    if BITS == 4:
+        c0, c1, c2, c3 = words & 15, words >> 4 & 15, words >> 8 & 15, words >> 12 & 15
+    else:
+        more = tl.load(p_words + Q, exists[None, :], 0)
+        c0, c1, c2, c3 = words & 255, more & 255, words >> 8 & 255, more >> 8 & 255
+    scale, zero = scale[None, :], zero[None, :]
+    return scale * (c0 - zero), scale * (c1 - zero), scale * (c2 - zero), scale * (c3 - zero)
+
+
+@triton.jit(do_not_specialize_on_alignment=["block_table", "starts", "offsets"])
+def _widen_kernel(
+    keys: tl.tensor, values: tl.tensor, cache: tl.tensor, block_table: tl.tensor, starts: tl.tensor,
+    offsets: tl.tensor, key_gain: tl.tensor, key_means: tl.tensor, spans: tl.tensor,
+    block_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    Q: tl.constexpr = D // 4
+    head, row = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    offset = tl.load(offsets + row)
+    length = tl.load(offsets + row + 1) - offset
+    if tl.program_id(0) * TILE >= length:
+        return
+    index = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    position, exists = tl.load(starts + row) + index, index < length
+    block = tl.load(block_table + row * table_stride + position // BLOCK_SIZE, exists, 0)
+    p_page = cache + block.to(tl.int64) * block_stride + head * head_stride
+    p_key, p_value, p_header = quarters.locate(p_page, position % BLOCK_SIZE, D, KEY_BITS)
+    target = (((offset + index) * HEADS + head) * D)[:, None] + tl.arange(0, D)[None, :]
+
+    header = tl.load(p_header, exists, 0)
+    _, _, share = quarters.read_header(header, KEY_BITS)
+    share, span = share[None, :], tl.minimum(position // MEAN_SPAN, spans - 1)
+    x0, x1, x2, x3 = _read(p_key, header, exists, Q, KEY_BITS)
+    m0, m1, m2, m3 = quarters.load(key_means + (span * HEADS + head) * D, exists, Q)
+    x0, x1, x2, x3 = quarters.rotate_back(
+        x0 + share * m0, x1 + share * m1, x2 + share * m2, x3 + share * m3
+    )
+    gain = tl.load(key_gain + head * D + tl.arange(0, D)[None, :])
+    tl.store(keys + target, quarters.join(x0, x1, x2, x3) / gain, exists[:, None])
+
+    x0, x1, x2, x3 = _read(p_value, tl.load(p_header + GROUP_TOKENS, exists, 0), exists, Q, 4)
+    x0, x1, x2, x3 = quarters.rotate_back(x0, x1, x2, x3)
+    tl.store(values + target, quarters.join(x0, x1, x2, x3), exists[:, None])
+
+
+def widen(
+    cache: torch.Tensor,
+    block_table: torch.Tensor,  # The window's rows.
+    starts: torch.Tensor,  # [rows]: where each piece starts in its sequence
+    offsets: torch.Tensor,  # [rows + 1]: and in the buffer
+    longest: int,
+    basis: Basis,
+    form: PageFormat,
+    buffer: torch.Tensor,  # [2, capacity, KV heads, D]: keys, then values
+) -> None:
+    heads = cache.shape[1]
+    assert buffer.is_contiguous() and cache.stride()[2:] == (form.token_bytes, 1)
+    _widen_kernel[triton.cdiv(longest, _TILE), heads, len(starts)](
+        buffer[0], buffer[1], cache, block_table, starts, offsets, basis.key_gain, basis.key_means,
+        len(basis.key_means), *cache.stride()[:2], block_table.stride(0),
+        HEADS=heads, D=form.head_size, KEY_BITS=form.key_bits, BLOCK_SIZE=cache.shape[2],
+        TILE=_TILE, num_warps=max(2, form.head_size // 64),
+    )  # fmt: skip

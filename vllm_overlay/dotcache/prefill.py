@@ -1,0 +1,134 @@
+"""Prefill: FlashAttention on the new tokens as they are, then on each window of cached context."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import torch
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends import fa_utils
+from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
+
+from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen
+
+# Tokens of context that are dense at one time.
+WINDOW_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive rows of the batch, and their query tokens."""
+
+    tokens: slice
+    offsets: torch.Tensor  # [rows + 1], from 0
+    longest: int
+
+    @classmethod
+    def of(cls, offsets: list[int], device: torch.device) -> Self:
+        lengths = [end - start for start, end in pairwise(offsets)]
+        return cls(
+            slice(offsets[0], offsets[-1]), _on(device, [0, *accumulate(lengths)]), max(lengths)
+        )
+
+
+@dataclass(frozen=True)
+class ContextPass:
+    queries: Span  # Its tokens count from the first of the prefill.
+    keys: Span  # Places in the buffer.
+    block_table: torch.Tensor
+    starts: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """From the first wide row to the last. A decode row between them is computed again later."""
+
+    queries: Span
+    passes: list[ContextPass]
+
+    @classmethod
+    def of(cls, batch: CommonAttentionMetadata, decode_width: int) -> Self:
+        offsets, device = batch.query_start_loc_cpu.tolist(), batch.seq_lens.device
+        widths = [offsets[row + 1] - offsets[row] for row in range(batch.num_reqs)]
+        wide = [row for row, width in enumerate(widths) if width > decode_width]
+        # The bound is exact for prefills.
+        lengths = batch.seq_lens_cpu_upper_bound
+        lengths = (batch.seq_lens if lengths is None else lengths).tolist()
+        contexts = [(n - w) * (w > decode_width) for n, w in zip(lengths, widths, strict=False)]
+        passes = []
+        for window in cut_into_windows(contexts, WINDOW_TOKENS):
+            first, last = window.first_row, window.first_row + len(window.starts)
+            queries = [offset - offsets[wide[0]] for offset in offsets[first : last + 1]]
+            keys = Span.of([0, *accumulate(window.lengths)], device)
+            table, starts = batch.block_table_tensor[first:last], _on(device, window.starts)
+            passes.append(ContextPass(Span.of(queries, device), keys, table, starts))
+        return cls(Span.of(offsets[wide[0] : wide[-1] + 2], device), passes)
+
+    def attend(
+        self,
+        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        cache: torch.Tensor,
+        basis: Basis,
+        form: PageFormat,
+        out: torch.Tensor,
+        **flash_options: Any,
+    ) -> None:
+        query, key, value, out = (tensor[self.queries.tokens] for tensor in (*qkv, out))
+        _, log_sums = _flash(
+            query, key, value, out, self.queries, self.queries, causal=True, **flash_options
+        )
+        if not self.passes:
+            return
+        buffer, spare = allocate_buffers(key, out)
+        for part in self.passes:
+            widen(
+                cache,
+                part.block_table,
+                part.starts,
+                part.keys.offsets,
+                part.keys.longest,
+                basis,
+                form,
+                buffer,
+            )
+            tokens, (keys, values) = part.queries.tokens, buffer[:, part.keys.tokens]
+            _, context_sums = _flash(
+                query[tokens],
+                keys,
+                values,
+                spare[tokens],
+                part.queries,
+                part.keys,
+                causal=False,
+                **flash_options,
+            )
+            so_far, merged = log_sums[:, tokens].contiguous(), torch.empty_like(context_sums)
+            merge_attn_states(out[tokens], spare[tokens], context_sums, out[tokens], so_far, merged)
+            log_sums[:, tokens] = merged
+
+
+def allocate_buffers(key: torch.Tensor, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Their size does not depend on the context's. The profiling run makes them too."""
+    return key.new_empty(2, WINDOW_TOKENS, *key.shape[1:]), torch.empty_like(out)
+
+
+def _on(device: torch.device, numbers: list[int]) -> torch.Tensor:
+    return async_tensor_h2d(numbers, device, torch.int32)
+
+
+def _flash(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    queries: Span,
+    keys: Span,
+    **options: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return fa_utils.flash_attn_varlen_func(
+        q=q, k=k, v=v, out=out, cu_seqlens_q=queries.offsets, max_seqlen_q=queries.longest,
+        cu_seqlens_k=keys.offsets, max_seqlen_k=keys.longest, return_softmax_lse=True, **options,
+    )  # fmt: skip
