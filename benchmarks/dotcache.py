@@ -15,16 +15,13 @@ from typing import Any
 import torch
 
 from harness import MODELS, results
-from harness.attention import BLOCK_SIZE, MAX_LENGTH, Batch, uniform
 from harness.decoding import first_token_ms, step_time_ms
 from harness.engine import Engine
-from harness.timing import copy_rate_tb_s
-from vllm_overlay.dotcache.ops import decode
-from vllm_overlay.dotcache.ops.basis import Basis
-from vllm_overlay.dotcache.ops.encode import encode
-from vllm_overlay.dotcache.ops.format import KEY_BITS, PageFormat
-from vllm_overlay.split_plan import Plan
-from vllm_overlay.split_schedule import Geometry
+from vllm_overlay.dotcache.checks import Decode
+from vllm_overlay.dotcache.ops.format import KEY_BITS
+from vllm_overlay.self_check.attention import BLOCK_SIZE, MAX_LENGTH, Batch, uniform
+from vllm_overlay.self_check.node import DEVICE
+from vllm_overlay.self_check.timing import copy_rate_tb_s
 
 SHAPES = [
     uniform(32, 8192),
@@ -38,33 +35,6 @@ LAYERS, BATCH, LENGTH = 16, 32, 8192
 CACHES = {"auto": 512, "fp8": 256, "int4_per_token_head": 136}
 CACHES |= {"dotcache_k4v4": 136, "dotcache_k8v4": 200}
 Call = Callable[[torch.Tensor], object]
-
-
-def new_tokens(batch: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Keys, values and slots that fill the batch's blocks."""
-    size = (2, batch.blocks * BLOCK_SIZE, batch.shape.kv_heads, batch.shape.head_size)
-    keys, values = torch.randn(size, dtype=torch.bfloat16, device="cuda")
-    return keys, values, torch.arange(len(keys), device="cuda")
-
-
-def plan_for(batch: Batch) -> Plan:
-    shape = batch.shape
-    geometry = Geometry(shape.heads, shape.kv_heads, shape.head_size, shape.queries)
-    planner = decode.make_planner(geometry, len(shape.lengths), batch.query.device)
-    return planner.plan(batch.query_start_loc, batch.seq_lens)
-
-
-def dotcache(batch: Batch, form: PageFormat, plan: Plan) -> Call:
-    basis = Basis.plain(batch.shape.kv_heads, form.head_size, MAX_LENGTH, batch.query.device)
-    basis.key_means.normal_()
-    size = (batch.blocks, batch.shape.kv_heads, BLOCK_SIZE, form.token_bytes)
-    cache = torch.empty(size, dtype=torch.uint8, device="cuda")
-    keys, values, slots = new_tokens(batch)
-    encode(keys, values, cache, slots, slots.int() % MAX_LENGTH, basis, form)
-    scale = form.head_size**-0.5
-    return lambda table: decode.attend(
-        batch.query, cache, table, plan, basis, form, scale, batch.out
-    )
 
 
 def upstream_int4(batch: Batch) -> Call:
@@ -92,7 +62,7 @@ def upstream_int4(batch: Batch) -> Call:
         )
     size = (batch.blocks, BLOCK_SIZE, spec.num_heads, spec.state_content_size_bytes)
     cache = torch.zeros(size, dtype=torch.uint8, device="cuda").transpose(1, 2)
-    keys, values, slots = new_tokens(batch)
+    keys, values, slots = batch.new_tokens()
     layer = torch.nn.Module()
     for scale in ("_q_scale", "_k_scale", "_v_scale"):
         setattr(layer, scale, torch.ones((), device="cuda"))
@@ -117,14 +87,12 @@ def measure_kernels() -> dict[str, Any]:
     for shape in SHAPES:
         times = {}
         for name, dtype in (("FA3 bf16", torch.bfloat16), ("FA3 FP8", torch.float8_e4m3fn)):
-            batch = Batch(shape, dtype.itemsize)
+            batch = Batch(shape, dtype.itemsize, DEVICE)
             times[name] = batch.time_us(batch.flash_attention(batch.dense_cache(dtype)))
-        batch = Batch(shape, 0.5)
+        batch = Batch(shape, 0.5, DEVICE)
         times["int4_per_token_head"] = batch.time_us(upstream_int4(batch))
         for name, bits in KEY_BITS.items():
-            times[name] = batch.time_us(
-                dotcache(batch, PageFormat(shape.head_size, bits), plan_for(batch))
-            )
+            times[name] = Decode(shape, bits, DEVICE).ours_us()
         print(shape.name, times, flush=True)
         rows.append({"shape": shape.name, "us": times})
     return {"copy_tb_s": round(copy_rate_tb_s(), 2), "rows": rows}

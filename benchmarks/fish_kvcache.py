@@ -6,23 +6,19 @@ The first two need a Hopper GPU and update the data file; chart draws from it.
 """
 
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness import results
-from harness.attention import Batch, Shape, ragged, uniform
 from harness.decoding import step_times_in_turns
 from harness.engine import Engine
-from harness.timing import copy_rate_tb_s
-from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
-from vllm_overlay.fish_kvcache.ops.tuning import make_planner
-from vllm_overlay.split_plan import Plan
-from vllm_overlay.split_schedule import Geometry
+from vllm_overlay.fish_kvcache.checks import Decode
+from vllm_overlay.self_check.attention import WIDE, Shape, ragged, uniform
+from vllm_overlay.self_check.node import DEVICE
+from vllm_overlay.self_check.timing import copy_rate_tb_s
 
-WIDE = {"heads": 16, "kv_heads": 2, "head_size": 256}
 SHAPES = {
     "short": [
         *(uniform(1, 256), uniform(1, 1024), uniform(4, 512), uniform(8, 1024), uniform(16, 512)),
@@ -48,30 +44,12 @@ SHAPES = {
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 
-def plan_for(batch: Batch, cache: torch.Tensor) -> Plan:
-    shape = batch.shape
-    geometry = Geometry(shape.heads, shape.kv_heads, shape.head_size, shape.queries)
-    planner = make_planner(geometry, cache.itemsize, len(shape.lengths), cache.device)
-    return planner.plan(batch.query_start_loc, batch.seq_lens)
-
-
-def fish(batch: Batch, cache: torch.Tensor, plan: Plan) -> Callable[[torch.Tensor], None]:
-    query, scale = batch.query.to(cache.dtype), batch.shape.head_size**-0.5
-    scales = Fp8Scales(*[torch.ones(1, device="cuda")] * 3) if cache.itemsize == 1 else None
-    return lambda table: attend(query, cache, table, plan, scale, batch.out, scales)
-
-
 def measure_shape(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
-    batch = Batch(shape, dtype.itemsize)
-    cache = batch.dense_cache(dtype)
-    fa3_us = batch.time_us(batch.flash_attention(cache))
-    expected = batch.out.float()
-    batch.out.fill_(torch.nan)
-    ours_us = batch.time_us(fish(batch, cache, plan_for(batch, cache)))
-    if not (batch.out - expected).norm() < 0.05 * expected.norm():
-        raise RuntimeError(f"{shape.name}, {dtype}: the two kernels disagree")
+    trial = Decode(shape, dtype, DEVICE)
+    if any(gap.error > gap.limit for gap in trial.compare()):
+        raise RuntimeError(f"{shape.name}, {dtype}: the kernel differs from its reference")
     megabytes = round(shape.cache_bytes(dtype.itemsize) / 1e6, 1)
-    return {"mb": megabytes, "fa3_us": fa3_us, "ours_us": ours_us}
+    return {"mb": megabytes, "fa3_us": trial.stock_us(), "ours_us": trial.ours_us()}
 
 
 def measure_kernels() -> dict[str, Any]:

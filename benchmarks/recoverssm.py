@@ -15,90 +15,24 @@ import torch
 from harness import results
 from harness.decoding import step_times_in_turns
 from harness.engine import Engine
-from harness.timing import copies_for_cold_cache, copy_rate_tb_s, time_us
-from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.plan import Plan, plan_commit
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, LayerStack, Records, Rows, Tokens
-from vllm_overlay.recoverssm.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.checks import Sizes, Speculation
+from vllm_overlay.self_check.node import DEVICE
+from vllm_overlay.self_check.timing import copy_rate_tb_s
 
-KEY_HEADS, STATE = 16, (32, 128, 128)
-CHANNELS, STATE_BYTES = 8192, 2 * 2**20
-GROUP = 8  # Layers in one cache group of qwen3_5_deep; one launch commits them.
 GIB = 2**30
-
-
-class Layer:
-    """One GDN layer's inputs, with a state for every draft as stock needs."""
-
-    def __init__(self, batch: int, window: int) -> None:
-        packed = torch.randn(batch * window, CHANNELS + 4096, dtype=torch.bfloat16)
-        self.tokens = Tokens(packed[:, :CHANNELS], *torch.randn_like(packed[:, :64]).chunk(2, 1))
-        gate = packed[:, CHANNELS:].unflatten(1, STATE[:2])
-        self.norm = GatedNorm(gate, torch.ones(128, dtype=torch.bfloat16), 1e-6, False)
-        self.gates = Gates(torch.randn(32) - 2, torch.randn(32, dtype=torch.bfloat16))
-        self.states = torch.randn(1 + batch * window, *STATE)
-        self.windows = torch.randn(len(self.states), 2 + window, CHANNELS, dtype=torch.bfloat16).mT
-        self.records = Records.allocate(batch, window, KEY_HEADS, STATE, torch.bfloat16)
-        self.out = torch.empty(gate.shape, dtype=torch.bfloat16)
-
-
-class Workload:
-    """A step of several layers in which every draft is accepted, the commit's worst case."""
-
-    def __init__(self, batch: int, drafts: int) -> None:
-        self.batch, window = batch, drafts + 1
-        groups = -(-copies_for_cold_cache(batch * STATE_BYTES) // GROUP)
-        self.layers = [Layer(batch, window) for _ in range(groups * GROUP)]
-        self.slots = (torch.randperm(batch * window) + 1).int().view(batch, window)
-        self.rows = Rows(torch.arange(batch + 1).int() * window, self.slots[:, 0].contiguous())
-        self.accepted = torch.full((batch,), window, dtype=torch.int32)
-        self.plan = Plan.allocate(batch, self.slots.device)
-        self.groups = [
-            (
-                group[0],
-                LayerStack([(layer.states, *vars(layer.records).values()) for layer in group]),
-                LayerStack([(layer.windows,) for layer in group]),
-            )
-            for group in (self.layers[i : i + GROUP] for i in range(0, len(self.layers), GROUP))
-        ]
-
-    def stock(self) -> None:
-        from vllm._custom_ops import fused_gdn_decode_post_conv_mtp
-
-        for layer in self.layers:
-            fused_gdn_decode_post_conv_mtp(
-                *vars(layer.tokens).values(), layer.gates.a_log, layer.gates.dt_bias, self.slots,
-                self.rows.query_start_loc, self.accepted, layer.states, layer.norm.gate,
-                layer.norm.weight, layer.out,
-            )  # fmt: skip
-
-    def verify(self, **tuning: Any) -> None:
-        for layer in self.layers:
-            inputs = (layer.tokens, layer.gates, layer.states, self.rows, layer.records)
-            gdn_verify(*inputs, layer.out, layer.norm, **tuning)
-
-    def commit(self, **tuning: Any) -> None:
-        for first, states, windows in self.groups:
-            plan_commit(self.accepted, self.rows, None, self.plan)
-            commit_windows(first.windows, 3, windows, self.plan, self.batch)
-            commit_states(first.states, first.records, states, self.plan, self.batch, **tuning)
-
-    def us_a_layer(self, *parts: Any) -> float:
-        return round(time_us(parts) * len(parts) / len(self.layers), 2)
 
 
 def measure_kernels() -> dict[str, Any]:
     rows = []
     for drafts in (1, 3, 7):
         for batch in (1, 8, 32, 128):
-            with torch.device("cuda"):
-                work = Workload(batch, drafts)
-            row = {"drafts": drafts, "batch": batch, "stock_us": work.us_a_layer(work.stock)}
+            work = Speculation(sizes := Sizes(batch, drafts), DEVICE)
+            row = {"drafts": drafts, "batch": batch, "stock_us": work.stock_us()}
             row["verify_us"] = work.us_a_layer(work.verify)
             row["commit_us"] = work.us_a_layer(work.commit)
-            row["ours_us"] = work.us_a_layer(work.verify, work.commit)
+            row["ours_us"] = work.ours_us()
             # Two reads and one write of the states; records and activations are not counted.
-            row["ours_tb_s"] = round(3 * batch * STATE_BYTES / row["ours_us"] / 1e6, 2)
+            row["ours_tb_s"] = round(3 * batch * sizes.state_bytes / row["ours_us"] / 1e6, 2)
             print(row, f"{row['stock_us'] / row['ours_us']:.2f}x", flush=True)
             rows.append(row)
             del work

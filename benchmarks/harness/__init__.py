@@ -1,4 +1,4 @@
-"""What the benchmarks and the engine tests share: small models, engines and one timer."""
+"""What the benchmarks and the engine tests share: small models, engines and servers."""
 
 from pathlib import Path
 

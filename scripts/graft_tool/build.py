@@ -8,6 +8,7 @@ from pathlib import Path
 from graft_tool.contents import Contents
 from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError, say
+from graft_tool.manifest import MANIFEST, manifest
 from graft_tool.project import Project
 from graft_tool.release import ARCHITECTURES
 from graft_tool.source import Change, SourceFile, apply_series, read_touched
@@ -29,18 +30,21 @@ def build_wheel(
         # Inflating the sdist and hashing the wheel are most of a warm build.
         stock = pool.submit(read_touched, downloads.fetch(pins.sdist()), contents.patches)
         official = downloads.fetch(wheel_pin)
-    wheel = repack(official, shipped_changes(stock.result(), contents), version, folder)
+    wheel = repack(official, shipped_changes(stock.result(), project, contents), version, folder)
     counts = f"{len(contents.patches)} patches, {len(contents.overlay)} overlay files"
     say(f"built vLLM {version}: {counts}")
     return wheel
 
 
-def shipped_changes(stock: Mapping[str, SourceFile], contents: Contents) -> dict[str, Change]:
+def shipped_changes(
+    stock: Mapping[str, SourceFile], project: Project, contents: Contents
+) -> dict[str, Change]:
     """How our installed files differ from upstream's, the version aside."""
     for patch in contents.patches:
         for fault in patch.description_faults():
             say(f"warning: {fault}")
-    overlay = {path: Change(None, SourceFile(data)) for path, data in contents.overlay.items()}
+    files = {**contents.overlay, MANIFEST: manifest(project.version(), contents)}
+    overlay = {path: Change(None, SourceFile(data)) for path, data in files.items()}
     return apply_series(stock, contents.patches) | overlay
 
 

@@ -7,6 +7,9 @@ from graft_tool.errors import GraftError
 from graft_tool.files import digest_of
 from graft_tool.patch import Patch
 
+# The overlay's top level, and its one folder that is no feature.
+_SHARED = ("", "self_check")
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -17,7 +20,7 @@ class Contents:
 
     @property
     def features(self) -> list[str]:
-        return sorted({_overlay_folder(path) for path in self.overlay} - {""})
+        return sorted({_overlay_folder(path) for path in self.overlay} - {*_SHARED})
 
     @property
     def digest(self) -> str:

@@ -31,7 +31,7 @@ def build_image(
     """Returns the tag."""
     pins, contents = project.pins(), project.contents(only)
     stock = dict(read_sdist(downloads.fetch(pins.sdist())))
-    changes, version = shipped_changes(stock, contents), wheel_version(project, contents)
+    changes, version = shipped_changes(stock, project, contents), wheel_version(project, contents)
     # Upstream builds its image's wheel apart from the published one: only the source must agree.
     hashes = {
         path: hashlib.sha256(file.data).hexdigest()

@@ -5,6 +5,7 @@ import os
 import py_compile
 import shutil
 import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +13,14 @@ from pathlib import Path
 from graft_tool.errors import GraftError, say
 from graft_tool.files import sha256_of
 from graft_tool.source import Change
-from graft_tool.wheel import read_record, record_row, stamped_files, write_record
+from graft_tool.wheel import (
+    COMMAND,
+    COMMAND_MODULE,
+    read_record,
+    record_row,
+    stamped_files,
+    write_record,
+)
 
 # These say where the stock wheel came from, and pip freeze would repeat it.
 _STOCK_ORIGIN = ("direct_url.json", "uv_cache.json", "RECORD")
@@ -95,17 +103,28 @@ def _install(source: Path, modes: Mapping[str, int | None], old_info: Path, vers
         if data is not None:
             written += _write(path, data, modes.get(name) or 0o644)
 
+    written.append(command := _install_command())
+
     gone = {str(path.relative_to(site)) for path in removed}
     rows = {name: row for name, row in record.items() if not {name, name.partition("/")[0]} & gone}
     for path in written:
-        name = str(path.relative_to(site))
+        name = os.path.relpath(path, site)
         rows[name] = record_row(name, path.read_bytes())
     rows[f"{info}/RECORD"] = [f"{info}/RECORD", "", ""]
     written += _write(site / info / "RECORD", write_record(sorted(rows.values())), 0o644)
     # So that the layer is the same whenever it is built.
     for path in {parent for entry in written + removed for parent in (entry, *entry.parents)}:
-        if path.is_relative_to(site) and path.exists():
+        if (path.is_relative_to(site) or path.is_relative_to(command.parent)) and path.exists():
             os.utime(path, (0, 0))
+
+
+def _install_command() -> Path:
+    """What an installer makes of our entry point. Beside `vllm`, it is on the image's PATH."""
+    stock = shutil.which("vllm")
+    path = Path(Path(stock).parent if stock else sysconfig.get_path("scripts"), COMMAND)
+    script = f"#!{sys.executable}\nfrom {COMMAND_MODULE} import main\nraise SystemExit(main())\n"
+    _write(path, script.encode(), 0o755)
+    return path
 
 
 def _write(path: Path, data: bytes, mode: int) -> list[Path]:

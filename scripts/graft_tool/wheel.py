@@ -15,6 +15,8 @@ from graft_tool.errors import GraftError
 from graft_tool.files import atomic_write
 from graft_tool.source import Change, SourceFile
 
+COMMAND, COMMAND_MODULE = "vllm-graft", "vllm_overlay.self_check.cli"
+
 
 def repack(official: Path, changes: Mapping[str, Change], version: str, folder: Path) -> Path:
     """Write the official wheel with these changes and this version into the folder."""
@@ -65,11 +67,12 @@ def _check_matches_source(
 
 
 def stamped_files(read: Callable[[str], bytes], info: str, version: str) -> dict[str, SourceFile]:
-    """Upstream's files that name the version or the packages, with ours in them."""
+    """Upstream's files that name the version, the packages or the commands, with ours in them."""
     edits = {
         "vllm/_version.py": (r"^(__version__ = version = ).*$", rf"\g<1>'{version}'"),
         f"{info}METADATA": (r"^Version: .*$", f"Version: {version}"),
         f"{info}top_level.txt": (r"^vllm$", "vllm\nvllm_overlay"),
+        f"{info}entry_points.txt": (r"^vllm = .*$", rf"\g<0>\n{COMMAND} = {COMMAND_MODULE}:main"),
     }
     files = {}
     for path, (pattern, replacement) in edits.items():

@@ -16,6 +16,7 @@ from vllm.v1.attention import selector
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from support.configs import batch_of, model_folder, one_rank, vllm_config
+from vllm_overlay.attention_reference import attend
 from vllm_overlay.dotcache import calibration
 from vllm_overlay.dotcache.calibration_file import FORMAT, Calibration
 from vllm_overlay.dotcache.hooks import fix_statistics, handshake_factors
@@ -23,7 +24,6 @@ from vllm_overlay.dotcache.layers import find_layers
 from vllm_overlay.dotcache.ops.basis import Statistics
 from vllm_overlay.dotcache.prefill import Prefill
 from vllm_overlay.dotcache.report import shadow_report
-from vllm_overlay.fish_kvcache.ops.reference import attend
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
 SMALL = {

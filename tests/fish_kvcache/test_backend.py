@@ -15,12 +15,12 @@ from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from support.configs import batch_of, model_folder, one_rank, vllm_config
+from vllm_overlay import attention_reference as reference
 from vllm_overlay import metrics
 from vllm_overlay.fish_kvcache import selection
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
 from vllm_overlay.fish_kvcache.counters import Counts, read_counters
 from vllm_overlay.fish_kvcache.fallbacks import Reason
-from vllm_overlay.fish_kvcache.ops import reference
 from vllm_overlay.fish_kvcache.selection import ARCHITECTURE, SWITCH, Mode
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")

@@ -8,7 +8,7 @@ import torch
 
 from support.aot import SHARED_MEMORY, compile_launches
 from support.paged import Ragged
-from vllm_overlay.fish_kvcache.ops import reference
+from vllm_overlay import attention_reference as reference
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
 from vllm_overlay.fish_kvcache.ops.tuning import choose, make_planner
 from vllm_overlay.gpu import H100, GpuLimits

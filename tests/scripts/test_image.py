@@ -55,8 +55,11 @@ class Store:
         return name
 
     def python(self, image, *arguments, options=()):
+        return self.run(image, "python3", *arguments, options=options)
+
+    def run(self, image, *command, options=()):
         container = self("from", "--pull-never", image)
-        output = self("run", *options, container, "python3", *arguments)
+        output = self("run", *options, container, *command)
         self("rm", container)
         return output
 
@@ -106,7 +109,7 @@ def store(tmp_path_factory):
     lay_out_python(folder / "root")
     container = store("from", "scratch")
     store("copy", "--quiet", container, folder / "root", "/")
-    store("config", "--env=PATH=/usr/bin", f"--env=PYTHONPATH={SITE}", container)
+    store("config", f"--env=PATH=/usr/bin:{SITE}/bin", f"--env=PYTHONPATH={SITE}", container)
     store.commit(container, "python")
     shutil.rmtree(folder / "root")
     yield store
@@ -157,7 +160,7 @@ def test_the_layer_is_thin_reproducible_and_labelled(store, small, tmp_path):
     assert count == 3  # Python, stock vLLM and ours.
     assert {name for name in files_in(layer) if not re.search(r"\.pyc$|\.dist-info", name)} == {
         *("vllm/_version.py", "vllm/core.py", "vllm/moved.py", "vllm/.wh.other.py"),
-        "vllm_overlay/__init__.py",
+        *("vllm_overlay/__init__.py", "vllm_overlay/manifest.json", "bin/vllm-graft"),
     }
     script = "import vllm.core; print(vllm.__version__, vllm.core.line_5)"
     assert store.python(image, "-c", script) == f"{version} patched"
@@ -174,9 +177,9 @@ def test_the_layer_is_thin_reproducible_and_labelled(store, small, tmp_path):
     script = (
         "import os, subprocess, sys\n"
         "subprocess.run([sys.executable, '-Bm', 'pip', '-qq', 'uninstall', '-y', 'vllm'])\n"
-        f"print(os.listdir('{SITE}'))"
+        f"print(sorted(os.listdir('{SITE}')), os.listdir('{SITE}/bin'))"
     )
-    assert store.python(image, "-c", script, options=["--user=root"]) == "['pip']"
+    assert store.python(image, "-c", script, options=["--user=root"]) == "['bin', 'pip'] ['vllm']"
     assert "files differ" in store.build(small, image).stderr
 
 
@@ -205,6 +208,7 @@ def test_our_series_on_the_official_wheel(store, tmp_path):
     assert result.returncode == 0, result.stderr
     image, version = result.stdout.strip(), wheel_version(project, project.contents())
     assert f"Version: {version}\n" in store.python(image, "-m", "pip", "show", "vllm")
+    assert f"version   {version}\n" in store.run(image, "vllm-graft", "info")
     # Importing vLLM needs torch, which the stand-in borrows from this environment.
     script = (
         "import sys; sys.path.append('/mnt'); import vllm; print(vllm.__file__, vllm.__version__)"

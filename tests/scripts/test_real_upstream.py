@@ -3,6 +3,7 @@
 import csv
 import filecmp
 import io
+import json
 import os
 import platform
 import re
@@ -21,6 +22,7 @@ from packaging.version import Version
 from graft_tool.catalog import Catalog
 from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError
+from graft_tool.manifest import MANIFEST
 from graft_tool.patch import in_wheel
 from graft_tool.project import Project
 from graft_tool.source import apply_series, read_sdist, touched_by
@@ -56,11 +58,11 @@ def test_the_wheel_is_the_official_one_plus_ours(wheel):
         {without_version(member.filename): member for member in zipfile.ZipFile(path).infolist()}
         for path in (official, wheel)
     )
-    assert set(ours) == set(stock) | set(project.files_in("vllm_overlay"))
+    assert set(ours) == set(stock) | {*project.files_in("vllm_overlay"), MANIFEST}
     assert all(ours[name].external_attr == member.external_attr for name, member in stock.items())
     changed = {name for name, member in stock.items() if ours[name].CRC != member.CRC}
     stamped = {"vllm/_version.py"} | {
-        f"dist-info/{n}" for n in ("METADATA", "RECORD", "top_level.txt")
+        f"dist-info/{n}" for n in ("METADATA", "RECORD", "entry_points.txt", "top_level.txt")
     }
     assert changed == stamped | set(filter(in_wheel, touched_by(project.patches())))
 
@@ -147,7 +149,9 @@ def import_alone(checkout, site, feature):
     wheel = checkout.build("--only", feature, "--out", site)
     lay_out(wheel, site)
     wheel.unlink()
-    assert [path.name for path in (site / "vllm_overlay").iterdir() if path.is_dir()] == [feature]
+    folders = {path.name for path in (site / "vllm_overlay").iterdir() if path.is_dir()}
+    assert folders == {feature, "self_check"}
+    assert json.loads((site / MANIFEST).read_text())["features"] == [feature]
     contents = Project().contents([feature])
     # The patched modules first, as a server reaches ours through them.
     paths = [*sorted(filter(in_wheel, touched_by(contents.patches))), *contents.overlay]

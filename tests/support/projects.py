@@ -78,6 +78,7 @@ def publish(folder, release, source=SOURCE):
             f"{info}/METADATA": f"Metadata-Version: 2.1\nName: vllm\nVersion: {release}\n".encode(),
             f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: false\n"
             + f"Tag: cp38-abi3-linux_{machine}\n".encode(),
+            f"{info}/entry_points.txt": b"[console_scripts]\nvllm = vllm.core:main\n",
             f"{info}/top_level.txt": b"vllm\n",
         }
         rows = [f"{path},{record_hash(data)},{len(data)}\n" for path, data in shipped.items()]

@@ -1,1 +1,1 @@
-"""The kernels and their reference. Nothing here imports vLLM."""
+"""The kernel, which must equal `attention_reference`. Nothing here imports vLLM."""

@@ -9,8 +9,9 @@ import torch
 COLD_BYTES = 400 * 2**20
 
 
-def copies_for_cold_cache(bytes_per_call: int, most: int = 256) -> int:
-    return max(2, min(most, -(-COLD_BYTES // bytes_per_call)))
+def copies_for_cold_cache(bytes_per_call: int, device: torch.device, most: int = 256) -> int:
+    """Nothing is timed in Triton's interpreter, so one is enough there."""
+    return max(2, min(most, -(-COLD_BYTES // bytes_per_call))) if device.type == "cuda" else 1
 
 
 def time_us(calls: Sequence[Callable[[], object]], repeats: int = 9) -> float:

@@ -1,4 +1,4 @@
-"""What the kernel computes, in plain PyTorch."""
+"""What the decode kernels of Fish kvcache and DotCache compute, in plain PyTorch."""
 
 import torch
 

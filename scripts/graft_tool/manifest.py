@@ -1,0 +1,27 @@
+"""What a build says about itself, for `vllm-graft info`."""
+
+import json
+
+from graft_tool.contents import Contents
+from graft_tool.release import Version
+
+MANIFEST = "vllm_overlay/manifest.json"
+
+
+def manifest(version: Version, contents: Contents) -> bytes:
+    """Nothing of the machine or the time goes in: the same input gives the same wheel."""
+    document = {
+        "version": version.with_digest(contents.digest),
+        "upstream": version.upstream,
+        "digest": contents.digest,
+        "features": contents.features,
+        "patches": [
+            {
+                "name": patch.name,
+                "subject": patch.description.partition("\n")[0],
+                "status": patch.status,
+            }
+            for patch in contents.patches
+        ],
+    }
+    return json.dumps(document, indent=1).encode() + b"\n"
