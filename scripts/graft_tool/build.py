@@ -24,7 +24,7 @@ def build_wheel(
     only: Collection[str] | None = None,
 ) -> Path:
     pins, contents = project.pins(), project.contents(only)
-    wheel_pin = pins.wheel(architecture or _host_architecture())
+    wheel_pin = pins.wheel(architecture or host_architecture())
     version = wheel_version(project, contents)
     with ThreadPoolExecutor() as pool:
         # Inflating the sdist and hashing the wheel are most of a warm build.
@@ -59,7 +59,7 @@ def remove_other_builds(wheel: Path) -> None:
             other.unlink()
 
 
-def _host_architecture() -> str:
+def host_architecture() -> str:
     machine = platform.machine().lower()
     machine = {"arm64": "aarch64", "amd64": "x86_64"}.get(machine, machine)
     if machine not in ARCHITECTURES:

@@ -104,6 +104,23 @@ def _rebase(parser: _Parser) -> None:
     )
 
 
+def _test_upstream(parser: _Parser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="as in tests/test_envs.py (default: by the patches)",
+    )
+    parser.add_argument(
+        "--file-timeout",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="after this, the rest of a file is left out (default: 600)",
+    )
+    parser.add_argument("--logs", type=Path, metavar="DIR", help="default: a new temporary folder")
+
+
 _COMMANDS = {
     "build": (commands.build, "make the wheel or an image", (_build, _only, _sources)),
     "checkout": (commands.checkout, "make a git tree of the patches", (_only, _sources, _tree)),
@@ -112,6 +129,11 @@ _COMMANDS = {
     "status": (commands.status, "list the patches", (_json,)),
     "check": (commands.check, "lint the series and check our names", (_only, _json, _sources)),
     "rebase": (commands.rebase, "move to another vLLM", (_rebase, _only, _json, _sources, _tree)),
+    "test-upstream": (
+        commands.test_upstream,
+        "run upstream's tests on stock and on our build",
+        (_test_upstream, _only, _sources),
+    ),
 }
 
 

@@ -1,9 +1,11 @@
 """What each command does with its arguments. Results go to standard output."""
 
 import json
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import asdict
+from pathlib import Path
 
 from graft_tool import status as series_status
 from graft_tool.build import build_wheel, remove_other_builds
@@ -11,7 +13,7 @@ from graft_tool.catalog import Catalog
 from graft_tool.check import check_pin
 from graft_tool.downloads import Downloads
 from graft_tool.engines import Engine
-from graft_tool.errors import say
+from graft_tool.errors import GraftError, say
 from graft_tool.image import build_image
 from graft_tool.importing import import_patches
 from graft_tool.plan import Plan
@@ -20,6 +22,7 @@ from graft_tool.rebase import Rebase
 from graft_tool.report import Report, finding_lines
 from graft_tool.tree import Tree
 from graft_tool.upgrade import Upgrade
+from graft_tool.upstream_tests.comparison import FileResult, compare
 
 # The exit status. An error is 1, and wrong usage 2.
 DONE, NEEDS_WORK = 0, 3
@@ -103,6 +106,20 @@ def rebase(project: Project, args: Namespace) -> int:
             report = work.start(plan, remembered=not args.fresh)
     _print(args, report.as_json(), report.lines())
     return NEEDS_WORK if report.needs_work else DONE
+
+
+def test_upstream(project: Project, args: Namespace) -> int:
+    logs = (args.logs or Path(tempfile.mkdtemp(prefix="graft-upstream-tests-"))).resolve()
+    options = {"only": args.only, "seconds": args.file_timeout, "logs": logs}
+    results = []
+    for result in compare(project, _downloads(args), args.files, **options):
+        regressions = (f"  REGRESSION {test}" for test in result.regressions)
+        print(result, *regressions, sep="\n", flush=True)
+        results.append(result)
+    print(total := FileResult.total(results))
+    if not total.passed:
+        raise GraftError(f"no test passed on stock, so nothing was compared. See {logs}.")
+    return NEEDS_WORK if total.regressions else DONE
 
 
 def _plan(project: Project, catalog: Catalog, args: Namespace) -> Plan:

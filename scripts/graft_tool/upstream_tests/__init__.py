@@ -1,0 +1,1 @@
+"""Upstream's own tests for the modules that we patch, on stock and then on our build."""
