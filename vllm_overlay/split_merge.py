@@ -144,12 +144,12 @@ def _merge_kernel(
 
 
 def merge_apart(
-    out: torch.Tensor, spans: torch.Tensor, scratch: Scratch, geometry: Geometry
+    out: torch.Tensor, spans: torch.Tensor, rows: int, scratch: Scratch, geometry: Geometry
 ) -> None:
     """Merge the split sequences, with a program for each head of each query token."""
     pdl = dependent_launch.is_available()
     # A thread holds four channels of every item, so the sum never crosses threads.
-    _merge_kernel[geometry.heads, geometry.queries, len(spans)](
+    _merge_kernel[geometry.heads, geometry.queries, rows](
         out, out.stride(0), spans, scratch.partials, scratch.log_sums, BLOCK_S=16, PDL=pdl,
         launch_pdl=pdl, num_warps=max(1, geometry.head_size // 128), **geometry.constants,
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """Split-KV decode attention: a batch's settings and buffers, which all its layers share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -23,6 +23,11 @@ class Tuning:
     merge_apart: bool
     warps: int = 4
 
+    @property
+    def variant(self) -> tuple[int, ...]:
+        """What the compiled kernel depends on."""
+        return self.rule.tile, self.stages, self.merge_apart, self.warps
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -31,6 +36,8 @@ class Plan:
     rows: int
     schedule: Schedule
     scratch: Scratch
+    # A tuning for each variant that a planner may pick. Its plans share the list.
+    uncompiled: list[Tuning] = field(default_factory=list)
 
     def refresh(
         self,
@@ -50,17 +57,30 @@ class Plan:
         self, kernel: Callable[..., object], out: torch.Tensor, *args: object, **constants: object
     ) -> None:
         """Run an attention kernel, whose first arguments and constants are those given here."""
-        geometry, tuning, scratch = self.geometry, self.tuning, self.scratch
-        assert out.stride()[1:] == (geometry.head_size, 1)
-        pdl = dependent_launch.is_available()
-        kernel[geometry.units, tuning.rule.most_items(self.rows)](  # type: ignore[index]
+        assert out.stride()[1:] == (self.geometry.head_size, 1)
+        # vLLM's warm-up meets only a few batch sizes. An empty grid compiles, and runs nothing.
+        while self.uncompiled:
+            self._launch(self.uncompiled.pop(), 0, kernel, out, args, constants)
+        self._launch(self.tuning, self.rows, kernel, out, args, constants)
+
+    def _launch(
+        self,
+        tuning: Tuning,
+        rows: int,
+        kernel: Callable[..., object],
+        out: torch.Tensor,
+        args: tuple[object, ...],
+        constants: dict[str, object],
+    ) -> None:
+        geometry, scratch, pdl = self.geometry, self.scratch, dependent_launch.is_available()
+        kernel[geometry.units, tuning.rule.most_items(rows) if rows else 0](  # type: ignore[index]
             out, out.stride(0), self.schedule.items, scratch.partials, scratch.log_sums,
             scratch.arrivals, *args, TILE=tuning.rule.tile, STAGES=tuning.stages,
             MERGE_APART=tuning.merge_apart, ON_GPU=gpu.capability() > 0, PDL=pdl, launch_pdl=pdl,
             num_warps=tuning.warps, **geometry.constants, **constants,
         )  # fmt: skip
         if tuning.merge_apart:
-            merge_apart(out, self.schedule.spans[: self.rows], scratch, geometry)
+            merge_apart(out, self.schedule.spans, rows, scratch, geometry)
 
 
 class Planner:
@@ -77,7 +97,11 @@ class Planner:
         items = max(tuning.rule.most_items(rows) for rows, tuning in tunings.items())
         buffers = Schedule.allocate(most_rows, items, device), shared_scratch(geometry, device)
         self.most_rows = most_rows
-        self._plans = {rows: Plan(geometry, tunings[rows], rows, *buffers) for rows in tunings}
+        variants = list({tuning.variant: tuning for tuning in tunings.values()}.values())
+        self._plans = {
+            rows: Plan(geometry, tuning, rows, *buffers, variants)
+            for rows, tuning in tunings.items()
+        }
 
     def plan(
         self,

@@ -181,3 +181,17 @@ def test_compiles_without_spills(capability):
         assert ("griddepcontrol" in kernel.ptx) == (
             capability >= 90 and "schedule" not in kernel.name
         )
+
+
+def launch_batches(*sizes):
+    geometry = Geometry(32, 8, 128, 1)
+    planner = make_planner(geometry, 2, 128, torch.device("cpu"))
+    for rows in sizes:
+        case = Case(geometry, BF16, Ragged([8] * rows, [1] * rows, 64, "cpu"))
+        case.run(planner.plan(case.batch.query_start_loc, case.batch.seq_lens))
+
+
+def test_the_first_batch_compiles_for_every_size():
+    first, later = (compile_launches(launch_batches, 90, *n) for n in ([128], [128, 1, 20, 40]))
+    assert [kernel.name for kernel in first].count("_fish_decode_kernel") == 3
+    assert first == later

@@ -27,7 +27,7 @@ from vllm_overlay.dotcache.ops import decode
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.encode import encode, find_positions
 from vllm_overlay.dotcache.ops.format import GROUP_TOKENS, KEY_BITS, PageFormat
-from vllm_overlay.dotcache.prefill import Prefill, allocate_buffers
+from vllm_overlay.dotcache.prefill import Prefill, allocate_buffers, compile_widening
 from vllm_overlay.split_plan import Plan, shared_scratch
 from vllm_overlay.split_schedule import Geometry
 
@@ -127,6 +127,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.longest = vllm_config.model_config.max_model_len
         self._fa_version = get_flash_attn_version(head_size=head_size)
         self._basis: Basis | None = None
+        self._warmed_up = False
         # Calibration's view of each prefill: queries, keys and positions.
         self.observer: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None
 
@@ -172,6 +173,9 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
     ) -> None:
         basis = self.basis(out.device)
         if batch.prefill is not None:
+            if not self._warmed_up:
+                compile_widening(qkv[1], cache, batch.block_table, basis, self.form)
+                self._warmed_up = True
             if self.observer is not None:
                 self.observer(
                     *(

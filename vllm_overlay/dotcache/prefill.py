@@ -115,6 +115,14 @@ def allocate_buffers(key: torch.Tensor, out: torch.Tensor) -> tuple[torch.Tensor
     return key.new_empty(2, WINDOW_TOKENS, *key.shape[1:]), torch.empty_like(out)
 
 
+def compile_widening(
+    key: torch.Tensor, cache: torch.Tensor, table: torch.Tensor, basis: Basis, form: PageFormat
+) -> None:
+    """vLLM's warm-up has no prefill over cached context. With no tokens, nothing runs."""
+    offsets, buffer = table.new_zeros(2), key.new_empty(2, 1, *key.shape[1:])
+    widen(cache, table, offsets[:1], offsets, 0, basis, form, buffer)
+
+
 def _on(device: torch.device, numbers: list[int]) -> torch.Tensor:
     return async_tensor_h2d(numbers, device, torch.int32)
 

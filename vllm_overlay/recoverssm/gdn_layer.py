@@ -10,7 +10,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
 
 from vllm_overlay.recoverssm.gdn_backend import GDNRecoverSSMBackend, GDNRecoverSSMMetadata
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Records, Tokens
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Records, Rows, Tokens
 from vllm_overlay.recoverssm.ops.verify import gdn_verify
 from vllm_overlay.recoverssm.step import conv_windows
 
@@ -31,6 +31,7 @@ class RecoverSSMGatedDeltaNet(QwenGatedDeltaNetAttention):
             self.get_state_shape()[1],
             self.model_config.dtype,
         )
+        self._warmed_up = False
         logger.info_once(
             "GDN layers verify with RecoverSSM. Its records take %.0f MiB a layer, "
             "in proportion to --max-num-seqs.",
@@ -112,5 +113,11 @@ class RecoverSSMGatedDeltaNet(QwenGatedDeltaNetAttention):
             max_query_len=self.records.window,
             validate_data=False,
         )
-        gates = Gates(self.A_log, self.dt_bias, self.beta_scale)
-        gdn_verify(Tokens(qkv, a, b), gates, self.kv_cache[1], rows, self.records, out, norm)
+        inputs = Tokens(qkv, a, b), Gates(self.A_log, self.dt_bias, self.beta_scale)
+        if not self._warmed_up:
+            # vLLM's warm-up has no batch with a prefill and drafts, where we verify without the
+            # norm. With no rows, that kernel compiles and does not run.
+            no_rows = Rows(rows.query_start_loc, rows.blocks[:0])
+            gdn_verify(*inputs, self.kv_cache[1], no_rows, self.records, out)
+            self._warmed_up = True
+        gdn_verify(*inputs, self.kv_cache[1], rows, self.records, out, norm)
