@@ -7,6 +7,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from support.configs import vllm_config
+from vllm_overlay import metrics
 from vllm_overlay.metrics import Sample
 
 
@@ -28,3 +29,17 @@ def test_samples_reach_prometheus():
     assert REGISTRY.get_sample_value("vllm:graft_level", labels) == 8
     assert REGISTRY.get_sample_value("vllm:graft_used", labels) == 2
     assert REGISTRY.get_sample_value("vllm:graft_peak", labels) == 4
+
+
+def test_a_counter_sends_each_increase_once(monkeypatch):
+    monkeypatch.setattr(metrics, "_sources", [])
+    counter = metrics.Counter("vllm:graft_updates", "", "outcome")
+    assert metrics.collect() is None
+    counter.add(1, "good"), counter.add(2, "good"), counter.add(1, "bad")
+    increases = [(sample.labels["outcome"], sample.value) for sample in metrics.collect()]
+    assert increases == [("good", 3), ("bad", 1)]
+    assert metrics.collect() is None
+    counter.add(1, "good")
+    assert metrics.collect() == [
+        Sample("vllm:graft_updates", "", "counter", {"outcome": "good"}, 1)
+    ]

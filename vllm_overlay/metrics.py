@@ -3,7 +3,7 @@
 Upstream's core imports this module, so it imports nothing heavy.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -29,6 +29,28 @@ def add_source(source: Callable[[], Iterable[Sample]]) -> None:
 
 def collect() -> list[Sample] | None:
     return [sample for source in _sources for sample in source()] or None
+
+
+class Counter:
+    """Counts on the host, by the values of its labels. It appears with its first increase."""
+
+    def __init__(self, name: str, description: str, *label_names: str) -> None:
+        self._name, self._description, self._label_names = name, description, label_names
+        self._totals: dict[tuple[str, ...], int] = {}
+        self._exported: dict[tuple[str, ...], int] = {}
+
+    def add(self, amount: int, *labels: str) -> None:
+        if not self._totals:
+            add_source(self._samples)
+        self._totals[labels] = self._totals.get(labels, 0) + amount
+
+    def _samples(self) -> Iterator[Sample]:
+        # A copy, because a step's output may be finished in another thread.
+        before, self._exported = self._exported, self._totals.copy()
+        for values, total in self._exported.items():
+            if increase := total - before.get(values, 0):
+                labels = dict(zip(self._label_names, values, strict=True))
+                yield Sample(self._name, self._description, "counter", labels, increase)
 
 
 class Exporter:

@@ -14,9 +14,14 @@ from vllm.v1.attention.backends.recoverssm_metadata import (
 )
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from vllm_overlay import metrics
 from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
 from vllm_overlay.recoverssm.ops.plan import Paging, Plan, plan_commit
 from vllm_overlay.recoverssm.ops.tensors import LayerStack, Rows
+
+_COMMITS = metrics.Counter(
+    "vllm:recoverssm_commits", "Commits of accepted tokens: one a step and cache group."
+)
 
 
 def conv_windows(layer: Any) -> torch.Tensor:
@@ -76,6 +81,7 @@ class Committer:
         commit_windows(windows, history, self._windows, self._plan, count)
         if self._states:
             commit_states(first.kv_cache[1], first.records, self._states, self._plan, count)
+        _COMMITS.add(1)
         return self._plan
 
     def _follow_cache(self) -> None:

@@ -14,6 +14,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_dp_group, get_pcp_group, get_pp_group, get_tp_group
 from vllm.logger import init_logger
 
+from vllm_overlay import metrics
 from vllm_overlay.scale_refresh.draft import follow_target_scales
 from vllm_overlay.scale_refresh.receive import finish_receive
 from vllm_overlay.scale_refresh.refresh import (
@@ -28,6 +29,9 @@ logger = init_logger("vllm." + __name__)
 
 # Our entry in Worker._incomplete_weight_updates, which the readiness probe reads.
 _INCOMPLETE = "scales"
+_REFRESHES = metrics.Counter(
+    "vllm:scale_refreshes", "Weight updates, by what they did to the scales.", "outcome"
+)
 
 
 @dataclass(frozen=True)
@@ -161,11 +165,13 @@ def refuse(worker: Any, failure: str) -> None:
     """Some rank has failed, so this one is not ready either."""
     _fail(worker, failure)
     worker._scale_state.unreported = False
+    _REFRESHES.add(1, "failed")
 
 
 def accept(worker: Any) -> None:
     """The engine has emptied the cache and dropped the stale graphs."""
     state = worker._scale_state
+    _REFRESHES.add(1, "changed" if state.verdict.stale_cache else "unchanged")
     state.served, state.verdict = _snapshots(worker), Verdict()
 
 
