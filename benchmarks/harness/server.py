@@ -8,9 +8,13 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from harness import MODELS
 from harness.decoding import Answer
@@ -36,7 +40,9 @@ def as_flags(arguments: dict[str, Any]) -> list[str]:
 class Server:
     """Returns at once; the first request waits for start-up."""
 
-    def __init__(self, model: str | Path, **arguments: Any) -> None:
+    def __init__(
+        self, model: str | Path, *, environment: Mapping[str, str] | None = None, **arguments: Any
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
@@ -47,7 +53,7 @@ class Server:
             self.log = Path(log.name)
             self._process = subprocess.Popen(
                 [*command, str(MODELS / model), *flags],
-                env=child_environment(),
+                env=child_environment(environment),
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 process_group=0,
@@ -62,17 +68,39 @@ class Server:
         return json.loads(self._request(path, json.dumps(body).encode()))
 
     def complete(self, request: dict[str, Any]) -> list[Answer]:
-        """/v1/completions, with the logprob of each chosen token."""
-        request = request | {
-            "logprobs": 1,
-            "return_tokens_as_token_ids": True,
-            "return_token_ids": True,
-        }
+        """/v1/completions, with the logprob of each chosen token and any others asked for."""
+        options = {"logprobs": 1, "return_tokens_as_token_ids": True, "return_token_ids": True}
         answers = []
-        for choice in self.post("/v1/completions", request)["choices"]:
-            pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
-            answers.append(Answer(choice["token_ids"], [dict([pair]) for pair in pairs]))
+        for choice in self.post("/v1/completions", options | request)["choices"]:
+            tops = [
+                {int(token.removeprefix("token_id:")): value for token, value in top.items()}
+                for top in choice["logprobs"]["top_logprobs"]
+            ]
+            answers.append(Answer(choice["token_ids"], tops))
         return answers
+
+    def abandon(self, request: dict[str, Any]) -> None:
+        """Start a completion, and hang up at its first token."""
+        self._wait_until_ready()
+        options = {"stream": True, "logprobs": None, "return_token_ids": True}
+        with self._open("/v1/completions", json.dumps(request | options).encode()) as response:
+            if b'"choices"' not in (line := response.readline()):
+                raise EngineError(f"the server answered {line!r}")
+
+    def samples(self, name: str) -> list[Any]:
+        """Raises if /metrics has none of that name."""
+        families = text_string_to_metric_families(self.get("/metrics"))
+        if not (samples := [s for family in families for s in family.samples if s.name == name]):
+            raise EngineError(f"/metrics has no {name}")
+        return samples
+
+    def metric(self, name: str) -> float:
+        return sum(sample.value for sample in self.samples(name))
+
+    def resident_bytes(self) -> int:
+        """Host memory of all the server's processes."""
+        root = psutil.Process(self._process.pid)
+        return sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
 
     def close(self) -> None:
         with suppress(ProcessLookupError):
@@ -86,12 +114,15 @@ class Server:
         self.close()
 
     def _request(self, path: str, data: bytes | None = None) -> str:
+        with self._open(path, data) as response:
+            return response.read().decode()
+
+    def _open(self, path: str, data: bytes | None) -> Any:
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=TIMEOUT_S) as response:
-            return response.read().decode()
+        return opener.open(request, timeout=TIMEOUT_S)
 
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + TIMEOUT_S

@@ -1,6 +1,5 @@
 """vLLM's real layer, builders, conv kernels and commit coordinator, through whole steps."""
 
-import importlib.util
 from dataclasses import replace
 
 import pytest
@@ -9,15 +8,14 @@ import torch.nn.functional as F
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import mamba_utils
-from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.models.qwen4_exp.common.ops.ple import ple_conv
-from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
 from vllm.v1.worker.utils import AttentionGroup
 
 from harness.weights import seed_weights
 from support.configs import batch_of, model_folder, one_rank, vllm_config
+from support.cpu_kernels import triton_conv
 from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Tokens
@@ -123,12 +121,7 @@ class Model:
 
 @pytest.fixture(scope="module")
 def gpu_conv():
-    """Stock's Triton conv, which its module replaces on the CPU platform."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(current_platform, "is_cpu", lambda: False)
-        module = importlib.util.module_from_spec(causal_conv1d.__spec__)
-        causal_conv1d.__spec__.loader.exec_module(module)
-    return module.causal_conv1d_update
+    return triton_conv()
 
 
 @pytest.fixture

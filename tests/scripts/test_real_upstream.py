@@ -28,6 +28,7 @@ from graft_tool.project import Project
 from graft_tool.source import apply_series, read_sdist, touched_by
 from graft_tool.status import LINE_BUDGET
 from support.projects import Checkout, git, record_hash, snapshot
+from support.sites import lay_out
 
 
 @pytest.fixture(scope="module")
@@ -128,20 +129,6 @@ def test_quilt_gives_the_same_tree(checkout, tree):
 def test_the_series_is_sound_and_within_its_budget(checkout):
     assert checkout.report("check") == {"faults": [], "findings": [], "exit": 0}
     assert sum(patch["added"] for patch in checkout.report("status")["patches"]) < LINE_BUDGET
-
-
-def lay_out(wheel, site):
-    """As an install would. Links to the installed files keep their bytecode, and save a minute."""
-    import vllm
-
-    shutil.copytree(Path(vllm.__file__).parent, site / "vllm", copy_function=os.symlink)
-    ours = touched_by(Project().patches()) | {"vllm/_version.py"}
-    for path in (site / name for name in ours):
-        for link in (path, *path.parent.glob(f"__pycache__/{path.stem}.*")):
-            link.unlink(missing_ok=True)
-    with zipfile.ZipFile(wheel) as archive:
-        names = [n for n in archive.namelist() if n in ours or n.startswith("vllm_overlay/")]
-        archive.extractall(site, names)
 
 
 def import_alone(checkout, site, feature):

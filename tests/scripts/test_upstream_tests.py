@@ -10,10 +10,11 @@ def test_untouched(): assert core.line_1 == 1
 def test_patched(): assert core.line_5 == 5
 def test_needs_a_gpu(): assert False
 """
+CRASHES = "import os, vllm.core\ndef test(): vllm.core.line_5 == 5 or os._exit(1)\n"
 HANGS = "import time, vllm.core\ndef test_first(): pass\ndef test_hangs(): time.sleep(99)\n"
 TESTS = {
     "tests/test_core.py": CORE_TESTS,
-    "tests/test_crash.py": "import os, vllm.core\ndef test(): vllm.core.line_5 == 5 or os._exit(1)\n",
+    "tests/test_crash.py": CRASHES,
     "tests/test_slow.py": HANGS,
     "tests/test_other.py": "import vllm.other\ndef test_other(): pass\n",
     "tests/test_broken.py": "import missing\n",

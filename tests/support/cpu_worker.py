@@ -8,6 +8,9 @@ import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.ops import triton_reshape_and_cache_flash
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.sample import sampler
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+from vllm.v1.worker.gpu_worker import Worker
 
 from support import interpreter
 
@@ -22,3 +25,19 @@ class InterpretedWorker(CPUWorker):
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
         triton_reshape_and_cache_flash._is_supported_kv_cache_dtype = lambda dtype: True
         super().__init__(*arguments, **keywords)
+
+
+class WarmingWorker(InterpretedWorker):
+    """With the GPU worker's own warm-up, and then vLLM's monitor of late compilations."""
+
+    def compile_or_warm_up_model(self):
+        self.vllm_config.kernel_config.enable_jit_warmup = True  # enforce_eager has turned it off.
+        self.model_runner.jit_warmup_registry.warmup = lambda: None  # It needs a real compiler.
+        for module in (sampler, rejection_sampler):
+            module.get_num_nans = lambda logits: logits.isnan().sum(-1).int()
+        interpreter.report_compilations()
+        for layer in self.get_model().modules():
+            if hasattr(layer, "records"):  # RecoverSSM has no need of stock's fused CUDA kernel.
+                layer.enable_fused_gdn_spec_decode = True
+        self.model_runner.profile_run()
+        return Worker.compile_or_warm_up_model(self)

@@ -1,12 +1,15 @@
-"""Triton's interpreter rounds narrow floats wrongly and multiplies bf16 as integers.
+"""What Triton's interpreter lacks. This uses private names, so test_interpreter.py watches it."""
 
-This routes both through torch. It uses private names, so test_interpreter.py watches it.
-"""
+import types
+from functools import cache
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import interpreter
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime import interpreter, jit
 
 _TORCH_TYPES = {
     tl.float32: torch.float32,
@@ -32,8 +35,41 @@ def _widened(handle):
 
 
 def mend():
+    """It rounds narrow floats wrongly and multiplies bf16 as integers. Torch does both instead."""
     dot = interpreter.InterpreterBuilder.create_dot
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def widened_op(self, a, b, *rest):
+        result = binary_op(self, _widened(a), _widened(b), *rest)
+        if a.dtype.scalar != tl.bfloat16 or result.data.dtype != np.float32:
+            return result
+        data = _convert_float(result.data, tl.float32, tl.bfloat16, None)
+        return interpreter.TensorHandle(data, tl.bfloat16)
+
     interpreter._convert_float = _convert_float
+    interpreter.InterpreterBuilder.binary_op = widened_op
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, _widened(a), _widened(b), *rest
     )
+
+
+@cache
+def _binder(kernel):
+    compiled = jit.JITFunction(kernel.fn, **kernel.kwargs)
+    hopper = make_backend(GPUTarget("cuda", 90, 32))
+    return jit.create_function_from_signature(compiled.signature, compiled.params, hopper)
+
+
+def report_compilations():
+    """Call Triton's hook wherever a GPU would compile: at each new specialization of a kernel."""
+    run, seen = interpreter.InterpretedFunction.run, set()
+
+    def watched(kernel, *arguments, grid, warmup, **keywords):
+        _, specialization, options = _binder(kernel)(*arguments, **keywords)
+        if (key := (kernel, repr(specialization), repr(options))) not in seen:
+            seen.add(key)
+            if hook := knobs.runtime.jit_post_compile_hook:
+                hook(fn=types.SimpleNamespace(name=kernel.__name__))
+        return run(kernel, *arguments, grid=grid, warmup=warmup, **keywords)
+
+    interpreter.InterpretedFunction.run = watched

@@ -30,3 +30,17 @@ def test_bf16_dot(device):
     product = torch.empty(32, 32, device=device)
     _square[(1,)](matrix, product, 32)
     torch.testing.assert_close(product, matrix.float() @ matrix.float(), atol=1e-4, rtol=1e-4)
+
+
+@triton.jit
+def _multiply(left, right, target, N: tl.constexpr):
+    offsets = tl.arange(0, N)
+    tl.store(target + offsets, tl.load(left + offsets) * tl.load(right + offsets))
+
+
+def test_bf16_product(device):
+    left, right = (
+        torch.randn(2, 64, generator=torch.Generator().manual_seed(0)).bfloat16().to(device)
+    )
+    _multiply[(1,)](left, right, product := torch.empty_like(left), 64)
+    assert torch.equal(product, left * right)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from harness.decoding import _greedy
-from harness.weights import WorkerExtension
+from harness.weights import WorkerExtension, seed_weights
 
 ENGINE_ARGUMENTS = {
     "load_format": "auto",
@@ -36,6 +36,12 @@ class Writer(WorkerExtension):
                 if path.endswith(f".{name}") and (layer is None or f".{layer}." in path):
                     (tensor if head is None else tensor[head]).fill_(value)
 
+    def write_weights(self, seed, scale):
+        """Other seeded weights in the target, with other K and V scales."""
+        seed_weights(self.get_model(), seed)
+        self.write_scale("_k_scale", scale)
+        self.write_scale("_v_scale", 2 * scale)
+
     def refresh_model_directly(self):
         from vllm_overlay.scale_refresh import refresh_host_scales
 
@@ -55,7 +61,7 @@ class Writer(WorkerExtension):
         return compilation_counter.num_gpu_runner_capture_triggers
 
     def memory(self):
-        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        return [torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]
 
 
 def rpc(llm, method, **arguments):

@@ -1,0 +1,46 @@
+"""The kernels' own tests under NVIDIA's compute-sanitizer."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.engine import child_environment
+from support.compilations import our_kernels
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+TESTS = Path(__file__).parents[1]
+FILES = ["recoverssm/test_kernels.py", "fish_kvcache/test_kernel.py", "dotcache/test_kernels.py"]
+OVERRUN = """
+import torch
+from vllm_overlay.dotcache.ops.encode import find_positions
+offsets = torch.tensor([0, 4096], dtype=torch.int32, device="cuda")
+find_positions(offsets, offsets[1:], offsets.new_empty(8))
+torch.cuda.synchronize()
+"""
+
+
+def sanitized(tool, *arguments):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "99"]
+    for kernel in sorted(our_kernels()):
+        command += ["--kernel-name", f"kernel_name={kernel}"]
+    # Inside the caching allocator's large blocks, an overrun would go unseen.
+    environment = child_environment({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    return subprocess.run([*command, sys.executable, "-P", *arguments], env=environment).returncode
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+def test_the_kernels_are_clean(tool):
+    # Graphs need that allocator, and the others launch nothing new.
+    selection = "not graph and not compiles and not thousand"
+    files = [TESTS / file for file in [*FILES, "test_split_schedule.py"]]
+    assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, *files) == 0
+
+
+def test_the_sanitizer_sees_an_overrun():
+    assert sanitized("memcheck", "-c", OVERRUN) == 99

@@ -1,0 +1,67 @@
+"""Upstream's GPU kernels on the CPU: in PyTorch, where Triton's interpreter cannot run them."""
+
+import importlib.util
+from itertools import pairwise
+from unittest.mock import patch
+
+import torch
+
+
+def triton_conv():
+    """Stock's short conv for decoding, which its module replaces on the CPU platform."""
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d
+    from vllm.platforms import current_platform
+
+    with patch.object(current_platform, "is_cpu", lambda: False):
+        module = importlib.util.module_from_spec(causal_conv1d.__spec__)
+        causal_conv1d.__spec__.loader.exec_module(module)
+    return module.causal_conv1d_update
+
+
+def flash_attn_varlen_func(*, q, k, v, out, cu_seqlens_q, softmax_scale, causal, **options):
+    log_sums = torch.full((q.shape[1], len(q)), -torch.inf)
+    q_scale, k_scale, v_scale = (
+        1.0 if (scale := options.get(f"{kind}_descale")) is None else scale.max() for kind in "qkv"
+    )
+    for row, (start, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
+        if (table := options.get("block_table")) is None:
+            place = slice(*options["cu_seqlens_k"][row : row + 2].tolist())
+        else:
+            positions = torch.arange(options["seqused_k"][row])
+            place = (table[row, positions // k.shape[1]].long(), positions % k.shape[1])
+        keys, values = (
+            tensor[place].float().repeat_interleave(q.shape[1] // k.shape[-2], dim=1)
+            for tensor in (k, v)
+        )
+        scores = torch.einsum("qhd,nhd->hqn", q[start:end].float(), keys)
+        scores *= softmax_scale * q_scale * k_scale
+        if causal:
+            visible = torch.ones(end - start, len(keys), dtype=torch.bool)
+            scores.masked_fill_(~visible.tril(len(keys) - (end - start)), -torch.inf)
+        out[start:end] = torch.einsum("hqn,nhd->qhd", scores.softmax(-1), values) * v_scale
+        log_sums[:, start:end] = scores.logsumexp(-1)
+    return (out, log_sums) if options.get("return_softmax_lse") else out
+
+
+def reshape_and_cache_flash(key, value, key_cache, value_cache, slots, dtype, k_scale, v_scale):
+    written = (slots >= 0).nonzero()[:, 0]
+    place = (slots[written] // key_cache.shape[1], slots[written] % key_cache.shape[1])
+    for tokens, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+        tokens = tokens[written]
+        if dtype.startswith("fp8"):
+            tokens = (tokens.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        cache[place] = tokens.view(cache.dtype)
+
+
+def chunk_gated_delta_rule(*, q, k, v, g, beta, initial_state, cu_seqlens, **options):
+    q, k = (t[0].float().repeat_interleave(v.shape[2] // t.shape[2], dim=1) for t in (q, k))
+    out = options.get("core_attn_out")
+    out = torch.empty_like(v) if out is None else out.view(-1)[: v.numel()].view_as(v)
+    states = initial_state.float().clone()
+    for state, (start, end) in zip(states, pairwise(cu_seqlens.tolist()), strict=True):
+        for t in range(start, end):
+            state *= g[0, t, :, None, None].exp()
+            update = beta[0, t, :, None] * (v[0, t] - torch.einsum("hvk,hk->hv", state, k[t]))
+            state += update[:, :, None] * k[t, :, None, :]
+            out[0, t] = torch.einsum("hvk,hk->hv", state, q[t]) * k.shape[-1] ** -0.5
+    return out, states

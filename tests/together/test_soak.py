@@ -1,0 +1,94 @@
+"""`vllm serve` under mixed traffic, on a cache that forces preemption."""
+
+import math
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from harness.decoding import distance
+from harness.server import Server
+from harness.traffic import Traffic
+from support import together
+from support.compilations import late_kernels, our_kernels
+from support.together import DOTCACHE, FISH, ON_GPU, ROUNDING, VOCABULARY
+
+pytestmark = pytest.mark.slow
+
+ROUNDS = 4
+# Requests a round, clients, the longest answer, requests to run alone, and the cache's blocks.
+REQUESTS, CLIENTS, TOKENS, SAMPLED, BLOCKS = (
+    (512, 48, 300, 48, 128) if ON_GPU else (12, 4, 12, 4, 20)
+)
+CASES = {
+    "dotcache": (DOTCACHE, ["vllm:dotcache_pool_bytes"]),
+    "fish": (FISH, ["vllm:fish_kvcache_hits_total", "vllm:scale_refreshes_total"]),
+}
+SIGNS = ["vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"]
+SIGNS += ["vllm:spec_decode_num_accepted_tokens_total", "vllm:recoverssm_commits_total"]
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("soak")
+    model, arguments = together.prepare(folder)
+    arguments["num_gpu_blocks_override"] = BLOCKS
+    # For /collective_rpc and vllm:corrupted_requests.
+    switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
+    arguments["environment"] = arguments["environment"] | switches
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        patch.syspath_prepend(folder)
+        yield {
+            name: stack.enter_context(Server(model, **arguments | extra))
+            for name, (extra, _) in CASES.items()
+        }
+
+
+def rpc(server, method, **arguments):
+    return server.post("/collective_rpc", {"method": method, "kwargs": arguments})["results"][0]
+
+
+def memory_when_idle(server):
+    """Bytes: the host's, and PyTorch's allocated and reserved ones on the GPU."""
+    deadline = time.monotonic() + 60
+    while server.metric("vllm:num_requests_running") or server.metric("vllm:kv_cache_usage_perc"):
+        assert time.monotonic() < deadline, "a cancelled request has kept its blocks"
+        time.sleep(0.2)
+    return [server.resident_bytes(), *rpc(server, "memory")]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_soak(servers, name):
+    server, (arguments, metrics), memory = servers[name], CASES[name], []
+    block_size = int(server.samples("vllm:cache_config_info")[0].labels["block_size"])
+    traffic = Traffic(CLIENTS, VOCABULARY, block_size, TOKENS)
+    for turn in range(ROUNDS):
+        if name == "fish" and turn:
+            rpc(server, "write_weights", seed=0, scale=0.5**turn)
+            assert rpc(server, "refresh_host_scales")
+        finished = traffic.send(server, traffic.requests(REQUESTS, seed=turn))
+        for request, answer in finished:
+            assert len(answer.tokens) == request.body["max_tokens"]
+            assert all(-100 < value <= 0 for top in answer.logprobs for value in top.values())
+        memory.append(memory_when_idle(server))
+
+    greedy = [pair for pair in finished if not pair[0].body["temperature"]][:SAMPLED]
+    # With a salt of its own, a request finds no cached prefix.
+    alone = [
+        server.complete(request.body | {"cache_salt": f"alone-{index}"})[0]
+        for index, (request, _) in enumerate(greedy)
+    ]
+    gap, rounding = distance(alone, [a for _, a in greedy]), ROUNDING[arguments["kv_cache_dtype"]]
+    counts = {metric: server.metric(metric) for metric in SIGNS + metrics}
+    late = late_kernels(server.log)
+    print(f"{name}: {ROUNDS * REQUESTS} requests; alone {gap}; memory {memory}; {counts}")
+    print(f"compiled after start-up: {sorted(late)}")
+
+    assert gap.mean < rounding and gap.widest_tie < 8 * rounding
+    assert all(math.isfinite(count) and count > 0 for count in counts.values())
+    assert server.metric("vllm:corrupted_requests_total") == 0
+    # The first round fills the allocators, and the second has the first update.
+    for settled, last in zip(memory[1], memory[-1], strict=True):
+        assert last <= 1.02 * settled
+    # On the CPU, upstream's own kernels miss most of their warm-up.
+    assert not (late if ON_GPU else late & our_kernels())
