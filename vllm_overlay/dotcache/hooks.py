@@ -11,7 +11,7 @@ from vllm_overlay.dotcache.config import Options, is_on
 def fix_statistics(worker: Any) -> None:
     """Once, before any request's page is written."""
     if is_on(worker.vllm_config):
-        from vllm_overlay.dotcache.calibration import set_up
+        from vllm_overlay.dotcache.start_up import set_up
 
         set_up(worker)
 
