@@ -28,7 +28,8 @@ def select_recoverssm(vllm_config: "VllmConfig") -> bool:
     Upstream's validator refuses pipeline parallelism, stochastic rounding and other Mamba backends.
     """
     # A drafter's config shares the target's cache config, so both must get the same answer.
-    speculation = vllm_config.speculative_config
+    # Upstream's tests of its validator pass stand-ins that lack this field.
+    speculation = getattr(vllm_config, "speculative_config", None)
     model = (speculation and speculation.target_model_config) or vllm_config.model_config
     if speculation is None or model is None or model.architecture not in ARCHITECTURES:
         return False
