@@ -1,13 +1,12 @@
 """How far each KV format moves a real model's predictions. Runs on the CPU; downloads two models.
 
-    python benchmarks/dotcache_quality.py [MODEL ...]
+    python benchmarks/dotcache_quality.py [--chart] [MODEL ...]
 
 Every attended key and value, the current token's too, is read back through the format.
 """
 
 import argparse
 import inspect
-import json
 import pydoc_data.topics
 import sys
 import textwrap
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from harness.results import RESULTS, load
+from harness.results import RESULTS, load, write
 from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.basis import Basis, Rope, Statistics, rotate, rotate_back
 from vllm_overlay.dotcache.ops.format import PageFormat
@@ -161,13 +160,12 @@ def draw(data: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
-    path = RESULTS / "dotcache_quality.json"
-    for name in parser.parse_args().models:
+    parser.add_argument("--chart", action="store_true", help="only draw, from the data file")
+    args, path = parser.parse_args(), RESULTS / "dotcache_quality.json"
+    for name in [] if args.chart else args.models:
         with torch.inference_mode():
-            data = load(path) | {name: measure(name)}
-        RESULTS.mkdir(exist_ok=True)
-        path.write_text(json.dumps(data, indent=1) + "\n")
-        draw(data)
+            write(path, load(path) | {name: measure(name)})
+    draw(load(path))
 
 
 if __name__ == "__main__":

@@ -110,19 +110,25 @@ def measure_updates() -> list[dict[str, float]]:
 def draw(card: str, sections: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3), layout="constrained")
+    size = (4.5 * len(sections), 3)
+    figure, panels = pyplot.subplots(
+        1, len(sections), figsize=size, layout="constrained", squeeze=False
+    )
+    left, right = panels[0, 0], panels[0, -1]
     refresh = sections["refresh"]["data"]
     times = {"three syncs a scale": refresh["baseline_ms"], "one copy": refresh["ours_ms"]}
     left.bar_label(left.bar(list(times), list(times.values())), fmt="%.1f")
     left.set(title=f"Refresh of {refresh['layers']} layers", ylabel="ms")
-    used = [row["used_mib"] for row in sections["updates"]["data"]]
-    right.plot(used, "o-")
-    right.set(title="GPU memory in use", xlabel="updates", ylabel="MiB", ylim=(0, 1.2 * max(used)))
-    right.set_xticks(range(0, len(used), 5))
+    left.margins(y=0.15)
+    if "updates" in sections:
+        used = [row["used_mib"] for row in sections["updates"]["data"]]
+        right.plot(used, "o-")
+        right.set(title="GPU memory in use", xlabel="updates", ylabel="MiB")
+        right.set(xticks=range(0, len(used), 5), ylim=(0, 1.2 * max(used)))
     figure.suptitle(card)
     figure.savefig(path, dpi=100)
 
 
 if __name__ == "__main__":
     sections = {"refresh": measure_refresh, "updates": measure_updates}
-    results.main("scale_refresh", __doc__, sections, draw)
+    results.main("scale_refresh", __doc__, sections, draw, drawn=["refresh"])

@@ -1,8 +1,8 @@
-"""One data file a benchmark, keyed by GPU."""
+"""One data file a benchmark, keyed by GPU. The GPU measured last comes first."""
 
 import argparse
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,17 @@ def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def write(path: Path, data: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(data, indent=1) + "\n")
+
+
+def newest(name: str, section: str) -> tuple[str, dict[str, Any]]:
+    """The GPU measured last that has this section of a benchmark, and the section."""
+    cards = load(RESULTS / f"{name}.json").items()
+    return next((card, sections[section]) for card, sections in cards if section in sections)
+
+
 def save(path: Path, section: str, data: Any) -> None:
     """Replace one section of this GPU's results. Each section names the versions it ran on."""
     import torch
@@ -21,10 +32,8 @@ def save(path: Path, section: str, data: Any) -> None:
 
     versions = {module.__name__: str(module.__version__) for module in (vllm, torch, triton)}
     results = load(path)
-    card = results.setdefault(torch.cuda.get_device_name(), {})
-    card[section] = {"versions": versions, "data": data}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(results, indent=1) + "\n")
+    sections = results.pop(card := torch.cuda.get_device_name(), {})
+    write(path, {card: sections | {section: {"versions": versions, "data": data}}, **results})
 
 
 def main(
@@ -32,8 +41,13 @@ def main(
     description: str | None,
     sections: Mapping[str, Callable[[], Any]],
     draw: Callable[[str, dict[str, Any], Path], None],
+    drawn: Collection[str] = (),
 ) -> None:
-    """A benchmark's command line: measure the named sections, then draw one chart a GPU."""
+    """A benchmark's command line: measure the named sections, then draw one chart a GPU.
+
+    A chart needs the sections in `drawn`, by default all.
+    """
+    needed = set(drawn or sections)
     parts = [*sections, "chart"]
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -52,12 +66,10 @@ def main(
                 parser.error(f"{part} needs a CUDA GPU. Only chart runs without one.")
             save(path, part, sections[part]())
             continue
-        complete = {
-            card: data for card, data in load(path).items() if data.keys() >= sections.keys()
-        }
+        complete = {card: data for card, data in load(path).items() if data.keys() >= needed}
         if not complete:
             parser.error(
-                f"{path} has no GPU with all of {', '.join(sections)}. Measure them first."
+                f"{path} has no GPU with all of {', '.join(sorted(needed))}. Measure them first."
             )
         for card, data in complete.items():
             slug = card.lower().removeprefix("nvidia ").replace(" ", "-")

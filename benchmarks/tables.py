@@ -1,0 +1,146 @@
+"""The docs' figures as Markdown, from the data files. `BLOCKS` names them for figures.py."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from harness.results import RESULTS, load, newest
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (heading, *rows)]
+    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
+
+
+def _measured(name: str, section: str) -> tuple[Any, str]:
+    """A section's data, and a sentence on what it was measured on."""
+    card, result = newest(name, section)
+    torch, triton = (result["versions"][package].split("+")[0] for package in ("torch", "triton"))
+    return result["data"], f"{card}, torch {torch}, Triton {triton}."
+
+
+def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
+    stock, ours = (engines[n]["requests"] / engines[n]["cache_gib"] for n in ("stock", "ours"))
+    return stock, ours
+
+
+def recoverssm_kernels() -> str:
+    data, where = _measured("recoverssm", "kernels")
+    heading = ["Drafts", "Batch", "Stock, µs", "Ours, µs", "Speed-up", "Ours, TB/s"]
+    rows = [
+        [
+            *(row["drafts"], row["batch"], f"{row['stock_us']:.1f}", f"{row['ours_us']:.1f}"),
+            *(f"{row['stock_us'] / row['ours_us']:.2f}x", f"{row['ours_tb_s']:.2f}"),
+        ]
+        for row in data["rows"]
+        if row["batch"] >= 32
+    ]
+    return f"{table(heading, rows)}\n\n{where} The copy rate read {data['copy_tb_s']} TB/s."
+
+
+def recoverssm_engine() -> str:
+    data, where = _measured("recoverssm", "engine")
+    rows = []
+    for key, label in (
+        ("prefix_cache", "Requests of 2,048 tokens in 1 GiB of cache, prefix caching on"),
+        ("no_prefix_cache", "The same, prefix caching off"),
+    ):
+        stock, ours = requests_a_gib(data[key])
+        rows.append([label, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.2f}x"])
+    for step in data["steps"]:
+        stock, ours = step["stock_ms"], step["ours_ms"]
+        label = f"Step at batch {step['batch']}, ms"
+        rows.append([label, f"{stock:.2f}", f"{ours:.2f}", f"{stock / ours:.2f}x"])
+    records = data["prefix_cache"]["ours"]["records_mib_a_request"]
+    note = f"The request counts leave out the records, {records:.1f} MiB a request here."
+    return f"{table(['', 'Stock', 'Ours', 'Ratio'], rows)}\n\n{where} {note}"
+
+
+def fish_kernels() -> str:
+    data, where = _measured("fish_kvcache", "kernels")
+    by_dtype = {d: [row for row in data["rows"] if row["dtype"] == d] for d in ("bf16", "fp8")}
+    rows = []
+    for kind, label in (("short", "short and mid"), ("long", "long"), ("unseen", "further")):
+        count = sum(row["kind"] == kind for row in by_dtype["bf16"])
+        means = (f"{data['geometric_means'][f'{dtype} {kind}']:.2f}x" for dtype in by_dtype)
+        rows.append([f"{count} {label} shapes, geometric mean", *means])
+    worst, rates = [], []
+    for group in by_dtype.values():
+        worst.append(f"{min(row['fa3_us'] / row['ours_us'] for row in group):.2f}x")
+        rate, shape = min((r["mb"] / r["ours_us"], r["shape"]) for r in group if r["mb"] > 250)
+        rates.append(f"{rate / data['copy_tb_s']:.0%} ({shape})")
+    rows.append([f"The worst of all {len(by_dtype['bf16'])}", *worst])
+    rows.append([f"Least share of the {data['copy_tb_s']} TB/s copy rate, over 250 MB", *rates])
+    return f"{table(['Against FA3 with the same cache type', 'bf16', 'FP8'], rows)}\n\n{where}"
+
+
+def fish_engine() -> str:
+    steps, where = _measured("fish_kvcache", "engine")
+    heading = ["`qwen3_deep`, about 512 tokens a request", "FLASH_ATTN, ms", "FISH_KVCACHE, ms"]
+    rows = [[f"Batch {s['batch']}", f"{s['fa3_ms']:.2f}", f"{s['ours_ms']:.2f}"] for s in steps]
+    return f"{table(heading, rows)}\n\n{where}"
+
+
+def dotcache_speed() -> str:
+    kernels, engines = _measured("dotcache", "kernels")[0], _measured("dotcache", "engine")
+
+    def of_engines(label: str, cell: Callable[[dict[str, float]], str]) -> list[str]:
+        return [label, *map(cell, engines[0].values())]
+
+    dense = engines[0]["auto"]["tokens_a_gib"]
+    rows = [
+        of_engines("Tokens that fit, against bf16", lambda e: f"{e['tokens_a_gib'] / dense:.2f}x"),
+        *(
+            [f"Decode kernel, {row['shape']}, µs", *(f"{us:.0f}" for us in row["us"].values())]
+            for row in kernels["rows"][:2]
+        ),
+        of_engines("Engine step, 32 x 8192, ms", lambda e: f"{e['step_ms']:.2f}"),
+        of_engines("First token of 8192, one chunk, ms", lambda e: f"{e['first_token_ms']:.1f}"),
+    ]
+    heading = ["", "bf16", "FP8", "`int4_per_token_head`", "`k4v4`", "`k8v4`"]
+    return f"{table(heading, rows)}\n\n{engines[1]}"
+
+
+def dotcache_quality() -> str:
+    heading = ["Cache", "Bytes"]
+    rows: dict[str, list[Any]] = {}
+    for model, result in load(RESULTS / "dotcache_quality.json").items():
+        heading += [f"{model.rpartition('/')[2]}: KL", "Top-1", "Perplexity"]
+        for name, row in result["formats"].items():
+            rows.setdefault(name, [name, row["bytes_a_token"]]).extend(
+                [f"{row['kl']:.4f}", f"{row['top_1']:.1%}", f"{row['perplexity']:.3f}"]
+            )
+    return table(heading, sorted(rows.values(), key=lambda row: -row[1]))
+
+
+def scale_refresh() -> str:
+    data, where = _measured("scale_refresh", "refresh")
+    baseline, ours = data["baseline_ms"], data["ours_ms"]
+    row = [f"{data['layers']} layers", f"{baseline:.1f}", f"{ours:.1f}", f"{baseline / ours:.1f}x"]
+    heading = ["Median of 31 refreshes", "Three syncs a scale, ms", "Ours, ms", "Speed-up"]
+    return f"{table(heading, [row])}\n\n{where}"
+
+
+def build_time() -> str:
+    data = load(RESULTS / "tooling.json")
+    ours, theirs = data["build"]["ours_s"], data["build"]["repack_s"]
+    heading = ["On", "A warm build, s", "`wheel unpack` and `wheel pack`, s", "Speed-up"]
+    return table(heading, [[data["machine"], ours, theirs, f"{theirs / ours:.1f}x"]])
+
+
+def dry_runs() -> str:
+    data, states = load(RESULTS / "tooling.json"), ("clean", "merged", "conflicting")
+    rows = [
+        [
+            *(release, *(run["patches"].get(state, 0) for state in states)),
+            *(run["breaks"], run["to_review"], run["seconds"]),
+        ]
+        for release, run in data["dry_runs"].items()
+    ]
+    heading = ["Release", *map(str.title, states), "Breaks", "To review", "Seconds"]
+    return f"{table(heading, rows)}\n\nOn {data['machine']}."
+
+
+BLOCKS = (
+    *(recoverssm_kernels, recoverssm_engine, fish_kernels, fish_engine),
+    *(dotcache_speed, dotcache_quality, scale_refresh, build_time, dry_runs),
+)
