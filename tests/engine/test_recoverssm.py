@@ -101,11 +101,17 @@ def gap_to_prefill(llm, prompts, tokens):
 
 
 def gap_without(llm, name, prompts):
-    """The same, while one of the commit's launches does nothing."""
+    """The same, while one of the commit's launches does next to nothing."""
     from vllm_overlay.recoverssm import step
 
+    real = step.commit_windows
+    idle = {
+        "commit_states": lambda *_: None,
+        # This one also makes the plan, so it still runs, on one channel.
+        "commit_windows": lambda windows, *rest: real(windows[:, :1], *rest),
+    }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step, name, lambda *_: None)
+        patch.setattr(step, name, idle[name])
         gap = gap_to_prefill(llm, prompts, 48)
     llm.reset_prefix_cache()
     return gap

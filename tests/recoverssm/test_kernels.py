@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from support.aot import SHARED_MEMORY, compile_launches
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.plan import Paging, Plan, plan_commit
+from vllm_overlay.recoverssm.ops.plan import Paging, Plan
 from vllm_overlay.recoverssm.ops.tensors import (
+    MAX_WINDOW,
     GatedNorm,
     Gates,
     LayerStack,
@@ -91,9 +92,12 @@ def rows_of(lengths, blocks, device):
     return Rows(ints([0, *lengths], device).cumsum(0).int(), ints(blocks, device))
 
 
-def planned(sampled, rows, paging=None):
-    plan = Plan.allocate(len(sampled), rows.blocks.device)
-    plan_commit(ints(sampled, rows.blocks.device), rows, paging, plan)
+def planned(sampled, rows, paging=None, layers=None, history=3):
+    """Also moves these layers' windows. By default every block shares a spare one."""
+    device = rows.blocks.device
+    layers = layers or [torch.zeros(1, 1, history + MAX_WINDOW, device=device).expand(2, -1, -1)]
+    plan, stack = Plan.allocate(len(sampled), device), LayerStack([[each] for each in layers])
+    commit_windows(layers[0], history, stack, ints(sampled, device), rows, paging, plan)
     return plan
 
 
@@ -236,8 +240,7 @@ def test_windows_move_to_the_front(device, channels_first, history, channels):
         for target, (source, kept) in moves.items():
             result[target, :, :history] = windows[source, :, kept - 1 : kept - 1 + history]
 
-    plan = planned(sampled, rows, Paging(table, ints(computed, device) + 4, 8))
-    commit_windows(layers[0], history, LayerStack([[windows] for windows in layers]), plan, 5)
+    planned(sampled, rows, Paging(table, ints(computed, device) + 4, 8), layers, history)
     assert all(map(torch.equal, layers, wanted))
 
 
@@ -263,10 +266,9 @@ def launch_at_qwens_size():
     layer = Layer(Shape(16, 32, 128, 128), "cpu", blocks=2)
     rows, (tokens, gate) = rows_of([4], [1], "cpu"), layer.tokens(4)
     layer.verify(tokens, rows, GatedNorm(gate, torch.ones(128), 1e-6, False))
-    plan = planned([2], rows, Paging(ints([[1]], "cpu"), ints([9], "cpu"), 64))
-    commit([layer], plan)
     windows = torch.empty(2, 6, 8192, dtype=torch.bfloat16).mT
-    commit_windows(windows, 3, LayerStack([[windows]]), plan, 1)
+    for paging in (None, Paging(ints([[1]], "cpu"), ints([9], "cpu"), 64)):
+        commit([layer], planned([2], rows, paging, [windows]))
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

@@ -8,7 +8,7 @@ import torch
 
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.plan import Plan, plan_commit
+from vllm_overlay.recoverssm.ops.plan import Plan
 from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, LayerStack, Records, Rows, Tokens
 from vllm_overlay.recoverssm.ops.verify import gdn_verify
 from vllm_overlay.self_check.timing import copies_for_cold_cache, time_us
@@ -91,9 +91,9 @@ class Speculation(Trial):
             gdn_verify(*inputs, layer.out, layer.norm)
 
     def commit(self, accepted: torch.Tensor | None = None) -> None:
+        sampled = self.accepted if accepted is None else accepted
         for first, states, windows in self.groups:
-            plan_commit(self.accepted if accepted is None else accepted, self.rows, None, self.plan)
-            commit_windows(first.windows, _HISTORY, windows, self.plan, self.batch)
+            commit_windows(first.windows, _HISTORY, windows, sampled, self.rows, None, self.plan)
             commit_states(first.states, first.records, states, self.plan, self.batch)
 
     def compare(self) -> list[Gap]:

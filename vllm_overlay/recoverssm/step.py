@@ -16,7 +16,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 
 from vllm_overlay import metrics
 from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.plan import Paging, Plan, plan_commit
+from vllm_overlay.recoverssm.ops.plan import Paging, Plan
 from vllm_overlay.recoverssm.ops.tensors import LayerStack, Rows
 
 _COMMITS = metrics.Counter(
@@ -75,10 +75,9 @@ class Committer:
     def commit(self, num_sampled: torch.Tensor, rows: Rows, paging: Paging | None) -> Plan:
         self._follow_cache()
         first, count = self._layers[0], len(num_sampled)
-        plan_commit(num_sampled, rows, paging, self._plan)
         windows = conv_windows(first)
         history = windows.shape[2] - (self.window - 1)
-        commit_windows(windows, history, self._windows, self._plan, count)
+        commit_windows(windows, history, self._windows, num_sampled, rows, paging, self._plan)
         if self._states:
             commit_states(first.kv_cache[1], first.records, self._states, self._plan, count)
         _COMMITS.add(1)

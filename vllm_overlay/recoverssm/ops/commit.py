@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay.recoverssm.ops.plan import Plan, load_move
-from vllm_overlay.recoverssm.ops.tensors import LayerStack, Records
+from vllm_overlay.recoverssm.ops.plan import Paging, Plan, load_move, plan_move
+from vllm_overlay.recoverssm.ops.tensors import LayerStack, Records, Rows
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def commit_states(
     states: torch.Tensor,  # [blocks, HV, V, K], the first layer's
     records: Records,  # The first layer's
     stack: LayerStack,  # Of each layer's (states, updates, keys, decays)
-    plan: Plan,
+    plan: Plan,  # As commit_windows has filled it
     rows: int,
     *,
     block_v: int = 4,
@@ -81,11 +81,16 @@ def commit_states(
 
 @triton.jit
 def _commit_windows_kernel(
-    windows: tl.tensor, offsets: tl.tensor, moves: tl.tensor, block_stride: tl.tensor,
+    windows: tl.tensor, offsets: tl.tensor, num_sampled: tl.tensor, query_start_loc: tl.tensor,
+    blocks: tl.tensor, block_table: tl.tensor, seq_lens: tl.tensor, moves: tl.tensor,
+    origins: tl.tensor, block_stride: tl.tensor, table_stride: tl.tensor, block_size: tl.tensor,
     CHANNELS: tl.constexpr, HISTORY: tl.constexpr, CHANNEL_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
-    source, final, accepted, boundary, to_boundary = load_move(moves, tl.program_id(1))
+    source, final, accepted, boundary, to_boundary = plan_move(
+        num_sampled, query_start_loc, blocks, block_table, seq_lens, moves, origins, table_stride,
+        block_size, tl.program_id(1), (tl.program_id(0) == 0) & (tl.program_id(2) == 0),
+    )  # fmt: skip
     if (final == 0) | ((final == source) & (accepted == 1)):
         return
     channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
@@ -108,15 +113,26 @@ def commit_windows(
     windows: torch.Tensor,  # [blocks, channels, history + drafts], the first layer's; any strides
     history: int,
     stack: LayerStack,  # Of each layer's (windows,)
+    num_sampled: torch.Tensor,  # Padding rows come after these.
+    rows: Rows,
+    paging: Paging | None,
     plan: Plan,
-    rows: int,
 ) -> None:
-    """Move each row's accepted conv window to the front, where the next step reads it."""
-    channels, block_h = windows.shape[1], triton.next_power_of_2(history)
+    """Fill the plan, and move each row's accepted conv window to the front for the next step.
+
+    One launch does both, because at small batches the host's time for a launch is what counts.
+    """
+    count, channels = num_sampled.shape[0], windows.shape[1]
+    assert count <= min(rows.blocks.shape[0], plan.moves.shape[0])
+    block_stride, channel_stride, column_stride = windows.stride()
+    block_h = 1 << (history - 1).bit_length()
     block_c = 4096 // block_h
-    _commit_windows_kernel[triton.cdiv(channels, block_c), rows, stack.layers](
-        windows, stack.offsets, plan.moves, windows.stride(0),
+    _commit_windows_kernel[-(-channels // block_c), count, stack.layers](
+        windows, stack.offsets, num_sampled, rows.query_start_loc, rows.blocks,
+        paging and paging.block_table, paging and paging.seq_lens, plan.moves, plan.origins,
+        block_stride, paging.block_table.stride(0) if paging else 0,
+        paging.block_size if paging else 0,
         CHANNELS=channels, HISTORY=history,
-        CHANNEL_STRIDE=windows.stride(1), COLUMN_STRIDE=windows.stride(2),
+        CHANNEL_STRIDE=channel_stride, COLUMN_STRIDE=column_stride,
         BLOCK_C=block_c, BLOCK_H=block_h,
     )  # fmt: skip

@@ -12,8 +12,6 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay.recoverssm.ops.tensors import Rows
-
 
 @dataclass(frozen=True)
 class Paging:
@@ -45,46 +43,31 @@ def load_move(moves: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
     return source, final, tl.load(p_move + 2), tl.load(p_move + 3).to(tl.int64), tl.load(p_move + 4)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _plan_kernel(
+@triton.jit
+def plan_move(
     num_sampled: tl.tensor, query_start_loc: tl.tensor, blocks: tl.tensor, block_table: tl.tensor,
-    seq_lens: tl.tensor, moves: tl.tensor, origins: tl.tensor, rows: tl.tensor,
-    table_stride: tl.tensor, block_size: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    exists = row < rows
-    length = tl.load(query_start_loc + row + 1, exists, 0) - tl.load(
-        query_start_loc + row, exists, 0
-    )
-    sampled = tl.load(num_sampled + row, exists, 0).to(tl.int32)
-    source = tl.where(length > 0, tl.load(blocks + row, exists, 0), 0)
+    seq_lens: tl.tensor, moves: tl.tensor, origins: tl.tensor, table_stride: tl.tensor,
+    block_size: tl.tensor, row: tl.tensor, writes: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The row's move, as load_move will give it. One program of each row writes it to the plan."""
+    length = tl.load(query_start_loc + row + 1) - tl.load(query_start_loc + row)
+    sampled = tl.load(num_sampled + row).to(tl.int32)
+    source = tl.where(length > 0, tl.load(blocks + row), 0)
     verified = source != 0
     # A one-token prompt chunk verifies and samples nothing, yet its token counts.
     accepted = tl.where(verified, tl.minimum(tl.maximum(sampled, 1), length), length)
     final, boundary, to_boundary = source, tl.zeros_like(source), tl.zeros_like(source)
     if block_table is not None:
-        computed = tl.load(seq_lens + row, exists, 0) - length
+        computed = tl.load(seq_lens + row) - length
         p_table = block_table + row.to(tl.int64) * table_stride
         final = tl.load(p_table + (computed + accepted - 1) // block_size, verified, 0)
         to_boundary = block_size - computed % block_size
         boundary = tl.load(p_table + computed // block_size, verified & (to_boundary < accepted), 0)
-        tl.store(origins + row, computed + accepted - sampled, exists)
+        tl.store(origins + row, computed + accepted - sampled, writes)
     p_move = moves + row * 5
-    tl.store(p_move, source, exists)
-    tl.store(p_move + 1, final, exists)
-    tl.store(p_move + 2, accepted, exists)
-    tl.store(p_move + 3, boundary, exists)
-    tl.store(p_move + 4, to_boundary, exists)
-
-
-def plan_commit(num_sampled: torch.Tensor, rows: Rows, paging: Paging | None, plan: Plan) -> None:
-    """Fill the plan for as many rows as num_sampled has; padding rows come after those."""
-    count = len(num_sampled)
-    assert count <= min(len(rows.blocks), len(plan.moves))
-    _plan_kernel[(triton.cdiv(count, 128),)](
-        num_sampled, rows.query_start_loc, rows.blocks,
-        paging and paging.block_table, paging and paging.seq_lens, plan.moves, plan.origins,
-        count, paging.block_table.stride(0) if paging else 0, paging.block_size if paging else 0,
-        BLOCK=128,
-    )  # fmt: skip
+    tl.store(p_move, source, writes)
+    tl.store(p_move + 1, final, writes)
+    tl.store(p_move + 2, accepted, writes)
+    tl.store(p_move + 3, boundary, writes)
+    tl.store(p_move + 4, to_boundary, writes)
+    return source.to(tl.int64), final.to(tl.int64), accepted, boundary.to(tl.int64), to_boundary
