@@ -10,7 +10,8 @@ from vllm_overlay.dotcache.config import Options, is_on
 
 def fix_statistics(worker: Any) -> None:
     """Once, before any request's page is written."""
-    if is_on(worker.vllm_config):
+    # Upstream's tests warm up workers that have no cache config.
+    if hasattr(worker.vllm_config, "cache_config") and is_on(worker.vllm_config):
         from vllm_overlay.dotcache.start_up import set_up
 
         set_up(worker)

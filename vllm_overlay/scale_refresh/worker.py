@@ -74,7 +74,7 @@ def watch(worker: Any) -> None:
 
 
 def overwrites_weights(method: Callable[..., None]) -> Callable[..., None]:
-    """Follow a method of the worker with a refresh."""
+    """Follow a method of the worker with a refresh, if its model may have scales."""
 
     @functools.wraps(method)
     def update(worker: Any, *arguments: Any, **keywords: Any) -> None:
@@ -85,7 +85,8 @@ def overwrites_weights(method: Callable[..., None]) -> Callable[..., None]:
             if state and (isinstance(error, ScaleError) or _snapshots(worker) != state.served):
                 _fail(worker, f"A weight update stopped halfway: {error!r}")
             raise
-        refresh(worker)
+        if _state(worker):
+            refresh(worker)
 
     return update
 
