@@ -53,7 +53,7 @@ def settles_scales(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
 
 def before_resume(engine: Any) -> None:
     """Capture the graphs that had to wait for the KV cache, or for the other engines."""
-    if not worker.may_have_scales(engine.vllm_config) or engine.model_executor.is_sleeping:
+    if not _may_have_scales(engine) or engine.model_executor.is_sleeping:
         return
     with suppress(ScaleError):  # It is logged, and requests will be refused.
         _settle(engine)
@@ -102,7 +102,7 @@ def _settle_after_error(engine: Any) -> None:
 
 def _settle(engine: Any, timeout: float | None = None) -> None:
     rpc = engine.model_executor.collective_rpc
-    if not worker.may_have_scales(engine.vllm_config):
+    if not _may_have_scales(engine):
         return
     if not any(reply is True for reply in rpc(worker.has_news, timeout)):
         return
@@ -178,6 +178,11 @@ def _recapture(gpu_worker: Any) -> None:
 
 def _refusal(failure: str) -> str:
     return f"{failure} The engine refuses requests until a weight update succeeds."
+
+
+def _may_have_scales(engine: Any) -> bool:
+    # Upstream's tests pause and resume engines that have no config.
+    return hasattr(engine, "vllm_config") and worker.may_have_scales(engine.vllm_config)
 
 
 def _uses_graphs(config: Any) -> bool:
