@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-from harness.results import RESULTS, load, newest
+from harness.results import RESULTS, newest
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
+_TIMED = ("recoverssm", "fish_kvcache", "dotcache")
 
 
 def ratios() -> dict[str, dict[str, float]]:
-    recover, fish, dot = (
-        newest(name, "engine")[1]["data"] for name in ("recoverssm", "fish_kvcache", "dotcache")
-    )
+    recover, fish, dot = (newest(name, "engine")[1]["data"] for name in _TIMED)
     means = newest("fish_kvcache", "kernels")[1]["data"]["geometric_means"]
     stock, ours = requests_a_gib(recover["prefix_cache"])
     steps = {step["batch"]: step["stock_ms"] / step["ours_ms"] for step in recover["steps"]}
@@ -35,8 +34,7 @@ def ratios() -> dict[str, dict[str, float]]:
 
 
 def _cards() -> str:
-    names = ("recoverssm", "fish_kvcache", "dotcache")
-    return " or ".join(sorted({next(iter(load(RESULTS / f"{n}.json"))) for n in names}))
+    return " or ".join(sorted({newest(name, "engine")[0] for name in _TIMED}))
 
 
 def headlines() -> str:

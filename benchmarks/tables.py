@@ -81,12 +81,13 @@ def fish_engine() -> str:
 
 
 def dotcache_speed() -> str:
-    kernels, engines = _measured("dotcache", "kernels")[0], _measured("dotcache", "engine")
+    kernels, _ = _measured("dotcache", "kernels")
+    engines, where = _measured("dotcache", "engine")
 
     def of_engines(label: str, cell: Callable[[dict[str, float]], str]) -> list[str]:
-        return [label, *map(cell, engines[0].values())]
+        return [label, *map(cell, engines.values())]
 
-    dense = engines[0]["auto"]["tokens_a_gib"]
+    dense = engines["auto"]["tokens_a_gib"]
     rows = [
         of_engines("Tokens that fit, against bf16", lambda e: f"{e['tokens_a_gib'] / dense:.2f}x"),
         *(
@@ -97,7 +98,7 @@ def dotcache_speed() -> str:
         of_engines("First token of 8192, one chunk, ms", lambda e: f"{e['first_token_ms']:.1f}"),
     ]
     heading = ["", "bf16", "FP8", "`int4_per_token_head`", "`k4v4`", "`k8v4`"]
-    return f"{table(heading, rows)}\n\n{engines[1]}"
+    return f"{table(heading, rows)}\n\n{where}"
 
 
 def dotcache_quality() -> str:

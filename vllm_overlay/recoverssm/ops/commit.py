@@ -125,6 +125,7 @@ def commit_windows(
     count, channels = num_sampled.shape[0], windows.shape[1]
     assert count <= min(rows.blocks.shape[0], plan.moves.shape[0])
     block_stride, channel_stride, column_stride = windows.stride()
+    # Plain integers: triton.next_power_of_2 and triton.cdiv each cost microseconds a call.
     block_h = 1 << (history - 1).bit_length()
     block_c = 4096 // block_h
     _commit_windows_kernel[-(-channels // block_c), count, stack.layers](
