@@ -21,6 +21,8 @@ class InterpretedWorker(CPUWorker):
         # The CUDA wheel has neither the CPU's attention nor its NUMA binding.
         register_backend(AttentionBackendEnum.CPU_ATTN, AttentionBackendEnum.TRITON_ATTN.get_path())
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        # Nor has it the kernels for which vLLM repacks weights on these processors.
+        torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
         # Triton's cache write asks for the GPU's generation.
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
         triton_reshape_and_cache_flash._is_supported_kv_cache_dtype = lambda dtype: True
