@@ -277,4 +277,6 @@ def test_compiles_with_few_spills(capability):
     assert len(kernels) == 4
     for kernel in kernels:
         assert kernel.stack_bytes <= 64, kernel.name  # Verify trades a few words for occupancy.
-        assert kernel.shared_bytes <= SHARED_MEMORY[capability] // 2, kernel.name
+        # Room for three programs on a Hopper core, and none for a second copy of the state's tile.
+        assert kernel.shared_bytes <= SHARED_MEMORY[90] // 3, kernel.name
+        assert "wgmma" not in kernel.ptx and "tcgen05" not in kernel.ptx, kernel.name

@@ -7,35 +7,41 @@ import triton.language as tl
 from vllm_overlay import dependent_launch
 from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Records, Rows, Tokens
 
+_LARGEST_TILE = 8192  # Elements of the state. Two tiles then fit in any GPU's shared memory.
+
 
 @triton.jit
 def _project(
-    p_state: tl.tensor, p_keys: tl.tensor, p_queries: tl.tensor, is_token: tl.tensor,
-    V: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    p_state: tl.tensor, p_query: tl.tensor, token_stride: tl.tensor, length: tl.tensor,
+    TO_KEY: tl.constexpr, V: tl.constexpr, K: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """state @ keys^T and state @ queries^T, on tensor cores.
+    """state @ queries^T and state @ keys^T, on tensor cores.
 
     16-bit keys are exact in tf32, and two tf32 terms hold an fp32 state. The queries need both
     terms too: with one, several percent of the 16-bit outputs round the other way.
+
+    The state is the right operand. On the left it would go to Hopper's large matrix instruction,
+    through shared memory, and verify would take almost twice as long.
     """
-    channels = tl.arange(0, BLOCK_K)
-    p_state += tl.arange(0, V)[:, None] * K + channels[None, :]
-    on_keys = tl.zeros([V, is_token.shape[0]], tl.float32)
-    on_queries = tl.zeros_like(on_keys)
+    channels, line = tl.arange(0, BLOCK_K), tl.arange(0, 2 * BLOCK_T)[:, None]
+    p_state += tl.arange(0, V)[None, :] * K + channels[:, None]
+    p_vectors = p_query + line % BLOCK_T * token_stride + line // BLOCK_T * TO_KEY
+    p_vectors += channels[None, :]
+    both = tl.zeros([2 * BLOCK_T, V], tl.float32)
     for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-        offsets = start + channels[:, None]
-        keys = tl.load(p_keys[None, :] + offsets, is_token[None, :], 0.0).to(tl.float32)
-        queries = tl.load(p_queries[None, :] + offsets, is_token[None, :], 0.0).to(tl.float32)
+        vectors = tl.load(p_vectors + start, line % BLOCK_T < length, 0.0).to(tl.float32)
         state = tl.load(p_state + start).to(tl.float32)
         if p_state.dtype.element_ty == tl.float32:
             high = (state.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
             high = high.to(tl.float32, bitcast=True)
-            on_keys = tl.dot(state - high, keys, on_keys, input_precision="tf32")
-            on_queries = tl.dot(state - high, queries, on_queries, input_precision="tf32")
-            state = high
-        on_keys = tl.dot(state, keys, on_keys, input_precision="tf32")
-        on_queries = tl.dot(state, queries, on_queries, input_precision="tf32")
-    return on_keys, on_queries
+            # Triton 3.8 copies an operand through shared memory if an earlier product has computed
+            # it. This order and these signs give the second product operands of its own.
+            both = tl.dot(vectors, high, both, input_precision="tf32")
+            both = tl.dot(-vectors, high - state, both, input_precision="tf32")
+        else:
+            both = tl.dot(vectors, state, both, input_precision="tf32")
+    return tl.split(tl.permute(tl.reshape(both, [2, BLOCK_T, V]), 2, 1, 0))
 
 
 @triton.jit
@@ -94,7 +100,10 @@ def _gdn_verify_kernel(
     p_q, p_k = p_token + key_head * K, p_token + (H + key_head) * K
     q = tl.load(p_q[:, None] + channels, is_token[:, None], 0.0)
     k = tl.load(p_k[:, None] + channels, is_token[:, None], 0.0)
-    on_keys, on_queries = _project(p_state, p_k, p_q, is_token, V, K, BLOCK_K, STAGES)  # [V, T]
+    p_first = qkv + first.to(tl.int64) * qkv_stride + key_head * K
+    on_queries, on_keys = _project(
+        p_state, p_first, qkv_stride, length, H * K, V, K, BLOCK_T, BLOCK_K, STAGES
+    )  # [V, T]
 
     record = (row * HV + head) * T + step
     rate = _softplus(rate.to(tl.float32) + rate_bias.to(tl.float32))
@@ -141,10 +150,10 @@ def gdn_verify(
     out: torch.Tensor,  # [tokens, HV, V]
     norm: GatedNorm | None = None,
     *,
-    block_k: int = 32,
+    block_k: int = 64,
     stages: int = 3,
     warps: int = 4,
-    registers: int = 128,  # Lets a fourth program onto each core.
+    registers: int = 168,  # Lets three programs onto each core.
 ) -> None:
     """Write the outputs and the records of each row. A row with block 0 gets zeros."""
     _, value_heads, value_size, key_size = states.shape
@@ -160,8 +169,8 @@ def gdn_verify(
         norm.gate.stride(0) if norm else 0, states.stride(0),
         gates.beta_scale, norm.eps if norm else 0.0,
         H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.window,
-        BLOCK_T=max(8, triton.next_power_of_2(records.window)), BLOCK_K=min(block_k, key_size),
-        STAGES=stages,
+        BLOCK_T=max(8, triton.next_power_of_2(records.window)),
+        BLOCK_K=min(block_k, key_size, _LARGEST_TILE // value_size), STAGES=stages,
         SIGMOID=bool(norm and norm.sigmoid), num_warps=warps,
         PDL=dependent_launch.is_available(), launch_pdl=dependent_launch.is_available(),
         maxnreg=registers,
