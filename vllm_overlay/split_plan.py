@@ -10,8 +10,8 @@ from vllm_overlay import dependent_launch, gpu
 from vllm_overlay.split_merge import Scratch, merge_apart
 from vllm_overlay.split_schedule import Geometry, Schedule, SplitRule, make_schedule
 
-# No rule may aim at more programs than this on each core. That bounds the scratch.
-PROGRAMS_A_CORE = 4
+# No rule may aim at more programs than these on each core. That bounds the scratch.
+PROGRAMS_A_CORE, SMALL_PROGRAMS_A_CORE = 4, 6
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,11 @@ class Planner:
         return plan
 
 
-def most_items(geometry: Geometry, limits: gpu.GpuLimits) -> int:
-    return max(1, PROGRAMS_A_CORE * limits.cores // geometry.units)
+def most_items(geometry: Geometry, limits: gpu.GpuLimits, a_core: int | None = None) -> int:
+    """Items that put so many programs on each core; by default, as many as a rule may."""
+    small = geometry.unit_rows <= 8 and geometry.head_size <= 128
+    a_core = a_core or (SMALL_PROGRAMS_A_CORE if small else PROGRAMS_A_CORE)
+    return max(1, a_core * limits.cores // geometry.units)
 
 
 def shared_scratch(geometry: Geometry, device: torch.device) -> Scratch:

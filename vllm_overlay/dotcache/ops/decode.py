@@ -155,9 +155,11 @@ def attend(
 
 def choose(geometry: Geometry, rows: int, gpu: GpuLimits) -> Tuning:
     """Measured on Hopper. Unpacking needs many programs on each core, so most batches split."""
-    items = most_items(geometry, gpu)
+    items = most_items(geometry, gpu, a_core=4)
     warps = 2 if geometry.unit_rows * geometry.head_size <= 2048 else 4
     if rows < items * 7 // 8:
+        if 6 * rows > items:  # Fewer sequences would lose in their merge what more items gain.
+            items = most_items(geometry, gpu)
         return Tuning(SplitRule(items, 64, shortest=128), 3, merge_apart=True, warps=warps)
     return Tuning(
         SplitRule(items, 64, 512, round_to_nearest=True), 3, merge_apart=False, warps=warps
