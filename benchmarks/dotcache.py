@@ -1,4 +1,4 @@
-"""DotCache beside dense, FP8 and upstream's int4 cache: kernel time, and the engine.
+"""DotCache beside dense, FP8 and upstream's 4-bit caches: kernel time, and the engine.
 
     python benchmarks/dotcache.py [kernels] [engine] [chart]
 
@@ -34,18 +34,20 @@ LAYERS, BATCH, LENGTH = 16, 32, 8192
 # Bytes a token and KV head, which size each engine's cache.
 CACHES = {"auto": 512, "fp8": 256, "int4_per_token_head": 136}
 CACHES |= {"dotcache_k4v4": 136, "dotcache_k8v4": 200}
+UPSTREAM_4_BIT = {"int4_per_token_head": "TRITON_ATTN", "turboquant_4bit_nc": "TURBOQUANT"}
 Call = Callable[[torch.Tensor], object]
 
 
-def upstream_int4(batch: Batch) -> Call:
-    """TRITON_ATTN's own layer code and metadata, as the engine runs them."""
+def upstream_int4(batch: Batch, name: str = "int4_per_token_head") -> Call:
+    """A 4-bit cache type with its backend's layer code and metadata, as the engine runs them."""
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.attention.backend import CommonAttentionMetadata
-    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend as Backend
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
-    name, shape, rows = "int4_per_token_head", batch.shape, len(batch.shape.lengths)
+    backend = AttentionBackendEnum[UPSTREAM_4_BIT[name]].get_class()
+    shape, rows = batch.shape, len(batch.shape.lengths)
     config = EngineArgs(
         str(MODELS / "qwen3"), skip_tokenizer_init=True, kv_cache_dtype=name
     ).create_engine_config()
@@ -54,18 +56,18 @@ def upstream_int4(batch: Batch) -> Call:
         spec = AttentionSpec(
             block_size=BLOCK_SIZE, dtype=torch.uint8, kv_quant_mode=get_kv_quant_mode(name), **heads
         )
-        spec = Backend.customize_spec(spec)
-        builder = Backend.get_builder_cls()(spec, [], config, batch.query.device)
+        spec = backend.customize_spec(spec)
+        builder = backend.get_builder_cls()(spec, [], config, batch.query.device)
         options = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": name}
-        impl = Backend.get_impl_cls()(
+        impl = backend.get_impl_cls()(
             num_heads=shape.heads, scale=shape.head_size**-0.5, **heads, **options
         )
     size = (batch.blocks, BLOCK_SIZE, spec.num_heads, spec.state_content_size_bytes)
-    cache = torch.zeros(size, dtype=torch.uint8, device="cuda").transpose(1, 2)
+    cache = torch.zeros(size, dtype=torch.uint8, device=batch.device).transpose(1, 2)
     keys, values, slots = batch.new_tokens()
     layer = torch.nn.Module()
     for scale in ("_q_scale", "_k_scale", "_v_scale"):
-        setattr(layer, scale, torch.ones((), device="cuda"))
+        setattr(layer, scale, torch.ones((), device=batch.device))
         setattr(layer, f"{scale}_float", 1.0)
     impl.do_kv_cache_update(layer, keys, values, cache, slots)
     common = CommonAttentionMetadata(
@@ -90,7 +92,8 @@ def measure_kernels() -> dict[str, Any]:
             batch = Batch(shape, dtype.itemsize, DEVICE)
             times[name] = batch.time_us(batch.flash_attention(batch.dense_cache(dtype)))
         batch = Batch(shape, 0.5, DEVICE)
-        times["int4_per_token_head"] = batch.time_us(upstream_int4(batch))
+        for name in UPSTREAM_4_BIT:
+            times[name] = batch.time_us(upstream_int4(batch, name))
         for name, bits in KEY_BITS.items():
             times[name] = Decode(shape, bits, DEVICE).ours_us()
         print(shape.name, times, flush=True)

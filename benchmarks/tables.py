@@ -83,22 +83,29 @@ def fish_engine() -> str:
 def dotcache_speed() -> str:
     kernels, _ = _measured("dotcache", "kernels")
     engines, where = _measured("dotcache", "engine")
+    # Each cache's heading, and its names among the kernels and the engines.
+    caches = {"bf16": ("FA3 bf16", "auto"), "FP8": ("FA3 FP8", "fp8")}
+    others = ("int4_per_token_head", "turboquant_4bit_nc", "dotcache_k4v4", "dotcache_k8v4")
+    caches |= {
+        f"`{name.removeprefix('dotcache_')}`": (name, name)
+        for name in others
+        if name in kernels["rows"][0]["us"]
+    }
 
     def of_engines(label: str, cell: Callable[[dict[str, float]], str]) -> list[str]:
-        return [label, *map(cell, engines.values())]
+        return [label, *(cell(engines[n]) if n in engines else "" for _, n in caches.values())]
+
+    def of_kernels(shape: str, us: dict[str, float]) -> list[str]:
+        return [f"Decode kernel, {shape}, µs", *(f"{us[n]:.0f}" for n, _ in caches.values())]
 
     dense = engines["auto"]["tokens_a_gib"]
     rows = [
         of_engines("Tokens that fit, against bf16", lambda e: f"{e['tokens_a_gib'] / dense:.2f}x"),
-        *(
-            [f"Decode kernel, {row['shape']}, µs", *(f"{us:.0f}" for us in row["us"].values())]
-            for row in kernels["rows"][:2]
-        ),
+        *(of_kernels(**row) for row in kernels["rows"][:2]),
         of_engines("Engine step, 32 x 8192, ms", lambda e: f"{e['step_ms']:.2f}"),
         of_engines("First token of 8192, one chunk, ms", lambda e: f"{e['first_token_ms']:.1f}"),
     ]
-    heading = ["", "bf16", "FP8", "`int4_per_token_head`", "`k4v4`", "`k8v4`"]
-    return f"{table(heading, rows)}\n\n{where}"
+    return f"{table(['', *caches], rows)}\n\n{where}"
 
 
 def dotcache_quality() -> str:
