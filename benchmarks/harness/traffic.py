@@ -36,7 +36,8 @@ class Traffic:
             cancelled = index % 8 == 5
             tokens = self.longest_answer if cancelled else draw.randint(1, self.longest_answer)
             body = {"prompt": draw.choice(prefixes) + prompt if index % 3 == 0 else prompt}
-            options = {"max_tokens": tokens, "temperature": float(index % 4 == 3), "logprobs": 8}
+            # vLLM warms up for 5 logprobs, and compiles again for each power of two.
+            options = {"max_tokens": tokens, "temperature": float(index % 4 == 3), "logprobs": 5}
             requests.append(Request(body | options | {"ignore_eos": True}, cancelled))
         return requests
 

@@ -46,4 +46,5 @@ def prepare(folder):
         "worker_extension_cls": ENGINE_ARGUMENTS["worker_extension_cls"],
         "disable_log_stats": False,
         "kernel_config": {"enable_jit_warmup": True},  # Also starts vLLM's monitor.
+        "jit_monitor_verbose": True,
     }

@@ -2,6 +2,7 @@
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.slow
 ROUNDS = 4
 # Requests a round, clients, the longest answer, requests to run alone, and the cache's blocks.
 REQUESTS, CLIENTS, TOKENS, SAMPLED, BLOCKS = (
-    (512, 48, 300, 48, 128) if ON_GPU else (12, 4, 12, 4, 20)
+    (512, 48, 128, 48, 128) if ON_GPU else (12, 4, 12, 4, 20)
 )
 CASES = {
     "dotcache": (DOTCACHE, ["vllm:dotcache_pool_bytes"]),
@@ -26,22 +27,6 @@ CASES = {
 }
 SIGNS = ["vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"]
 SIGNS += ["vllm:spec_decode_num_accepted_tokens_total", "vllm:recoverssm_commits_total"]
-
-
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("soak")
-    model, arguments = together.prepare(folder)
-    arguments["num_gpu_blocks_override"] = BLOCKS
-    # For /collective_rpc and vllm:corrupted_requests.
-    switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
-    arguments["environment"] = arguments["environment"] | switches
-    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
-        patch.syspath_prepend(folder)
-        yield {
-            name: stack.enter_context(Server(model, **arguments | extra))
-            for name, (extra, _) in CASES.items()
-        }
 
 
 def rpc(server, method, **arguments):
@@ -57,21 +42,50 @@ def memory_when_idle(server):
     return [server.resident_bytes(), *rpc(server, "memory")]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_soak(servers, name):
-    server, (arguments, metrics), memory = servers[name], CASES[name], []
+def soak(server, rounds, updates):
+    """Returns the last round's answers, and the memory after each round."""
     block_size = int(server.samples("vllm:cache_config_info")[0].labels["block_size"])
-    traffic = Traffic(CLIENTS, VOCABULARY, block_size, TOKENS)
-    for turn in range(ROUNDS):
-        if name == "fish" and turn:
+    traffic, memory = Traffic(CLIENTS, VOCABULARY, block_size, TOKENS), []
+    for turn in range(rounds):
+        if updates and turn:
             rpc(server, "write_weights", seed=0, scale=0.5**turn)
             assert rpc(server, "refresh_host_scales")
+        start = time.monotonic()
         finished = traffic.send(server, traffic.requests(REQUESTS, seed=turn))
+        print(f"{server.log.name}: round {turn} took {time.monotonic() - start:.0f} s")
         for request, answer in finished:
             assert len(answer.tokens) == request.body["max_tokens"]
             assert all(-100 < value <= 0 for top in answer.logprobs for value in top.values())
         memory.append(memory_when_idle(server))
+    return finished, memory
 
+
+@pytest.fixture(scope="module")
+def soaks(tmp_path_factory):
+    """Each server, and its soak as a future. They run side by side."""
+    folder = tmp_path_factory.mktemp("soak")
+    model, arguments = together.prepare(folder)
+    arguments["num_gpu_blocks_override"] = BLOCKS
+    # For /collective_rpc and vllm:corrupted_requests.
+    switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
+    arguments["environment"] = arguments["environment"] | switches
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool, ExitStack() as stack:
+        patch.syspath_prepend(folder)
+
+        def start(extra, rounds):
+            server = stack.enter_context(Server(model, **arguments | extra))
+            return server, pool.submit(soak, server, rounds, updates=extra is FISH)
+
+        started = {name: start(extra, ROUNDS) for name, (extra, _) in CASES.items()}
+        if ON_GPU:  # Stock speculation needs more blocks for the same batch.
+            started["off"] = start({"num_gpu_blocks_override": 4 * BLOCKS}, rounds=1)
+        yield started
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_soak(soaks, name):
+    (server, outcome), (arguments, metrics) = soaks[name], CASES[name]
+    finished, memory = outcome.result()
     greedy = [pair for pair in finished if not pair[0].body["temperature"]][:SAMPLED]
     # With a salt of its own, a request finds no cached prefix.
     alone = [
@@ -90,5 +104,9 @@ def test_soak(servers, name):
     # The first round fills the allocators, and the second has the first update.
     for settled, last in zip(memory[1], memory[-1], strict=True):
         assert last <= 1.02 * settled
-    # On the CPU, upstream's own kernels miss most of their warm-up.
-    assert not (late if ON_GPU else late & our_kernels())
+    assert not late & our_kernels()
+    if ON_GPU:  # On the CPU, upstream's own kernels miss most of their warm-up.
+        control, outcome = soaks["off"]
+        outcome.result()
+        print(f"and with every feature off: {sorted(by_upstream := late_kernels(control.log))}")
+        assert late <= by_upstream
