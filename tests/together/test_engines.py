@@ -96,11 +96,12 @@ def test_then_an_update_that_changes_the_scales(engines):
 
     stale = fish.call(generate, prompts, TOKENS)
     assert stale[0].cached_tokens > 0
-    assert gap_to_dense(engines, prompts, stale) > 2 * ROUNDING["fp8"]
+    stale_gap = gap_to_dense(engines, prompts, stale)
     (changes,) = fish.call(updates.rpc, "refresh_host_scales")
     fresh = fish.call(generate, prompts, TOKENS)
     assert changes and fresh[0].cached_tokens == 0
-    assert gap_to_dense(engines, prompts, fresh) < ROUNDING["fp8"]
+    fresh_gap = gap_to_dense(engines, prompts, fresh)
+    assert fresh_gap < ROUNDING["fp8"] < stale_gap and 3 * fresh_gap < stale_gap
     assert fish.call(updates.rpc, "captures") == [captures + ON_GPU]
     assert fish.call(counter, "vllm:scale_refreshes") == 1
     assert not late_kernels(fish.log) & our_kernels()
