@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.model_executor.layers.mamba import checkpoint, mamba_utils
 from vllm.models.qwen4_exp.common.ops.ple import ple_conv
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
@@ -264,3 +264,15 @@ def test_capture_and_replay_read_the_same_addresses(make_model):
 def test_blocks_smaller_than_the_window_are_refused(make_model):
     with pytest.raises(ValueError, match="at least 4 tokens"):
         make_model(block_size=2)
+
+
+def test_the_first_step_launches_the_checkpoint_export_on_no_rows(make_model, monkeypatch):
+    model, grids = make_model(), []
+    # As stock's layer is on a GPU, with Triton's prefill.
+    model.gdn.gdn_prefill_backend, model.gdn._checkpoint_alignment = "triton", 64
+    model.gdn._checkpoint_exporter = checkpoint.MambaPrefillCheckpointExporter(state_len=3)
+    kernel = checkpoint.store_cache_checkpoints_kernel
+    run = kernel.run
+    monkeypatch.setattr(kernel, "run", lambda *a, **k: grids.append(k["grid"]) or run(*a, **k))
+    decode(model, [(4, 2), (4, 4)], [3, 1])
+    assert [grid[0] for grid in grids] == [0]

@@ -42,11 +42,11 @@ def memory_when_idle(server):
     return [server.resident_bytes(), *rpc(server, "memory")]
 
 
-def soak(server, rounds, updates):
+def soak(server, updates):
     """Returns the last round's answers, and the memory after each round."""
     block_size = int(server.samples("vllm:cache_config_info")[0].labels["block_size"])
     traffic, memory = Traffic(CLIENTS, VOCABULARY, block_size, TOKENS), []
-    for turn in range(rounds):
+    for turn in range(ROUNDS):
         if updates and turn:
             rpc(server, "write_weights", seed=0, scale=0.5**turn)
             assert rpc(server, "refresh_host_scales")
@@ -72,14 +72,11 @@ def soaks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool, ExitStack() as stack:
         patch.syspath_prepend(folder)
 
-        def start(extra, rounds):
+        def start(extra):
             server = stack.enter_context(Server(model, **arguments | extra))
-            return server, pool.submit(soak, server, rounds, updates=extra is FISH)
+            return server, pool.submit(soak, server, updates=extra is FISH)
 
-        started = {name: start(extra, ROUNDS) for name, (extra, _) in CASES.items()}
-        if ON_GPU:  # Stock speculation needs more blocks for the same batch.
-            started["off"] = start({"num_gpu_blocks_override": 4 * BLOCKS}, rounds=1)
-        yield started
+        yield {name: start(extra) for name, (extra, _) in CASES.items()}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -104,9 +101,5 @@ def test_soak(soaks, name):
     # The first round fills the allocators, and the second has the first update.
     for settled, last in zip(memory[1], memory[-1], strict=True):
         assert last <= 1.02 * settled
-    assert not late & our_kernels()
-    if ON_GPU:  # On the CPU, upstream's own kernels miss most of their warm-up.
-        control, outcome = soaks["off"]
-        outcome.result()
-        print(f"and with every feature off: {sorted(by_upstream := late_kernels(control.log))}")
-        assert late <= by_upstream
+    # On the CPU, upstream's own kernels miss most of their warm-up.
+    assert not (late if ON_GPU else late & our_kernels())

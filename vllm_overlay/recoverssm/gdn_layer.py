@@ -6,6 +6,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
+from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
 
@@ -115,9 +116,22 @@ class RecoverSSMGatedDeltaNet(QwenGatedDeltaNetAttention):
         )
         inputs = Tokens(qkv, a, b), Gates(self.A_log, self.dt_bias, self.beta_scale)
         if not self._warmed_up:
-            # vLLM's warm-up has no batch with a prefill and drafts, where we verify without the
-            # norm. With no rows, that kernel compiles and does not run.
-            no_rows = Rows(rows.query_start_loc, rows.blocks[:0])
-            gdn_verify(*inputs, self.kv_cache[1], no_rows, self.records, out)
-            self._warmed_up = True
+            self._warm_up(*inputs, rows, out)
         gdn_verify(*inputs, self.kv_cache[1], rows, self.records, out, norm)
+
+    def _warm_up(self, tokens: Tokens, gates: Gates, rows: Rows, out: torch.Tensor) -> None:
+        """Compile what vLLM's warm-up misses. With no rows, a kernel compiles and does not run."""
+        self._warmed_up = True
+        states, none = self.kv_cache[1], rows.blocks[:0]
+        # Beside a prefill, we verify without the norm.
+        gdn_verify(tokens, gates, states, Rows(rows.query_start_loc, none), self.records, out)
+        # A prefill saves its state at a block boundary for the prefix cache.
+        if self.gdn_prefill_backend == "triton" and self.get_cache_checkpoint_alignment():
+            self._checkpoint_exporter.export(
+                MambaPrefillCheckpointMetadata(none, none),
+                raw_qkv=tokens.qkv,
+                conv_state=conv_windows(self),
+                cu_seqlens=none,
+                recurrent_checkpoint=states,
+                recurrent_state=states,
+            )
