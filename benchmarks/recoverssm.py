@@ -23,7 +23,7 @@ GIB = 2**30
 
 
 def measure_kernels() -> dict[str, Any]:
-    rows = []
+    rows, copy_rate = [], round(copy_rate_tb_s(), 2)
     for drafts in (1, 3, 7):
         for batch in (1, 8, 32, 128):
             work = Speculation(sizes := Sizes(batch, drafts), DEVICE)
@@ -37,7 +37,7 @@ def measure_kernels() -> dict[str, Any]:
             rows.append(row)
             del work
             torch.cuda.empty_cache()
-    return {"copy_tb_s": round(copy_rate_tb_s(), 2), "rows": rows}
+    return {"copy_tb_s": copy_rate, "rows": rows}
 
 
 def capacity(llm: Any) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """One data file a benchmark, keyed by GPU. The GPU measured last comes first."""
 
 import argparse
+import gc
 import json
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -65,6 +66,8 @@ def main(
             if not torch.cuda.is_available():
                 parser.error(f"{part} needs a CUDA GPU. Only chart runs without one.")
             save(path, part, sections[part]())
+            gc.collect()
+            torch.cuda.empty_cache()  # The next part's engines may need the whole card.
             continue
         complete = {card: data for card, data in load(path).items() if data.keys() >= needed}
         if not complete:
