@@ -127,7 +127,8 @@ def test_as_close_to_stock_as_its_two_kernels_are(engines, name):
     expected, by_other, by_ours = (engine.result() for engine in trio)
     floor, gap = distance(expected, by_other), distance(expected, by_ours)
     print(f"{name}: stock to stock {floor}; stock to ours {gap}")
-    assert gap.mean <= 1.25 * floor.mean
+    # Qwen4Exp routes to experts, and its floor moves by a sixth from one card to another.
+    assert gap.mean <= (1.5 if name.startswith("qwen4_exp") else 1.25) * floor.mean
     assert gap.widest_tie <= max(2 * floor.widest_tie, floor.largest)
     assert gap.positions > floor.positions / 2
     assert ours.call(counter, "vllm:spec_decode_num_accepted_tokens") > 20

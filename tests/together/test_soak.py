@@ -99,7 +99,9 @@ def test_soak(soaks, name):
     assert all(math.isfinite(count) and count > 0 for count in counts.values())
     assert server.metric("vllm:corrupted_requests_total") == 0
     # The first round fills the allocators, and the second has the first update.
-    for settled, last in zip(memory[1], memory[-1], strict=True):
-        assert last <= 1.02 * settled
+    (host, allocated, reserved), last = memory[1], memory[-1]
+    assert last[0] <= 1.02 * host and last[1] <= 1.001 * allocated
+    # An update empties PyTorch's cache, which then refills to a size that varies by 12%.
+    assert last[2] <= (1.2 if arguments is FISH else 1.02) * reserved
     # On the CPU, upstream's own kernels miss most of their warm-up.
     assert not (late if ON_GPU else late & our_kernels())
