@@ -27,7 +27,7 @@ SHAPES = {
         *(uniform(4, 2048, ", wide", **WIDE), uniform(32, 2048, ", wide", **WIDE)),
     ],
     "long": [uniform(1, 8192), uniform(1, 32768), uniform(8, 16384), uniform(32, 8192)],
-    # The settings were not tuned on these.
+    # The tiles were not tuned on these.
     "unseen": [
         *(uniform(3, 700), uniform(12, 3000), uniform(20, 5000), uniform(40, 300)),
         *(uniform(72, 4000), uniform(200, 900), ragged(6, seed=1), ragged(110, seed=2)),

@@ -1,5 +1,6 @@
 """The docs' figures as Markdown, from the data files. `BLOCKS` names them for figures.py."""
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -86,11 +87,7 @@ def dotcache_speed() -> str:
     # Each cache's heading, and its names among the kernels and the engines.
     caches = {"bf16": ("FA3 bf16", "auto"), "FP8": ("FA3 FP8", "fp8")}
     others = ("int4_per_token_head", "turboquant_4bit_nc", "dotcache_k4v4", "dotcache_k8v4")
-    caches |= {
-        f"`{name.removeprefix('dotcache_')}`": (name, name)
-        for name in others
-        if name in kernels["rows"][0]["us"]
-    }
+    caches |= {f"`{name.removeprefix('dotcache_')}`": (name, name) for name in others}
 
     def of_engines(label: str, cell: Callable[[dict[str, float]], str]) -> list[str]:
         return [label, *(cell(engines[n]) if n in engines else "" for _, n in caches.values())]
@@ -125,7 +122,14 @@ def scale_refresh() -> str:
     baseline, ours = data["baseline_ms"], data["ours_ms"]
     row = [f"{data['layers']} layers", f"{baseline:.1f}", f"{ours:.1f}", f"{baseline / ours:.1f}x"]
     heading = ["Median of 31 refreshes", "Three syncs a scale, ms", "Ours, ms", "Speed-up"]
-    return f"{table(heading, [row])}\n\n{where}"
+    updates = _measured("scale_refresh", "updates")[0][1:]
+    seconds = statistics.median(update["seconds"] for update in updates)
+    note = (
+        f"With a graph capture, an update of the small `mla` model takes {seconds:.1f} s.\n"
+        f"The card has {updates[0]['used_mib']:,} MiB in use after the first, "
+        f"and {updates[-1]['used_mib']:,} MiB after {len(updates)}."
+    )
+    return f"{table(heading, [row])}\n\n{where}\n\n{note}"
 
 
 def build_time() -> str:
