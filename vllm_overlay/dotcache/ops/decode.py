@@ -15,7 +15,7 @@ from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 from vllm_overlay.gpu import GpuLimits, gpu_limits
 from vllm_overlay.split_merge import LOG2_E, LOWEST
-from vllm_overlay.split_plan import Plan, Planner, Tuning, most_items
+from vllm_overlay.split_plan import PROGRAMS_A_CORE, Plan, Planner, Tuning, most_items
 from vllm_overlay.split_schedule import Geometry, SplitRule
 
 _UNIT = tl.constexpr(2.0**24)
@@ -155,7 +155,7 @@ def attend(
 
 def choose(geometry: Geometry, rows: int, gpu: GpuLimits) -> Tuning:
     """Measured on Hopper. Unpacking needs many programs on each core, so most batches split."""
-    items = most_items(geometry, gpu, a_core=4)
+    items = most_items(geometry, gpu, PROGRAMS_A_CORE)
     warps = 2 if geometry.unit_rows * geometry.head_size <= 2048 else 4
     if rows < items * 7 // 8:
         if 6 * rows > items:  # Fewer sequences would lose in their merge what more items gain.
