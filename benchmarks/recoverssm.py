@@ -23,6 +23,7 @@ GIB = 2**30
 
 
 def measure_kernels() -> dict[str, Any]:
+    # The copy rate comes first: after the loop below it reads 14% too low.
     rows, copy_rate = [], round(copy_rate_tb_s(), 2)
     for drafts in (1, 3, 7):
         for batch in (1, 8, 32, 128):
