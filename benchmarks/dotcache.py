@@ -17,11 +17,11 @@ import torch
 from harness import MODELS, results
 from harness.decoding import first_token_ms, step_time_ms
 from harness.engine import Engine
+from vllm_overlay.cli.node import DEVICE
+from vllm_overlay.common.trials.attention import BLOCK_SIZE, MAX_LENGTH, Batch, uniform
+from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.dotcache.checks import Decode
 from vllm_overlay.dotcache.ops.format import KEY_BITS
-from vllm_overlay.self_check.attention import BLOCK_SIZE, MAX_LENGTH, Batch, uniform
-from vllm_overlay.self_check.node import DEVICE
-from vllm_overlay.self_check.timing import copy_rate_tb_s
 
 SHAPES = [
     uniform(32, 8192),

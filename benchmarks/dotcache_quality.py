@@ -17,10 +17,10 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from harness.results import RESULTS, load, write
+from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, random_tokens
 from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.basis import Basis, Rope, Statistics, rotate, rotate_back
 from vllm_overlay.dotcache.ops.format import PageFormat
-from vllm_overlay.dotcache.sample import CALIBRATION_TOKENS, random_tokens
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 WINDOW, LONGEST = 2048, 8192

@@ -14,10 +14,10 @@ import torch
 from harness import results
 from harness.decoding import step_times_in_turns
 from harness.engine import Engine
+from vllm_overlay.cli.node import DEVICE
+from vllm_overlay.common.trials.attention import WIDE, Shape, ragged, uniform
+from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.fish_kvcache.checks import Decode
-from vllm_overlay.self_check.attention import WIDE, Shape, ragged, uniform
-from vllm_overlay.self_check.node import DEVICE
-from vllm_overlay.self_check.timing import copy_rate_tb_s
 
 SHAPES = {
     "short": [

@@ -15,9 +15,9 @@ import torch
 from harness import results
 from harness.decoding import step_times_in_turns
 from harness.engine import Engine
+from vllm_overlay.cli.node import DEVICE
+from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.recoverssm.checks import Sizes, Speculation
-from vllm_overlay.self_check.node import DEVICE
-from vllm_overlay.self_check.timing import copy_rate_tb_s
 
 GIB = 2**30
 

@@ -1,1 +1,5 @@
-"""Graft's features. Upstream's modules import this package, so it imports nothing itself."""
+"""Graft's features. Upstream's modules import this package, so it imports nothing heavy."""
+
+from vllm_overlay.common import aliases
+
+aliases.install()

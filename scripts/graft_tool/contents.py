@@ -7,8 +7,8 @@ from graft_tool.errors import GraftError
 from graft_tool.files import digest_of
 from graft_tool.patch import Patch
 
-# The overlay's top level, and its one folder that is no feature.
-_SHARED = ("", "self_check")
+# The overlay's top level, and its folders that are no features.
+_SHARED = ("", "common", "cli")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from graft_tool.errors import GraftError
 from graft_tool.files import atomic_write
 from graft_tool.source import Change, SourceFile
 
-COMMAND, COMMAND_MODULE = "vllm-graft", "vllm_overlay.self_check.cli"
+COMMAND, COMMAND_MODULE = "vllm-graft", "vllm_overlay.cli.main"
 
 
 def repack(official: Path, changes: Mapping[str, Change], version: str, folder: Path) -> Path:

@@ -16,14 +16,14 @@ from vllm.v1.attention import selector
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from support.configs import batch_of, model_folder, one_rank, vllm_config
-from vllm_overlay.attention_reference import attend
-from vllm_overlay.dotcache import calibration
-from vllm_overlay.dotcache.calibration_file import FORMAT, Calibration
+from vllm_overlay.common.split_kv.reference import attend
+from vllm_overlay.dotcache.calibration import measuring as calibration
+from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration
 from vllm_overlay.dotcache.hooks import fix_statistics, handshake_factors
 from vllm_overlay.dotcache.layers import find_layers
 from vllm_overlay.dotcache.ops.basis import Statistics
 from vllm_overlay.dotcache.prefill import Prefill
-from vllm_overlay.dotcache.report import shadow_report
+from vllm_overlay.dotcache.shadow.report import shadow_report
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
 SMALL = {
@@ -41,7 +41,7 @@ def configure(monkeypatch, tmp_path):
     cuda = types.SimpleNamespace(is_cuda=lambda: True)
     monkeypatch.setattr("vllm_overlay.dotcache.config.current_platform", cuda)
     monkeypatch.setattr(current_platform, "opaque_attention_op", lambda: False)
-    monkeypatch.setattr("vllm_overlay.metrics._sources", [])
+    monkeypatch.setattr("vllm_overlay.common.metrics._sources", [])
     flash = AttentionBackendEnum.FLASH_ATTN
     monkeypatch.setattr(
         selector, "_cached_get_attn_backend", lambda backend, **_: (backend or flash).get_class()

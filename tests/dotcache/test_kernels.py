@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from support.aot import SHARED_MEMORY, compile_launches
 from support.paged import Ragged
-from vllm_overlay.attention_reference import attend
+from vllm_overlay.common.split_kv.reference import attend
+from vllm_overlay.common.split_kv.schedule import Geometry, SplitRule
 from vllm_overlay.dotcache.ops import decode, reference
 from vllm_overlay.dotcache.ops.basis import Basis, rotate
 from vllm_overlay.dotcache.ops.encode import encode, find_positions
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen
-from vllm_overlay.split_schedule import Geometry, SplitRule
 
 BF16, FP16 = torch.bfloat16, torch.float16
 

@@ -11,7 +11,7 @@ from harness import MODELS
 from harness.decoding import counter, distance, generate, random_prompts, rescore
 from harness.engine import DEFAULT_ARGUMENTS, Engine, child_environment
 from harness.server import Server, as_flags
-from vllm_overlay.dotcache.calibration_file import Calibration
+from vllm_overlay.dotcache.calibration.file import Calibration
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +41,15 @@ PROMPTS = random_prompts([1, 5, 64, 257, 1500, 9500, *range(30, 900, 90)])
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     file = tmp_path_factory.mktemp("dotcache") / "calibration.safetensors"
-    command = [sys.executable, "-P", "-m", "vllm_overlay.dotcache", "calibrate", MODELS / "qwen3"]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "vllm_overlay.cli",
+        "dotcache",
+        "calibrate",
+        MODELS / "qwen3",
+    ]
     command += ["--out", file, *as_flags(DEFAULT_ARGUMENTS)]
     with ExitStack() as stack:
         started = {"calibrate": subprocess.Popen(command, env=child_environment()), "file": file}
@@ -138,7 +146,7 @@ def test_shadow_mode_serves_dense_answers_and_reports(engines):
     request = {"prompt": prompts, "max_tokens": 32, "temperature": 0, "ignore_eos": True}
     answers = server.complete(request)
     gap = distance(engines["qwen3"].call(rescore, prompts, answers), answers)
-    command = [sys.executable, "-P", "-m", "vllm_overlay.dotcache", "report", server.url]
+    command = [sys.executable, "-P", "-m", "vllm_overlay.cli", "dotcache", "report", server.url]
     report = subprocess.check_output(command, env=child_environment(), text=True)
     print(gap, report, sep="\n")
     assert gap.mean < 0.012

@@ -63,7 +63,7 @@ def counted(llm, prompts, tokens):
 
 def with_a_stale_schedule(llm, prompts):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm_overlay.split_plan.make_schedule", lambda *_, **__: None)
+        patch.setattr("vllm_overlay.common.split_kv.plan.make_schedule", lambda *_, **__: None)
         return generate(llm, prompts, 16)
 
 

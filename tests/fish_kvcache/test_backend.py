@@ -15,8 +15,8 @@ from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from support.configs import batch_of, model_folder, one_rank, vllm_config
-from vllm_overlay import attention_reference as reference
-from vllm_overlay import metrics
+from vllm_overlay.common import metrics
+from vllm_overlay.common.split_kv import reference
 from vllm_overlay.fish_kvcache import selection
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
 from vllm_overlay.fish_kvcache.counters import Counts, read_counters

@@ -8,13 +8,13 @@ import torch
 
 from support.aot import SHARED_MEMORY, compile_launches
 from support.paged import Ragged
-from vllm_overlay import attention_reference as reference
+from vllm_overlay.common.gpu import H100, GpuLimits
+from vllm_overlay.common.split_kv import reference
+from vllm_overlay.common.split_kv.merge import Scratch
+from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
+from vllm_overlay.common.split_kv.schedule import Geometry, Schedule, SplitRule
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
 from vllm_overlay.fish_kvcache.ops.tuning import choose, make_planner
-from vllm_overlay.gpu import H100, GpuLimits
-from vllm_overlay.split_merge import Scratch
-from vllm_overlay.split_plan import Plan, shared_scratch
-from vllm_overlay.split_schedule import Geometry, Schedule, SplitRule
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 # Orders of [layer, block, head, token] in memory: vLLM's six layouts.

@@ -137,7 +137,7 @@ def import_alone(checkout, site, feature):
     lay_out(wheel, site)
     wheel.unlink()
     folders = {path.name for path in (site / "vllm_overlay").iterdir() if path.is_dir()}
-    assert folders == {feature, "self_check"}
+    assert folders == {feature, "common", "cli"}
     assert json.loads((site / MANIFEST).read_text())["features"] == [feature]
     contents = Project().contents([feature])
     # The patched modules first, as a server reaches ours through them.

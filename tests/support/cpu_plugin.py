@@ -35,7 +35,7 @@ def adapt():
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     from support import cpu_kernels
-    from vllm_overlay import gpu
+    from vllm_overlay.common import gpu
     from vllm_overlay.dotcache import config as dotcache
     from vllm_overlay.recoverssm import config as recoverssm
 

@@ -21,6 +21,8 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVCacheSpec, KVQuantMode
 
+from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
+from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.dotcache.config import refuse_layer
 from vllm_overlay.dotcache.dtypes import STORAGE
 from vllm_overlay.dotcache.ops import decode
@@ -28,8 +30,6 @@ from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.encode import encode, find_positions
 from vllm_overlay.dotcache.ops.format import GROUP_TOKENS, KEY_BITS, PageFormat
 from vllm_overlay.dotcache.prefill import Prefill, allocate_buffers, compile_widening
-from vllm_overlay.split_plan import Plan, shared_scratch
-from vllm_overlay.split_schedule import Geometry
 
 
 @dataclass

@@ -4,14 +4,21 @@ from functools import partial
 
 import torch
 
-from vllm_overlay import attention_reference
+from vllm_overlay.common.split_kv import reference as attention_reference
+from vllm_overlay.common.trials.attention import (
+    BLOCK_SIZE,
+    MAX_LENGTH,
+    Batch,
+    Shape,
+    ragged,
+    uniform,
+)
+from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.dotcache.ops import decode, reference
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.format import KEY_BITS, PageFormat
 from vllm_overlay.dotcache.ops.widen import widen
-from vllm_overlay.self_check.attention import BLOCK_SIZE, MAX_LENGTH, Batch, Shape, ragged, uniform
-from vllm_overlay.self_check.trial import Check, Gap, Trial
 
 
 class Decode(Trial):

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 
-from vllm_overlay import metrics
-from vllm_overlay.dotcache.calibration import describe_model, measure
-from vllm_overlay.dotcache.calibration_file import Calibration
+from vllm_overlay.common import metrics
+from vllm_overlay.dotcache.calibration.file import Calibration
+from vllm_overlay.dotcache.calibration.measuring import describe_model, measure
+from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, random_tokens
 from vllm_overlay.dotcache.config import Options
 from vllm_overlay.dotcache.layers import Layer, find_layers
 from vllm_overlay.dotcache.ops.basis import Basis, Statistics
-from vllm_overlay.dotcache.sample import CALIBRATION_TOKENS, random_tokens
-from vllm_overlay.dotcache.shadow import Measurements, ShadowImpl
+from vllm_overlay.dotcache.shadow.backend import Measurements, ShadowImpl
 
 logger = init_logger(f"vllm.{__name__}")
 

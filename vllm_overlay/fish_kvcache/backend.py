@@ -21,13 +21,13 @@ from vllm.v1.attention.backends.flash_attn import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
+from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
+from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.fish_kvcache.counters import process_tally
 from vllm_overlay.fish_kvcache.fallbacks import Reason, layer_reason
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
 from vllm_overlay.fish_kvcache.selection import refuse_if_required
-from vllm_overlay.split_plan import Plan, shared_scratch
-from vllm_overlay.split_schedule import Geometry
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 
-from vllm_overlay import attention_reference
+from vllm_overlay.common.split_kv import reference as attention_reference
+from vllm_overlay.common.trials.attention import WIDE, Batch, Shape, ragged, uniform
+from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
-from vllm_overlay.self_check.attention import WIDE, Batch, Shape, ragged, uniform
-from vllm_overlay.self_check.trial import Check, Gap, Trial
 
 
 class Decode(Trial):

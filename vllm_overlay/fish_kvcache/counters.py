@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay import metrics
+from vllm_overlay.common import metrics
 from vllm_overlay.fish_kvcache.fallbacks import Reason
 
 _PATHS = ("short", "long")

@@ -6,8 +6,8 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionType, max_decode_query_len
 
+from vllm_overlay.common.split_kv.schedule import HEAD_SIZES, MAX_QUERIES
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
-from vllm_overlay.split_schedule import HEAD_SIZES, MAX_QUERIES
 
 
 class Reason(Enum):

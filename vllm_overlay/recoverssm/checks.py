@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
+from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
 from vllm_overlay.recoverssm.ops.plan import Plan
 from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, LayerStack, Records, Rows, Tokens
 from vllm_overlay.recoverssm.ops.verify import gdn_verify
-from vllm_overlay.self_check.timing import copies_for_cold_cache, time_us
-from vllm_overlay.self_check.trial import Check, Gap, Trial
 
 _HISTORY = 3  # Columns of the conv window.
 

@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.recoverssm_metadata import (
 )
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from vllm_overlay import metrics
+from vllm_overlay.common import metrics
 from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
 from vllm_overlay.recoverssm.ops.plan import Paging, Plan
 from vllm_overlay.recoverssm.ops.tensors import LayerStack, Rows

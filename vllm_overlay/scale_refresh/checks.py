@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.scale_refresh.refresh import refresh_host_scales
-from vllm_overlay.self_check.trial import Check, Gap, Trial
 
 _LAYERS = 128
 

@@ -14,7 +14,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_dp_group, get_pcp_group, get_pp_group, get_tp_group
 from vllm.logger import init_logger
 
-from vllm_overlay import metrics
+from vllm_overlay.common import metrics
 from vllm_overlay.scale_refresh.draft import follow_target_scales
 from vllm_overlay.scale_refresh.receive import finish_receive
 from vllm_overlay.scale_refresh.refresh import (

@@ -8,15 +8,17 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay import dependent_launch, split_merge, split_schedule
+from vllm_overlay.common import dependent_launch
+from vllm_overlay.common.gpu import GpuLimits, gpu_limits
+from vllm_overlay.common.split_kv import merge as split_merge
+from vllm_overlay.common.split_kv import schedule as split_schedule
+from vllm_overlay.common.split_kv.merge import LOG2_E, LOWEST
+from vllm_overlay.common.split_kv.plan import PROGRAMS_PER_SM, Plan, Planner, Tuning, most_items
+from vllm_overlay.common.split_kv.schedule import Geometry, SplitRule
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
-from vllm_overlay.gpu import GpuLimits, gpu_limits
-from vllm_overlay.split_merge import LOG2_E, LOWEST
-from vllm_overlay.split_plan import PROGRAMS_A_CORE, Plan, Planner, Tuning, most_items
-from vllm_overlay.split_schedule import Geometry, SplitRule
 
 _UNIT = tl.constexpr(2.0**24)
 # Lifts weight * scale away from fp16's underflow, and still allows values of up to 30,000.
@@ -155,7 +157,7 @@ def attend(
 
 def choose(geometry: Geometry, rows: int, gpu: GpuLimits) -> Tuning:
     """Measured on Hopper. Unpacking needs many programs on each core, so most batches split."""
-    items = most_items(geometry, gpu, PROGRAMS_A_CORE)
+    items = most_items(geometry, gpu, PROGRAMS_PER_SM)
     warps = 2 if geometry.unit_rows * geometry.head_size <= 2048 else 4
     if rows < items * 7 // 8:
         if 6 * rows > items:  # Fewer sequences would lose in their merge what more items gain.

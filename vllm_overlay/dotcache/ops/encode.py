@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay import dependent_launch
+from vllm_overlay.common import dependent_launch
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import PageFormat

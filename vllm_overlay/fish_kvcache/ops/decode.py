@@ -6,9 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay import dependent_launch, split_merge, split_schedule
-from vllm_overlay.split_merge import LOG2_E, LOWEST
-from vllm_overlay.split_plan import Plan
+from vllm_overlay.common import dependent_launch
+from vllm_overlay.common.split_kv import merge as split_merge
+from vllm_overlay.common.split_kv import schedule as split_schedule
+from vllm_overlay.common.split_kv.merge import LOG2_E, LOWEST
+from vllm_overlay.common.split_kv.plan import Plan
 
 
 @dataclass(frozen=True)

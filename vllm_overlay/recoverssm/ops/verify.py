@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay import dependent_launch
+from vllm_overlay.common import dependent_launch
 from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Records, Rows, Tokens
 
 _LARGEST_TILE = 8192  # Elements of the state. Two tiles then fit in any GPU's shared memory.

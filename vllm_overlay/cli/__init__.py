@@ -1,0 +1,1 @@
+"""The command `vllm-graft`, with a module for each of its commands. Every build has it."""

@@ -1,0 +1,113 @@
+"""`vllm-graft dotcache calibrate` and `report`. A build may lack the feature that they import."""
+
+import argparse
+import os
+import sys
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay.cli.status import FAILED, PASSED, cannot_run
+
+HELP = "calibrate DotCache, or print a shadow-mode report"
+# More text than this changes the statistics no further.
+_MOST_PROMPTS = 8
+
+
+def _measure_on(worker: Any, prompts: list[list[int]]) -> Any:
+    from vllm_overlay.dotcache.calibration.measuring import measure_rank
+
+    return measure_rank(worker, prompts)
+
+
+def _calibrate(args: argparse.Namespace) -> None:
+    if not args.out.parent.is_dir():
+        raise ValueError(f"{args.out.parent} is not a folder. Make it, or choose another --out.")
+    text = args.text.read_text(encoding="utf-8-sig") if args.text else None
+    # In one process, a function can be sent to the workers.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import EngineArgs, LLMEngine
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_overlay.dotcache.calibration.measuring import join_ranks
+    from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, random_tokens
+
+    flags = [
+        "--model",
+        args.model,
+        "--kv-cache-dtype",
+        "dotcache_k4v4",
+        "--enforce-eager",
+        *args.engine_flags,
+    ]
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(flags)))
+    if text is None:
+        tokens = random_tokens(CALIBRATION_TOKENS, engine.vllm_config.model_config.get_vocab_size())
+    elif len(tokens := engine.get_tokenizer().encode(text)) < 256:
+        raise ValueError(f"{args.text} has {len(tokens)} tokens. Give it 256 or more.")
+    size = min(len(tokens), CALIBRATION_TOKENS)
+    prompts = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
+    ranks = engine.collective_rpc(_measure_on, args=(prompts[:_MOST_PROMPTS],))
+    join_ranks(engine.vllm_config, ranks).save(args.out)
+    print(f"wrote {args.out}")
+
+
+def _report(args: argparse.Namespace) -> None:
+    from vllm_overlay.dotcache.shadow.report import shadow_report
+
+    url = args.server.rstrip("/").removesuffix("/metrics") + "/metrics"
+    try:
+        with urllib.request.urlopen(
+            url if "://" in url else f"http://{url}", timeout=30
+        ) as response:
+            text = response.read().decode()
+    except OSError as error:
+        raise ValueError(
+            f"{url} cannot be read: {error}. Give a running server's address."
+        ) from None
+    print(shadow_report(text))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    calibrate = actions.add_parser(
+        "calibrate", help="write a calibration file", allow_abbrev=False,
+        epilog="Other flags go to the engine, as for vllm serve.",
+    )  # fmt: skip
+    calibrate.set_defaults(engine_flags=[])
+    calibrate.add_argument("model")
+    calibrate.add_argument("--out", type=Path, required=True, metavar="FILE")
+    calibrate.add_argument("--text", type=Path, metavar="FILE", help="a sample of your traffic")
+    report = actions.add_parser("report", help="print a shadow-mode server's report")
+    report.add_argument("server", help="as in http://localhost:8000")
+
+
+def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
+    if "dotcache" not in build["features"]:
+        return cannot_run("this build has no dotcache. Build with ./build.sh, without --only.")
+    return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        (_calibrate if args.action == "calibrate" else _report)(args)
+    except (ValueError, OSError) as error:
+        print(f"dotcache: error: {error}", file=sys.stderr)
+        return FAILED
+    return PASSED
+
+
+def main(argv: list[str] | None = None) -> int:
+    """The entry `python -m vllm_overlay.dotcache`."""
+    parser = argparse.ArgumentParser(prog="vllm-graft dotcache")
+    add_arguments(parser)
+    args, others = parser.parse_known_args(argv)
+    if "engine_flags" not in args:
+        args = parser.parse_args(argv)
+    args.engine_flags = others
+    return _run(args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

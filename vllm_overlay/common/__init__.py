@@ -1,0 +1,1 @@
+"""What several features share. Every build has it, and it imports no feature."""

@@ -1,0 +1,44 @@
+"""What the kernels' settings depend on."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+
+from vllm_overlay.common.aliases import renamed_arguments
+
+
+@dataclass(frozen=True)
+class GpuLimits:
+    sms: int  # Streaming multiprocessors.
+    shared_bytes: int  # For one block.
+
+    @property
+    def cores(self) -> int:
+        """The released name of `sms`."""
+        return self.sms
+
+
+GpuLimits.__init__ = renamed_arguments(cores="sms")(GpuLimits.__init__)  # type: ignore[method-assign]
+
+
+H100 = GpuLimits(132, 227 * 1024)
+
+
+@cache
+def gpu_limits(device: torch.device) -> GpuLimits:
+    """On the CPU, where Triton's interpreter runs the kernels, an H100's."""
+    if device.type != "cuda":
+        return H100
+    properties = torch.cuda.get_device_properties(device)
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return GpuLimits(properties.multi_processor_count, shared_bytes)
+
+
+@cache
+def capability() -> int:
+    """Triton's target: 90 for Hopper, and 0 in the interpreter."""
+    if triton.knobs.runtime.interpret:
+        return 0
+    return triton.runtime.driver.active.get_current_target().arch

@@ -1,0 +1,155 @@
+"""Split-KV decode attention, second half: the softmax within an item, and across items.
+
+Scores lie as [tokens, query rows] in base 2. Tensor cores then pad the few query rows to 8, not 16.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_overlay.common import dependent_launch
+from vllm_overlay.common.split_kv.schedule import Geometry, load_span, unit_rows
+
+LOG2_E = 1.4426950408889634
+# Stands for minus infinity where two of them would be subtracted.
+LOWEST = tl.constexpr(-1e30)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Results of items, which layers use in turn. Its size is independent of sequence lengths."""
+
+    partials: torch.Tensor  # [items, units, rows, head size], each normalised
+    log_sums: torch.Tensor  # [items, units, rows]
+    arrivals: torch.Tensor  # [items * units]
+
+    @classmethod
+    def allocate(cls, geometry: Geometry, items: int, device: torch.device | None) -> Self:
+        shape = (items, geometry.units, geometry.unit_rows)
+        return cls(
+            torch.empty(*shape, geometry.head_size, dtype=torch.float32, device=device),
+            torch.empty(shape, dtype=torch.float32, device=device),
+            torch.empty(items * geometry.units, dtype=torch.int32, device=device),
+        )
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, position: tl.tensor, visible: tl.tensor, largest: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """A tile's weights, the factor that fades earlier sums, and the new maximum of each row."""
+    tokens = position + tl.arange(0, scores.shape[0])
+    scores = tl.where(tokens[:, None] < visible[None, :], scores, float("-inf"))
+    new_largest = tl.maximum(largest, tl.max(scores, axis=0))
+    fade = tl.exp2(largest - new_largest)[None, :]
+    return tl.exp2(scores - new_largest[None, :]), fade, new_largest
+
+
+@triton.jit
+def finish(
+    output: tl.tensor, log_sum: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    partials: tl.tensor, log_sums: tl.tensor, arrivals: tl.tensor, first_token: tl.tensor,
+    queries: tl.tensor, first_item: tl.tensor, splits: tl.tensor,
+    GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr,
+    MERGE_APART: tl.constexpr,
+) -> None:  # fmt: skip
+    """Deliver a program's normalised output [query rows, D]. The grid is (units, items)."""
+    D: tl.constexpr = output.shape[1]
+    unit, channels = tl.program_id(0), tl.arange(0, D)[None, :]
+    _, token, head, live = unit_rows(
+        unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, output.shape[0]
+    )
+    if splits == 1:
+        tl.store((out + token * out_stride + head * D)[:, None] + channels, output, live[:, None])
+    else:
+        slot = (tl.program_id(1) * UNITS + unit) * ROWS + tl.arange(0, output.shape[0])
+        tl.store(partials + slot[:, None] * D + channels, output, live[:, None])
+        tl.store(log_sums + slot, log_sum, live)
+        if not MERGE_APART:  # noqa: SIM102 (the first test is decided at compile time)
+            if _is_last(arrivals + first_item * UNITS + unit, splits):
+                _places, tokens, heads, exist = unit_rows(
+                    unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, ROWS
+                )
+                slots = (first_item * UNITS + unit) * ROWS + tl.arange(0, ROWS)
+                merged = _merge_rows(partials, log_sums, slots, exist, splits, UNITS * ROWS, D)
+                p_out = out + tokens * out_stride + heads * D
+                tl.store(p_out[:, None] + channels, merged, exist[:, None])
+
+
+@triton.jit
+def _is_last(p_arrivals: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    tl.debug_barrier()  # Every thread's stores precede the release.
+    is_last = tl.atomic_add(p_arrivals, 1, sem="acq_rel") == splits - 1
+    tl.store(p_arrivals, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def _merge_rows(
+    partials: tl.tensor, log_sums: tl.tensor, slots: tl.tensor, live: tl.tensor, splits: tl.tensor,
+    SLOTS: tl.constexpr, D: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The outputs [rows, D] for these slots of a first item. An item has SLOTS of them."""
+    BLOCK_S: tl.constexpr = (4096 + slots.shape[0] * D - 1) // (slots.shape[0] * D)
+    largest = tl.full([slots.shape[0], 1], LOWEST, tl.float32)
+    total = tl.zeros([slots.shape[0], 1], tl.float32)
+    output = tl.zeros([slots.shape[0], D], tl.float32)
+    for start in range(0, splits, BLOCK_S):
+        split = start + tl.arange(0, BLOCK_S)[:, None, None]
+        slot, exists = split * SLOTS + slots[None, :, None], (split < splits) & live[None, :, None]
+        # Other programs wrote these, so they must not come from this core's cache.
+        log_sum = tl.load(log_sums + slot, exists, float("-inf"), cache_modifier=".cg")
+        p_partial = partials + slot * D + tl.arange(0, D)[None, None, :]
+        partial = tl.load(p_partial, exists, 0.0, cache_modifier=".cg")
+        new_largest = tl.maximum(largest, tl.max(log_sum, axis=0))
+        weight, fade = tl.exp2(log_sum - new_largest[None, :, :]), tl.exp2(largest - new_largest)
+        output = output * fade + tl.sum(weight * partial, axis=0)
+        total = total * fade + tl.sum(weight, axis=0)
+        largest = new_largest
+    return output / tl.maximum(total, 1e-30)
+
+
+@triton.jit
+def _merge_kernel(
+    out: tl.tensor, out_stride: tl.tensor, spans: tl.tensor, partials: tl.tensor,
+    log_sums: tl.tensor,
+    D: tl.constexpr, GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_S: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    head, place = tl.program_id(0), tl.program_id(1)
+    first_token, queries, first_item, splits = load_span(spans + tl.program_id(2) * 4)
+    dependent_launch.wait_with(first_token + queries + first_item + splits, PDL)
+    dependent_launch.release(PDL)
+    if (splits < 2) | (place >= queries):
+        return
+
+    first_unit = first_item * UNITS + head // GROUP * UNITS_A_HEAD
+    first_slot, channels = first_unit * ROWS + place * GROUP + head % GROUP, tl.arange(0, D)
+    largest, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
+    output = tl.zeros([D], tl.float32)
+    for start in range(0, splits, BLOCK_S):
+        split = start + tl.arange(0, BLOCK_S)[:, None]
+        slot, exists = first_slot + split * (UNITS * ROWS), split < splits
+        log_sum = tl.load(log_sums + slot, exists, float("-inf"))
+        partial = tl.load(partials + slot * D + channels[None, :], exists, 0.0)
+        new_largest = tl.maximum(largest, tl.max(log_sum))
+        weight, fade = tl.exp2(log_sum - new_largest), tl.exp2(largest - new_largest)
+        output = output * fade + tl.sum(weight * partial, axis=0)
+        total, largest = total * fade + tl.sum(weight), new_largest
+    p_out = out + (first_token + place) * out_stride + head * D
+    tl.store(p_out + channels, output / tl.maximum(total, 1e-30))
+
+
+def merge_apart(
+    out: torch.Tensor, spans: torch.Tensor, rows: int, scratch: Scratch, geometry: Geometry
+) -> None:
+    """Merge the split sequences, with a program for each head of each query token."""
+    pdl = dependent_launch.is_available()
+    # A thread holds four channels of every item, so the sum never crosses threads.
+    _merge_kernel[geometry.heads, geometry.queries, rows](
+        out, out.stride(0), spans, scratch.partials, scratch.log_sums, BLOCK_S=16, PDL=pdl,
+        launch_pdl=pdl, num_warps=max(1, geometry.head_size // 128), **geometry.constants,
+    )  # fmt: skip

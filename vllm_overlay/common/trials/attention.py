@@ -1,0 +1,116 @@
+"""Decode batches on a paged cache, and FlashAttention called on them as the engine calls it."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm_overlay.common import gpu
+from vllm_overlay.common.split_kv.schedule import Geometry
+from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
+
+BLOCK_SIZE, MAX_LENGTH, FA3_SPLITS = 64, 32768, 32
+WIDE = {"heads": 16, "kv_heads": 2, "head_size": 256}  # As in Qwen3.5.
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    lengths: tuple[int, ...]
+    heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+    queries: int = 1
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.heads, self.kv_heads, self.head_size, self.queries)
+
+    @property
+    def scale(self) -> float:
+        return self.head_size**-0.5
+
+    def cache_bytes(self, bytes_per_element: float) -> int:
+        return int(sum(self.lengths) * self.kv_heads * 2 * self.head_size * bytes_per_element)
+
+
+def uniform(batch: int, length: int, suffix: str = "", **fields: int) -> Shape:
+    return Shape(f"{batch} x {length}{suffix}", (length,) * batch, **fields)
+
+
+def ragged(batch: int, seed: int = 0) -> Shape:
+    draw = random.Random(seed)
+    return Shape(
+        f"{batch} ragged", tuple(32 + int(4096 * draw.random() ** 3) for _ in range(batch))
+    )
+
+
+class Batch:
+    """One shape, with enough shuffled block tables that cycling through them keeps L2 cold."""
+
+    def __init__(self, shape: Shape, bytes_per_element: float, device: torch.device) -> None:
+        self.shape, self.device, rows = shape, device, len(shape.lengths)
+        self.seq_lens = torch.tensor(shape.lengths, dtype=torch.int32, device=device)
+        self.query_start_loc = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        self.query_start_loc *= shape.queries
+        size = (rows * shape.queries, shape.heads, shape.head_size)
+        self.query = torch.randn(size, dtype=torch.bfloat16, device=device)
+        self.out = torch.full_like(self.query, torch.nan)
+
+        copies = copies_for_cold_cache(shape.cache_bytes(bytes_per_element), device)
+        positions = torch.arange(0, MAX_LENGTH, BLOCK_SIZE, device=device)
+        used = (positions < self.seq_lens[:, None]).expand(copies, -1, -1)
+        self.blocks = int(used.sum())
+        self.tables = torch.zeros(used.shape, dtype=torch.int32, device=device)
+        self.tables[used] = torch.randperm(self.blocks, dtype=torch.int32, device=device)
+
+    def dense_cache(self, dtype: torch.dtype) -> torch.Tensor:
+        """[blocks, KV heads, block size, 2 * head size], in vLLM's default layout."""
+        size = (self.blocks, BLOCK_SIZE, self.shape.kv_heads, 2 * self.shape.head_size)
+        return torch.randn(size, dtype=torch.bfloat16, device=self.device).to(dtype).transpose(1, 2)
+
+    def new_tokens(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Keys, values and slots that fill every block."""
+        size = (2, self.blocks * BLOCK_SIZE, self.shape.kv_heads, self.shape.head_size)
+        keys, values = torch.randn(size, dtype=torch.bfloat16, device=self.device)
+        return keys, values, torch.arange(len(keys), device=self.device)
+
+    def pages(self, cache: torch.Tensor, row: int) -> torch.Tensor:
+        """A row's blocks by the first table, end to end: [KV heads, tokens, a token's content]."""
+        blocks = self.tables[0, row, : -(-self.shape.lengths[row] // BLOCK_SIZE)].long()
+        # As bytes: not every PyTorch can index FP8.
+        return cache.view(torch.uint8)[blocks].transpose(0, 1).flatten(1, 2).view(cache.dtype)
+
+    def time_us(self, attend: Callable[[torch.Tensor], object]) -> float:
+        calls = [partial(attend, table) for table in self.tables]
+        return round(time_us(calls * -(-8 // len(calls))), 2)
+
+    def flash_attention(self, cache: torch.Tensor) -> Callable[[torch.Tensor], object]:
+        """Version 3 on Hopper, as under FULL graphs with its schedule made beforehand; else 2."""
+        from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+        shape, query = self.shape, self.query.to(cache.dtype)
+        options: dict[str, Any] = {"cu_seqlens_q": self.query_start_loc, "causal": True}
+        options |= {"max_seqlen_q": shape.queries, "max_seqlen_k": max(shape.lengths)}
+        if gpu.capability() == 90:
+            options |= {"max_seqlen_k": MAX_LENGTH, "num_splits": FA3_SPLITS}
+            metadata = get_scheduler_metadata(
+                batch_size=len(shape.lengths),
+                num_heads_q=shape.heads,
+                num_heads_kv=shape.kv_heads,
+                headdim=shape.head_size,
+                cache_seqlens=self.seq_lens,
+                qkv_dtype=cache.dtype,
+                page_size=BLOCK_SIZE,
+                **options,
+            )
+            one = torch.ones((), device=self.device).expand(len(shape.lengths), shape.kv_heads)
+            options |= {"fa_version": 3, "scheduler_metadata": metadata}
+            options |= {"q_descale": one, "k_descale": one, "v_descale": one}
+        keys, values = cache.transpose(1, 2).split(shape.head_size, dim=-1)
+        return lambda table: flash_attn_varlen_func(
+            query, keys, values, out=self.out, seqused_k=self.seq_lens, block_table=table, **options
+        )

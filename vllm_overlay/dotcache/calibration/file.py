@@ -1,0 +1,83 @@
+"""Statistics on disk: a safetensors file with every layer's and every KV head's."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors
+import safetensors.torch
+import torch
+
+from vllm_overlay.dotcache.ops.basis import Statistics
+
+FORMAT, VERSION = "graft-dotcache-calibration", 1
+_REMAKE = "Make it again with: vllm-graft dotcache calibrate."
+
+
+@dataclass(frozen=True)
+class Calibration:
+    model: dict[str, Any]  # What the config says about the model's shape.
+    layers: Mapping[str, Statistics]
+    # A few weights beside each layer, which tell apart models of one shape.
+    signatures: Mapping[str, torch.Tensor]
+
+    def save(self, path: Path) -> None:
+        tensors = {}
+        for name, layer in self.layers.items():
+            tensors[f"{name}/key_mean"], tensors[f"{name}/key_gain"] = (
+                layer.key_mean,
+                layer.key_gain,
+            )
+            tensors[f"{name}/turns"] = torch.tensor(layer.turns)
+            tensors[f"{name}/signature"] = self.signatures[name]
+        header = json.dumps({"version": VERSION, "model": self.model}, sort_keys=True)
+        copies = {key: tensor.cpu().contiguous().clone() for key, tensor in tensors.items()}
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_bytes(safetensors.torch.save(copies, {FORMAT: header}))
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {})[FORMAT])
+                if header["version"] != VERSION:
+                    raise ValueError(f"it has format version {header['version']}, not {VERSION}")
+                layers, signatures = {}, {}
+                for name in sorted({key.rpartition("/")[0] for key in file.keys()}):  # noqa: SIM118
+                    fields = ("key_mean", "key_gain", "turns", "signature")
+                    mean, gain, turns, signatures[name] = (
+                        file.get_tensor(f"{name}/{f}") for f in fields
+                    )
+                    if not (mean.isfinite().all() and gain.isfinite().all() and (gain > 0).all()):
+                        raise ValueError(f"the statistics of {name} are not finite and positive")
+                    layers[name] = Statistics(mean, gain, bool(turns))
+                return cls(header["model"], layers, signatures)
+        except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+            raise ValueError(
+                f"{path} is not a usable DotCache calibration: {error}. {_REMAKE}"
+            ) from None
+
+    def check(
+        self, path: Path, model: dict[str, Any], signatures: Mapping[str, torch.Tensor]
+    ) -> None:
+        """Refuse a file that was made for another model."""
+        faults = [
+            f"its {key} is {self.model.get(key)!r}, not {value!r}"
+            for key, value in model.items()
+            if self.model.get(key) != value
+        ]
+        for name, ours in signatures.items():
+            if (theirs := self.signatures.get(name)) is None:
+                faults.append(f"it has no layer {name}")
+            # The room is for weights that are loaded in another precision.
+            elif theirs.shape != ours.shape or not torch.allclose(
+                theirs, ours, rtol=0.01, atol=1e-4
+            ):
+                faults.append(f"the weights beside {name} differ")
+        if faults:
+            raise ValueError(
+                f"{path} was made for another model: {'; '.join(faults[:3])}. {_REMAKE}"
+            )
