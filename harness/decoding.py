@@ -1,13 +1,19 @@
 """Greedy decoding in an `Engine`, and how far two engines' answers are apart."""
 
+from __future__ import annotations
+
 import random
 import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from harness.engine import Engine
+
+if TYPE_CHECKING:  # Only the engine's process pays for importing vLLM.
+    from vllm import LLM, SamplingParams
+    from vllm.logprobs import Logprob
 
 VOCABULARY = 4096
 
@@ -36,7 +42,7 @@ def random_prompts(
     return [[draw.randrange(2, vocabulary) for _ in range(length)] for length in lengths]
 
 
-def _greedy(tokens: int, **options: Any) -> Any:
+def _greedy(tokens: int, **options: int) -> SamplingParams:
     from vllm import SamplingParams
 
     return SamplingParams(
@@ -44,11 +50,11 @@ def _greedy(tokens: int, **options: Any) -> Any:
     )
 
 
-def _plain(logprobs: Sequence[Any]) -> list[dict[int, float]]:
+def _plain(logprobs: Sequence[dict[int, Logprob]]) -> list[dict[int, float]]:
     return [{token: entry.logprob for token, entry in top.items()} for top in logprobs]
 
 
-def generate(llm: Any, prompts: Sequence[list[int]], tokens: int) -> list[Answer]:
+def generate(llm: LLM, prompts: Sequence[list[int]], tokens: int) -> list[Answer]:
     inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
     answers = []
     for request in llm.generate(inputs, _greedy(tokens, logprobs=8), use_tqdm=False):
@@ -58,7 +64,7 @@ def generate(llm: Any, prompts: Sequence[list[int]], tokens: int) -> list[Answer
     return answers
 
 
-def rescore(llm: Any, prompts: Sequence[list[int]], answers: Sequence[Answer]) -> list[Answer]:
+def rescore(llm: LLM, prompts: Sequence[list[int]], answers: Sequence[Answer]) -> list[Answer]:
     """The same answers with the logprobs of a prefill, which uses no decode kernel."""
     pairs = list(zip(prompts, answers, strict=True))
     inputs = [{"prompt_token_ids": prompt + answer.tokens} for prompt, answer in pairs]
@@ -69,7 +75,7 @@ def rescore(llm: Any, prompts: Sequence[list[int]], answers: Sequence[Answer]) -
     ]
 
 
-def counter(llm: Any, name: str) -> float:
+def counter(llm: LLM, name: str) -> float:
     """A counter of /metrics. The engine needs disable_log_stats=False."""
     return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
 
@@ -88,7 +94,7 @@ def distance(expected: Sequence[Answer], actual: Sequence[Answer]) -> Distance:
     return Distance(positions, statistics.fmean(gaps), max(gaps), max(ties))
 
 
-def step_time_ms(llm: Any, batch: int, length: int, steps: int = 40) -> float:
+def step_time_ms(llm: LLM, batch: int, length: int, steps: int = 40) -> float:
     """The median engine step, host time included, while the whole batch decodes."""
     engine = llm.llm_engine
     room = engine.vllm_config.model_config.max_model_len - length
@@ -111,7 +117,7 @@ def step_time_ms(llm: Any, batch: int, length: int, steps: int = 40) -> float:
     return statistics.median(times[5:]) * 1e3
 
 
-def first_token_ms(llm: Any, length: int, repeats: int = 5) -> float:
+def first_token_ms(llm: LLM, length: int, repeats: int = 5) -> float:
     times = []
     for prompt in random_prompts([length] * (repeats + 1), seed=time.monotonic_ns()):
         start = time.perf_counter()

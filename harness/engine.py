@@ -3,23 +3,22 @@
     with Engine("qwen3") as stock, Engine("qwen3", kv_cache_dtype="fp8") as other:
         stock.call(generate, prompts, 32)
 
-`call` runs a function on the `LLM` in that process. The worker lives there too.
+`call` runs a function on the `LLM` in that process. A single rank's worker lives there too.
 """
 
 import os
-import subprocess
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import cloudpickle
 
 from harness import MODELS
+from harness.processes import ProcessGroup
 
 # These let engines share a card, and need neither a tokenizer nor nvcc.
 DEFAULT_ARGUMENTS = {
@@ -36,6 +35,7 @@ DEFAULT_ARGUMENTS = {
     "kernel_config": {"enable_jit_warmup": False},
 }
 TIMEOUT_S = float(os.environ.get("GRAFT_ENGINE_TIMEOUT", 900))
+Result = TypeVar("Result")
 
 
 class EngineError(RuntimeError):
@@ -47,33 +47,29 @@ def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(extra or {})}
 
 
-def open_log(name: str) -> Any:
-    """A log file that outlives the run, in GRAFT_ENGINE_LOGS or the temporary folder."""
-    if folder := os.environ.get("GRAFT_ENGINE_LOGS"):
-        os.makedirs(folder, exist_ok=True)
-    return tempfile.NamedTemporaryFile(prefix=f"{name}-", suffix=".log", dir=folder, delete=False)
-
-
 class Engine:
     """Returns at once; the first `call` waits for start-up."""
 
     def __init__(
-        self, model: str | Path, *, environment: Mapping[str, str] | None = None, **arguments: Any
+        self,
+        model: str | Path,
+        *,
+        environment: Mapping[str, str] | None = None,
+        **arguments: object,
     ) -> None:
         self._pipe, theirs = Pipe()
-        variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(environment or {})}
-        with open_log(Path(model).name) as log, theirs:
-            self.log = Path(log.name)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "harness.engine", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=child_environment(variables),
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+        variables = child_environment(
+            {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(environment or {})}
+        )
+        with theirs:
+            command = ["-m", "harness.engine", str(theirs.fileno())]
+            self._group = ProcessGroup(Path(model).name, command, variables, [theirs.fileno()])
+        self.log = self._group.log
         self._pipe.send((str(MODELS / model), DEFAULT_ARGUMENTS | arguments))
 
-    def submit(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+    def submit(
+        self, function: Callable[..., object], *arguments: object, **keywords: object
+    ) -> None:
         module = sys.modules[function.__module__]
         if not function.__module__.startswith("harness."):
             cloudpickle.register_pickle_by_value(module)  # Tests and scripts cannot be imported.
@@ -85,7 +81,7 @@ class Engine:
     def result(self) -> Any:
         try:
             if not self._pipe.poll(TIMEOUT_S):
-                self._process.kill()
+                self._group.close()
                 raise self._error(f"gave no answer in {TIMEOUT_S:.0f} s")
             succeeded, value = cloudpickle.loads(self._pipe.recv_bytes())
         except (EOFError, OSError):
@@ -94,13 +90,14 @@ class Engine:
             raise EngineError(value)
         return value
 
-    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def call(
+        self, function: Callable[..., Result], *arguments: object, **keywords: object
+    ) -> Result:
         self.submit(function, *arguments, **keywords)
         return self.result()
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._group.close()
         self._pipe.close()
 
     def __enter__(self) -> Self:
@@ -110,8 +107,7 @@ class Engine:
         self.close()
 
     def _error(self, what: str) -> EngineError:
-        tail = self.log.read_text(errors="replace")[-4000:]
-        return EngineError(f"the engine {what}. The end of {self.log}:\n{tail}")
+        return EngineError(f"the engine {what}. {self._group.end_of_log()}")
 
 
 def _serve(pipe: Connection) -> None:

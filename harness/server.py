@@ -1,27 +1,24 @@
 """`vllm serve` on loopback, with the same models and defaults as `Engine`."""
 
 import json
-import os
-import signal
 import socket
-import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Mapping
-from contextlib import suppress
+from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from harness import MODELS
 from harness.decoding import Answer
-from harness.engine import DEFAULT_ARGUMENTS, TIMEOUT_S, EngineError, child_environment, open_log
+from harness.engine import DEFAULT_ARGUMENTS, TIMEOUT_S, EngineError, child_environment
+from harness.processes import ProcessGroup
 
 
-def as_flags(arguments: dict[str, Any]) -> list[str]:
+def as_flags(arguments: Mapping[str, object]) -> list[str]:
     flags = []
     for key, value in arguments.items():
         name = key.replace("_", "-")
@@ -32,6 +29,8 @@ def as_flags(arguments: dict[str, Any]) -> list[str]:
                 flags.append(f"--disable-{name.removeprefix('enable-')}")
             elif not name.startswith("disable-"):
                 flags.append(f"--no-{name}")
+        elif key == "device_ids" and isinstance(value, list):
+            flags += [f"--{name}", ",".join(map(str, value))]
         else:
             flags += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
     return flags
@@ -41,23 +40,22 @@ class Server:
     """Returns at once; the first request waits for start-up."""
 
     def __init__(
-        self, model: str | Path, *, environment: Mapping[str, str] | None = None, **arguments: Any
+        self,
+        model: str | Path,
+        *,
+        environment: Mapping[str, str] | None = None,
+        **arguments: object,
     ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self._ready = False
         flags = as_flags(DEFAULT_ARGUMENTS | arguments | {"host": "127.0.0.1", "port": port})
-        command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve"]
-        with open_log(f"serve-{Path(model).name}") as log:
-            self.log = Path(log.name)
-            self._process = subprocess.Popen(
-                [*command, str(MODELS / model), *flags],
-                env=child_environment(environment),
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                process_group=0,
-            )
+        command = ["-m", "vllm.entrypoints.cli.main", "serve", str(MODELS / model), *flags]
+        self._group = ProcessGroup(
+            f"serve-{Path(model).name}", command, child_environment(environment)
+        )
+        self.log = self._group.log
 
     def get(self, path: str) -> str:
         self._wait_until_ready()
@@ -87,7 +85,7 @@ class Server:
             if b'"choices"' not in (line := response.readline()):
                 raise EngineError(f"the server answered {line!r}")
 
-    def samples(self, name: str) -> list[Any]:
+    def samples(self, name: str) -> list[Sample]:
         """Raises if /metrics has none of that name."""
         families = text_string_to_metric_families(self.get("/metrics"))
         if not (samples := [s for family in families for s in family.samples if s.name == name]):
@@ -99,13 +97,10 @@ class Server:
 
     def resident_bytes(self) -> int:
         """Host memory of all the server's processes."""
-        root = psutil.Process(self._process.pid)
-        return sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
+        return sum(process.memory_info().rss for process in self._group.members())
 
     def close(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._group.close()
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +112,7 @@ class Server:
         with self._open(path, data) as response:
             return response.read().decode()
 
-    def _open(self, path: str, data: bytes | None) -> Any:
+    def _open(self, path: str, data: bytes | None) -> HTTPResponse:
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
@@ -131,7 +126,7 @@ class Server:
                 self._request("/health")
                 self._ready = True
             except OSError:
-                if self._process.poll() is not None or time.monotonic() > deadline:
-                    tail = self.log.read_text(errors="replace")[-4000:]
-                    raise EngineError(f"the server did not start. {self.log}:\n{tail}") from None
+                if self._group.root.poll() is not None or time.monotonic() > deadline:
+                    log = self._group.end_of_log()
+                    raise EngineError(f"the server did not start. {log}") from None
                 time.sleep(0.5)
