@@ -1,7 +1,6 @@
 """FlashAttention's backend, builder and layer code, with decode batches taken by our kernel."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
@@ -10,6 +9,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionLayer,
+    AttentionType,
     CommonAttentionMetadata,
     max_decode_query_len,
 )
@@ -109,8 +109,24 @@ class FishKVCacheMetadataBuilder(FlashAttentionMetadataBuilder):
 
 
 class FishKVCacheImpl(FlashAttentionImpl):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: AttentionType = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__(
+            num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window, kv_cache_dtype,
+            logits_soft_cap, attn_type, kv_sharing_target_layer_name, sinks,
+        )  # fmt: skip
         vllm_config = get_current_vllm_config_or_none()
         self.reason = layer_reason(self, vllm_config)
         if self.reason is not None and self.reason.concerns_decode:

@@ -27,8 +27,8 @@ class Counts:
 
 
 @triton.jit(do_not_specialize=["index"])
-def _count_kernel(tally: tl.tensor, index: tl.tensor) -> None:
-    tl.store(tally + index, tl.load(tally + index) + 1)
+def _count_kernel(tally_ptr: tl.tensor, index: tl.tensor) -> None:
+    tl.store(tally_ptr + index, tl.load(tally_ptr + index) + 1)
 
 
 class Tally:

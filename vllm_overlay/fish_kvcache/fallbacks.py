@@ -1,10 +1,10 @@
 """Why a batch goes to FlashAttention."""
 
 from enum import Enum
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionType, max_decode_query_len
+from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
 from vllm_overlay.common.split_kv.schedule import HEAD_SIZES, MAX_QUERIES
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
@@ -32,7 +32,7 @@ class Reason(Enum):
         return self not in (Reason.PREFILL, Reason.ENCODER)
 
 
-def layer_reason(impl: Any, vllm_config: VllmConfig | None) -> Reason | None:
+def layer_reason(impl: FlashAttentionImpl, vllm_config: VllmConfig | None) -> Reason | None:
     """What keeps all of a layer's batches off the fast path."""
     checks = {
         Reason.ENCODER: impl.attn_type != AttentionType.DECODER,

@@ -50,9 +50,9 @@ def softmax_step(
 
 @triton.jit
 def finish(
-    output: tl.tensor, log_sum: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
-    partials: tl.tensor, log_sums: tl.tensor, arrivals: tl.tensor, first_token: tl.tensor,
-    queries: tl.tensor, first_item: tl.tensor, splits: tl.tensor,
+    output: tl.tensor, log_sum: tl.tensor, out_ptr: tl.tensor, out_token_stride: tl.tensor,
+    partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor,
+    first_token: tl.tensor, queries: tl.tensor, first_item: tl.tensor, splits: tl.tensor,
     GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr,
     MERGE_APART: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -63,33 +63,40 @@ def finish(
         unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, output.shape[0]
     )
     if splits == 1:
-        tl.store((out + token * out_stride + head * D)[:, None] + channels, output, live[:, None])
+        tl.store(
+            (out_ptr + token * out_token_stride + head * D)[:, None] + channels,
+            output,
+            mask=live[:, None],
+        )
     else:
         slot = (tl.program_id(1) * UNITS + unit) * ROWS + tl.arange(0, output.shape[0])
-        tl.store(partials + slot[:, None] * D + channels, output, live[:, None])
-        tl.store(log_sums + slot, log_sum, live)
+        tl.store(partials_ptr + slot[:, None] * D + channels, output, mask=live[:, None])
+        tl.store(log_sums_ptr + slot, log_sum, mask=live)
         if not MERGE_APART:  # noqa: SIM102 (the first test is decided at compile time)
-            if _is_last(arrivals + first_item * UNITS + unit, splits):
+            if _is_last(arrivals_ptr + first_item * UNITS + unit, splits):
                 _places, tokens, heads, exist = unit_rows(
                     unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, ROWS
                 )
                 slots = (first_item * UNITS + unit) * ROWS + tl.arange(0, ROWS)
-                merged = _merge_rows(partials, log_sums, slots, exist, splits, UNITS * ROWS, D)
-                p_out = out + tokens * out_stride + heads * D
-                tl.store(p_out[:, None] + channels, merged, exist[:, None])
+                merged = _merge_rows(
+                    partials_ptr, log_sums_ptr, slots, exist, splits, UNITS * ROWS, D
+                )
+                out_ptrs = out_ptr + tokens * out_token_stride + heads * D
+                tl.store(out_ptrs[:, None] + channels, merged, mask=exist[:, None])
 
 
 @triton.jit
-def _is_last(p_arrivals: tl.tensor, splits: tl.tensor) -> tl.tensor:
+def _is_last(arrivals_ptr: tl.tensor, splits: tl.tensor) -> tl.tensor:
     tl.debug_barrier()  # Every thread's stores precede the release.
-    is_last = tl.atomic_add(p_arrivals, 1, sem="acq_rel") == splits - 1
-    tl.store(p_arrivals, 0, is_last)
+    is_last = tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == splits - 1
+    tl.store(arrivals_ptr, 0, mask=is_last)
     return is_last
 
 
 @triton.jit
 def _merge_rows(
-    partials: tl.tensor, log_sums: tl.tensor, slots: tl.tensor, live: tl.tensor, splits: tl.tensor,
+    partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, slots: tl.tensor, live: tl.tensor,
+    splits: tl.tensor,
     SLOTS: tl.constexpr, D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The outputs [rows, D] for these slots of a first item. An item has SLOTS of them."""
@@ -100,10 +107,12 @@ def _merge_rows(
     for start in range(0, splits, BLOCK_S):
         split = start + tl.arange(0, BLOCK_S)[:, None, None]
         slot, exists = split * SLOTS + slots[None, :, None], (split < splits) & live[None, :, None]
-        # Other programs wrote these, so they must not come from this core's cache.
-        log_sum = tl.load(log_sums + slot, exists, float("-inf"), cache_modifier=".cg")
-        p_partial = partials + slot * D + tl.arange(0, D)[None, None, :]
-        partial = tl.load(p_partial, exists, 0.0, cache_modifier=".cg")
+        # Other programs wrote these, so they must not come from this SM's cache.
+        log_sum = tl.load(
+            log_sums_ptr + slot, mask=exists, other=float("-inf"), cache_modifier=".cg"
+        )
+        partial_ptrs = partials_ptr + slot * D + tl.arange(0, D)[None, None, :]
+        partial = tl.load(partial_ptrs, mask=exists, other=0.0, cache_modifier=".cg")
         new_largest = tl.maximum(largest, tl.max(log_sum, axis=0))
         weight, fade = tl.exp2(log_sum - new_largest[None, :, :]), tl.exp2(largest - new_largest)
         output = output * fade + tl.sum(weight * partial, axis=0)
@@ -114,13 +123,13 @@ def _merge_rows(
 
 @triton.jit
 def _merge_kernel(
-    out: tl.tensor, out_stride: tl.tensor, spans: tl.tensor, partials: tl.tensor,
-    log_sums: tl.tensor,
+    out_ptr: tl.tensor, out_token_stride: tl.tensor, spans_ptr: tl.tensor, partials_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor,
     D: tl.constexpr, GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK_S: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     head, place = tl.program_id(0), tl.program_id(1)
-    first_token, queries, first_item, splits = load_span(spans + tl.program_id(2) * 4)
+    first_token, queries, first_item, splits = load_span(spans_ptr + tl.program_id(2) * 4)
     dependent_launch.wait_with(first_token + queries + first_item + splits, PDL)
     dependent_launch.release(PDL)
     if (splits < 2) | (place >= queries):
@@ -133,14 +142,14 @@ def _merge_kernel(
     for start in range(0, splits, BLOCK_S):
         split = start + tl.arange(0, BLOCK_S)[:, None]
         slot, exists = first_slot + split * (UNITS * ROWS), split < splits
-        log_sum = tl.load(log_sums + slot, exists, float("-inf"))
-        partial = tl.load(partials + slot * D + channels[None, :], exists, 0.0)
+        log_sum = tl.load(log_sums_ptr + slot, mask=exists, other=float("-inf"))
+        partial = tl.load(partials_ptr + slot * D + channels[None, :], mask=exists, other=0.0)
         new_largest = tl.maximum(largest, tl.max(log_sum))
         weight, fade = tl.exp2(log_sum - new_largest), tl.exp2(largest - new_largest)
         output = output * fade + tl.sum(weight * partial, axis=0)
         total, largest = total * fade + tl.sum(weight), new_largest
-    p_out = out + (first_token + place) * out_stride + head * D
-    tl.store(p_out + channels, output / tl.maximum(total, 1e-30))
+    out_ptrs = out_ptr + (first_token + place) * out_token_stride + head * D
+    tl.store(out_ptrs + channels, output / tl.maximum(total, 1e-30))
 
 
 def merge_apart(
@@ -150,6 +159,7 @@ def merge_apart(
     pdl = dependent_launch.is_available()
     # A thread holds four channels of every item, so the sum never crosses threads.
     _merge_kernel[geometry.heads, geometry.queries, rows](
-        out, out.stride(0), spans, scratch.partials, scratch.log_sums, BLOCK_S=16, PDL=pdl,
+        out_ptr=out, out_token_stride=out.stride(0), spans_ptr=spans,
+        partials_ptr=scratch.partials, log_sums_ptr=scratch.log_sums, BLOCK_S=16, PDL=pdl,
         launch_pdl=pdl, num_warps=max(1, geometry.head_size // 128), **geometry.constants,
     )  # fmt: skip

@@ -2,7 +2,7 @@
 
 A schedule is made once a step and serves every layer. An attention kernel runs one program for
 each item and *unit* (a KV head's query rows, or a tile of them). A short sequence is one item and
-a long one several, so one captured graph serves every length. `split_merge` joins their results.
+a long one several, so one captured graph serves every length. `merge` joins their results.
 """
 
 from dataclasses import dataclass
@@ -85,13 +85,13 @@ class Schedule:
 
 @triton.jit
 def _store_span(
-    p_span: tl.tensor, first_token: tl.tensor, queries: tl.tensor, first_item: tl.tensor,
+    span_ptr: tl.tensor, first_token: tl.tensor, queries: tl.tensor, first_item: tl.tensor,
     splits: tl.tensor, mask: tl.tensor,
 ) -> None:  # fmt: skip
-    tl.store(p_span, first_token, mask)
-    tl.store(p_span + 1, queries, mask)
-    tl.store(p_span + 2, first_item, mask)
-    tl.store(p_span + 3, splits, mask)
+    tl.store(span_ptr, first_token, mask=mask)
+    tl.store(span_ptr + 1, queries, mask=mask)
+    tl.store(span_ptr + 2, first_item, mask=mask)
+    tl.store(span_ptr + 3, splits, mask=mask)
 
 
 @triton.jit(
@@ -106,17 +106,17 @@ def _store_span(
     ]
 )
 def _schedule_kernel(
-    query_start_loc: tl.tensor, seq_lens: tl.tensor, items: tl.tensor, spans: tl.tensor,
-    arrivals: tl.tensor, tally: tl.tensor, rows: tl.tensor, grid_items: tl.tensor,
-    target: tl.tensor, tile: tl.tensor, shortest: tl.tensor, rounding: tl.tensor,
-    most_queries: tl.tensor,
+    query_start_loc_ptr: tl.tensor, seq_lens_ptr: tl.tensor, items_ptr: tl.tensor,
+    spans_ptr: tl.tensor, arrivals_ptr: tl.tensor, tally_ptr: tl.tensor, rows: tl.tensor,
+    grid_items: tl.tensor, target: tl.tensor, tile: tl.tensor, shortest: tl.tensor,
+    rounding: tl.tensor, most_queries: tl.tensor,
     ARRIVALS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.arange(0, BLOCK)
-    first_token = tl.load(query_start_loc + row, row < rows, 0)
-    queries = tl.load(query_start_loc + row + 1, row < rows, 0) - first_token
+    first_token = tl.load(query_start_loc_ptr + row, mask=row < rows, other=0)
+    queries = tl.load(query_start_loc_ptr + row + 1, mask=row < rows, other=0) - first_token
     queries = tl.where(queries > most_queries, 0, queries)
-    length = tl.load(seq_lens + row, queries > 0, 0)
+    length = tl.load(seq_lens_ptr + row, mask=queries > 0, other=0)
     tiles = tl.cdiv(length, tile)
     share = tl.maximum(tl.cdiv(tl.sum(tiles), target), tl.cdiv(shortest, tile))
     part = tl.maximum(tl.cdiv(tiles, tl.maximum((tiles + rounding * share // 2) // share, 1)), 1)
@@ -131,29 +131,29 @@ def _schedule_kernel(
         first_item = tl.where(rank == turn, used + tl.cumsum(counted) - counted, first_item)
         used += tl.sum(counted)
 
-    _store_span(spans + row * 4, first_token, queries, first_item, splits, row < rows)
+    _store_span(spans_ptr + row * 4, first_token, queries, first_item, splits, row < rows)
     for split in range(tl.max(splits)):
-        p_item, exists = items + (first_item + split) * 8, split < splits
+        item_ptr, exists = items_ptr + (first_item + split) * 8, split < splits
         start = split * part * tile
-        tl.store(p_item, row, exists)
-        tl.store(p_item + 1, start, exists)
-        tl.store(p_item + 2, tl.minimum(start + part * tile, length), exists)
-        tl.store(p_item + 3, length, exists)
-        _store_span(p_item + 4, first_token, queries, first_item, splits, exists)
+        tl.store(item_ptr, row, mask=exists)
+        tl.store(item_ptr + 1, start, mask=exists)
+        tl.store(item_ptr + 2, tl.minimum(start + part * tile, length), mask=exists)
+        tl.store(item_ptr + 3, length, mask=exists)
+        _store_span(item_ptr + 4, first_token, queries, first_item, splits, exists)
     for spare in range(used * 8, grid_items * 8, BLOCK):
-        tl.store(items + spare + row, 0, spare + row < grid_items * 8)
-    if arrivals is not None:
+        tl.store(items_ptr + spare + row, 0, mask=spare + row < grid_items * 8)
+    if arrivals_ptr is not None:
         # Merging resets these too, but sleep mode discards them.
         for counter in range(0, ARRIVALS, BLOCK):
-            tl.store(arrivals + counter + row, 0, counter + row < ARRIVALS)
-    if tally is not None:
-        p_tally = tally + (tl.max(splits) > 1).to(tl.int32)
-        count = tl.load(p_tally)
+            tl.store(arrivals_ptr + counter + row, 0, mask=counter + row < ARRIVALS)
+    if tally_ptr is not None:
+        count_ptr = tally_ptr + (tl.max(splits) > 1).to(tl.int32)
+        count = tl.load(count_ptr)
         tl.debug_barrier()
-        tl.store(p_tally, count + 1)
+        tl.store(count_ptr, count + 1)
     # A fence. Attention reads the schedule before it waits for the kernel in front of it.
     tl.debug_barrier()
-    tl.atomic_add(spans, 0, sem="release")
+    tl.atomic_add(spans_ptr, 0, sem="release")
 
 
 def make_schedule(
@@ -171,44 +171,46 @@ def make_schedule(
     assert rows <= len(schedule.spans) and rule.most_items(rows) <= len(schedule.items)
     block = max(32, triton.next_power_of_2(len(schedule.spans)))
     _schedule_kernel[(1,)](
-        query_start_loc, seq_lens, schedule.items, schedule.spans, arrivals, tally, rows,
-        rule.most_items(rows), rule.items, rule.tile, rule.shortest, int(rule.round_to_nearest),
-        most_queries, ARRIVALS=0 if arrivals is None else len(arrivals), BLOCK=block,
+        query_start_loc_ptr=query_start_loc, seq_lens_ptr=seq_lens, items_ptr=schedule.items,
+        spans_ptr=schedule.spans, arrivals_ptr=arrivals, tally_ptr=tally, rows=rows,
+        grid_items=rule.most_items(rows), target=rule.items, tile=rule.tile,
+        shortest=rule.shortest, rounding=int(rule.round_to_nearest), most_queries=most_queries,
+        ARRIVALS=0 if arrivals is None else len(arrivals), BLOCK=block,
         num_warps=min(block // 32, 8),
     )  # fmt: skip
 
 
 @triton.jit
-def load_span(p_span: tl.tensor) -> tuple[tl.tensor, ...]:
+def load_span(span_ptr: tl.tensor) -> tuple[tl.tensor, ...]:
     """First query token, queries, first item, and the count of items: 0 if there is no work."""
-    first_token = tl.load(p_span).to(tl.int64)
-    return first_token, tl.load(p_span + 1), tl.load(p_span + 2), tl.load(p_span + 3)
+    first_token = tl.load(span_ptr).to(tl.int64)
+    return first_token, tl.load(span_ptr + 1), tl.load(span_ptr + 2), tl.load(span_ptr + 3)
 
 
 @triton.jit
 def begin_item(
-    items: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
+    items_ptr: tl.tensor, block_table_ptr: tl.tensor, table_row_stride: tl.tensor,
     TILE: tl.constexpr, BLOCK_SIZE: tl.constexpr, PDL: tl.constexpr,
 ) -> tuple[tuple[tl.tensor, ...], ...]:  # fmt: skip
     """Read this program's item and its first tile's blocks, then wait for the kernel before."""
-    p_item = items + tl.program_id(1) * 8
-    row, start, end, length = load_span(p_item)  # Both halves of an item are four integers.
-    first_token, queries, first_item, splits = load_span(p_item + 4)
-    p_table = block_table + row * table_stride
-    blocks = load_blocks(p_table, start, end, TILE, BLOCK_SIZE)
+    item_ptr = items_ptr + tl.program_id(1) * 8
+    row, start, end, length = load_span(item_ptr)  # Both halves of an item are four integers.
+    first_token, queries, first_item, splits = load_span(item_ptr + 4)
+    table_row_ptr = block_table_ptr + row * table_row_stride
+    blocks = load_blocks(table_row_ptr, start, end, TILE, BLOCK_SIZE)
     dependent_launch.wait_with(blocks + length + first_token + queries + first_item + splits, PDL)
-    return (start, end, length, p_table, blocks), (first_token, queries, first_item, splits)
+    return (start, end, length, table_row_ptr, blocks), (first_token, queries, first_item, splits)
 
 
 @triton.jit
 def load_blocks(
-    p_table: tl.tensor, position: tl.tensor, end: tl.tensor,
+    table_row_ptr: tl.tensor, position: tl.tensor, end: tl.tensor,
     TILE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The block of a tile, or of each of its tokens if it can span blocks."""
     if BLOCK_SIZE % TILE != 0:
         position += tl.arange(0, TILE)
-    return tl.load(p_table + position // BLOCK_SIZE, position < end, 0)
+    return tl.load(table_row_ptr + position // BLOCK_SIZE, mask=position < end, other=0)
 
 
 @triton.jit

@@ -37,24 +37,27 @@ def _widen(pairs: tl.tensor, HALF: tl.constexpr, ON_GPU: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _fish_decode_kernel(
-    out: tl.tensor, out_stride: tl.tensor, items: tl.tensor, partials: tl.tensor,
-    log_sums: tl.tensor, arrivals: tl.tensor, query: tl.tensor, cache: tl.tensor,
-    block_table: tl.tensor, q_scale: tl.tensor, k_scale: tl.tensor, v_scale: tl.tensor,
-    scale: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
-    block_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
-    SLOT_STRIDE: tl.constexpr, SCALE_STRIDES: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    out_ptr: tl.tensor, out_token_stride: tl.tensor, items_ptr: tl.tensor, partials_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor,
+    block_table_ptr: tl.tensor, q_scale_ptr: tl.tensor, k_scale_ptr: tl.tensor,
+    v_scale_ptr: tl.tensor, scale: tl.tensor, query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor, cache_block_stride: tl.tensor, cache_head_stride: tl.tensor,
+    table_row_stride: tl.tensor,
+    CACHE_SLOT_STRIDE: tl.constexpr, SCALE_STRIDES: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     D: tl.constexpr, GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, MERGE_APART: tl.constexpr,
     ON_GPU: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    FP8: tl.constexpr = q_scale is not None
+    FP8: tl.constexpr = q_scale_ptr is not None
     BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
     unit = tl.program_id(0)
     kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
-    keys, work = split_schedule.begin_item(items, block_table, table_stride, TILE, BLOCK_SIZE, PDL)
-    start, end, length, p_table, blocks = keys
+    reading, work = split_schedule.begin_item(
+        items_ptr, block_table_ptr, table_row_stride, TILE, BLOCK_SIZE, PDL
+    )
+    start, end, length, table_row_ptr, blocks = reading
     first_token, queries, first_item, splits = work
-    # Our merge may take its seats now. A larger kernel would crowd onto the few free cores.
+    # Our merge may take its seats now. A larger kernel would crowd onto the few free SMs.
     dependent_launch.release(PDL and MERGE_APART)
     if splits == 0:
         return
@@ -63,13 +66,15 @@ def _fish_decode_kernel(
         unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, BLOCK_M
     )
     channels = tl.arange(0, D)
-    p_query = query + token * query_stride + head * query_head_stride
-    q = tl.load(p_query[None, :] + channels[:, None], live[None, :], 0.0)  # [D, BLOCK_M]
+    query_ptrs = query_ptr + token * query_token_stride + head * query_head_stride
+    query = tl.load(
+        query_ptrs[None, :] + channels[:, None], mask=live[None, :], other=0.0
+    )  # [D, BLOCK_M]
     value_scale = 1.0
     if FP8:
-        scale *= tl.load(q_scale + kv_head * (SCALE_STRIDES & 1))
-        scale *= tl.load(k_scale + kv_head * (SCALE_STRIDES >> 1 & 1))
-        value_scale = tl.load(v_scale + kv_head * (SCALE_STRIDES >> 2))
+        scale *= tl.load(q_scale_ptr + kv_head * (SCALE_STRIDES & 1))
+        scale *= tl.load(k_scale_ptr + kv_head * (SCALE_STRIDES >> 1 & 1))
+        value_scale = tl.load(v_scale_ptr + kv_head * (SCALE_STRIDES >> 2))
     visible = tl.minimum(end, length - queries + place + 1)
 
     largest = tl.full([BLOCK_M], LOWEST, tl.float32)
@@ -77,27 +82,33 @@ def _fish_decode_kernel(
     mixed = tl.zeros([D // 2 if FP8 else D, BLOCK_M], tl.float32)
     mixed_odd = tl.zeros_like(mixed)
     for position in tl.range(start, end, TILE, num_stages=STAGES):
-        p_tokens = cache + kv_head * head_stride + blocks.to(tl.int64) * block_stride
-        p_tokens += split_schedule.slots_in_block(position, TILE, BLOCK_SIZE) * SLOT_STRIDE
+        token_ptrs = (
+            cache_ptr + kv_head * cache_head_stride + blocks.to(tl.int64) * cache_block_stride
+        )
+        token_ptrs += split_schedule.slots_in_block(position, TILE, BLOCK_SIZE) * CACHE_SLOT_STRIDE
         # Read a turn ahead, so that the table costs no stage of the pipeline.
-        blocks = split_schedule.load_blocks(p_table, position + TILE, end, TILE, BLOCK_SIZE)
+        blocks = split_schedule.load_blocks(table_row_ptr, position + TILE, end, TILE, BLOCK_SIZE)
         filled = position + tl.arange(0, TILE) < end
-        k = tl.load(p_tokens[:, None] + channels[None, :], filled[:, None], 0.0)
+        keys = tl.load(token_ptrs[:, None] + channels[None, :], mask=filled[:, None], other=0.0)
         if FP8:
             # The hardware transposes only 16-bit elements, so V is read two channels at a time.
-            p_pairs = (p_tokens + D).to(tl.pointer_type(tl.int16))
-            v = tl.load(p_pairs[None, :] + tl.arange(0, D // 2)[:, None], filled[None, :], 0)
+            pair_ptrs = (token_ptrs + D).to(tl.pointer_type(tl.int16))
+            values = tl.load(
+                pair_ptrs[None, :] + tl.arange(0, D // 2)[:, None], mask=filled[None, :], other=0
+            )
         else:
-            v = tl.load(p_tokens[None, :] + D + channels[:, None], filled[None, :], 0.0)
+            values = tl.load(
+                token_ptrs[None, :] + D + channels[:, None], mask=filled[None, :], other=0.0
+            )
 
-        scores = tl.dot(k, q) * scale
+        scores = tl.dot(keys, query) * scale
         weights, fade, largest = split_merge.softmax_step(scores, position, visible, largest)
         sums = sums * fade + weights
         if FP8:
-            mixed = tl.dot(_widen(v, 0, ON_GPU), weights.to(tl.float16), mixed * fade)
-            mixed_odd = tl.dot(_widen(v, 1, ON_GPU), weights.to(tl.float16), mixed_odd * fade)
+            mixed = tl.dot(_widen(values, 0, ON_GPU), weights.to(tl.float16), mixed * fade)
+            mixed_odd = tl.dot(_widen(values, 1, ON_GPU), weights.to(tl.float16), mixed_odd * fade)
         else:
-            mixed = tl.dot(v, weights.to(v.dtype), mixed * fade)
+            mixed = tl.dot(values, weights.to(values.dtype), mixed * fade)
     dependent_launch.release(PDL and not MERGE_APART)
 
     total = tl.maximum(tl.sum(sums, axis=0), 1e-30)
@@ -106,8 +117,9 @@ def _fish_decode_kernel(
     if FP8:
         output = tl.interleave(output, tl.trans(mixed_odd * norm))
     split_merge.finish(
-        output, largest + tl.log2(total), out, out_stride, partials, log_sums, arrivals,
-        first_token, queries, first_item, splits, GROUP, UNITS_A_HEAD, UNITS, ROWS, MERGE_APART,
+        output, largest + tl.log2(total), out_ptr, out_token_stride, partials_ptr, log_sums_ptr,
+        arrivals_ptr, first_token, queries, first_item, splits, GROUP, UNITS_A_HEAD, UNITS, ROWS,
+        MERGE_APART,
     )  # fmt: skip
 
 
@@ -123,10 +135,13 @@ def attend(
     """Causal attention. A query token of a row of length 0 gets zeros."""
     assert query.dtype == cache.dtype and (cache.itemsize == 1) == (fp8_scales is not None)
     assert query.stride(2) == cache.stride(3) == 1
-    scales = tuple(vars(fp8_scales).values()) if fp8_scales else (None, None, None)
+    q_scale, k_scale, v_scale = scales = vars(fp8_scales).values() if fp8_scales else [None] * 3
     per_head = sum((s.numel() > 1) << bit for bit, s in enumerate(scales) if s is not None)
     plan.launch(
-        _fish_decode_kernel, out, query, cache, block_table, *scales, scale * LOG2_E,
-        *query.stride()[:2], *cache.stride()[:2], block_table.stride(0),
-        SLOT_STRIDE=cache.stride(2), SCALE_STRIDES=per_head, BLOCK_SIZE=cache.shape[2],
+        _fish_decode_kernel, out, query_ptr=query, cache_ptr=cache, block_table_ptr=block_table,
+        q_scale_ptr=q_scale, k_scale_ptr=k_scale, v_scale_ptr=v_scale, scale=scale * LOG2_E,
+        query_token_stride=query.stride(0), query_head_stride=query.stride(1),
+        cache_block_stride=cache.stride(0), cache_head_stride=cache.stride(1),
+        table_row_stride=block_table.stride(0), CACHE_SLOT_STRIDE=cache.stride(2),
+        SCALE_STRIDES=per_head, BLOCK_SIZE=cache.shape[2],
     )  # fmt: skip
