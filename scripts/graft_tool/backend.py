@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from graft_tool import build
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError
 from graft_tool.files import atomic_write
+from graft_tool.package import build
 from graft_tool.project import Project
+from graft_tool.releases.downloads import Downloads
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graft_tool import commands
-from graft_tool.engines import ENGINES
 from graft_tool.errors import GraftError, say
+from graft_tool.package.container_engines import ENGINES
 from graft_tool.project import Project
-from graft_tool.release import ARCHITECTURES
+from graft_tool.releases.pins import ARCHITECTURES
 
 _Parser = argparse.ArgumentParser
 

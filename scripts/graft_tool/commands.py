@@ -8,21 +8,21 @@ from dataclasses import asdict
 from pathlib import Path
 
 from graft_tool import status as series_status
-from graft_tool.build import build_wheel, remove_other_builds
-from graft_tool.catalog import Catalog
-from graft_tool.check import check_pin
-from graft_tool.downloads import Downloads
-from graft_tool.engines import Engine
 from graft_tool.errors import GraftError, say
-from graft_tool.image import build_image
-from graft_tool.importing import import_patches
-from graft_tool.plan import Plan
+from graft_tool.lint import check_pin
+from graft_tool.package.build import build_wheel, remove_other_builds
+from graft_tool.package.container_engines import Engine
+from graft_tool.package.image import build_image
 from graft_tool.project import Project
-from graft_tool.rebase import Rebase
-from graft_tool.report import Report, finding_lines
-from graft_tool.tree import Tree
-from graft_tool.upgrade import Upgrade
+from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.report import Report, finding_lines
+from graft_tool.rebase.steps import Rebase
+from graft_tool.rebase.two_releases import Upgrade
+from graft_tool.releases.catalog import Catalog
+from graft_tool.releases.downloads import Downloads
 from graft_tool.upstream_tests.comparison import FileResult, compare
+from graft_tool.worktree.importing import import_patches
+from graft_tool.worktree.tree import Tree
 
 # The exit status. An error is 1, and wrong usage 2.
 DONE, NEEDS_WORK = 0, 3

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from graft_tool.contents import Contents
 from graft_tool.errors import GraftError
 from graft_tool.files import is_litter, replacing_entries
-from graft_tool.patch import Patch
-from graft_tool.release import PINS_FILE, Pins, Version
-from graft_tool.series import read_series, series_files
+from graft_tool.releases.pins import PINS_FILE, Pins, Version
+from graft_tool.series.contents import HOST_COPY_TABLE, Contents
+from graft_tool.series.listing import read_series, series_files
+from graft_tool.series.patch import Patch
 from graft_tool.transaction import recover, replace_files
 
 
@@ -37,8 +37,16 @@ class Project:
     def patches(self) -> list[Patch]:
         return read_series(self.patch_folder)
 
+    def overlay(self) -> dict[str, bytes]:
+        """The folder's files, and beside the table of host copies, the tool's scanner for them."""
+        files = self.files_in("vllm_overlay")
+        if HOST_COPY_TABLE in files:
+            scanner = Path(__file__).with_name("names") / "host_copies.py"
+            files.setdefault(HOST_COPY_TABLE.replace(".toml", ".py"), scanner.read_bytes())
+        return files
+
     def contents(self, only: Collection[str] | None = None) -> Contents:
-        everything = Contents(self.patches(), self.files_in("vllm_overlay"))
+        everything = Contents(self.patches(), self.overlay())
         return everything if only is None else everything.only(only)
 
     def patches_besides(self, patches: Sequence[Patch]) -> list[str]:

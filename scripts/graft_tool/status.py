@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from graft_tool.contents import Contents
+from graft_tool.series.contents import Contents
 
 # Every patched line is a future conflict.
 LINE_BUDGET = 300

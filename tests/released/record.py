@@ -1,6 +1,7 @@
-"""Records the overlay's public names and their parameters, from a released checkout's source.
+"""Records a package's public names and their parameters, from a released checkout's source.
 
-python tests/released/record.py CHECKOUT > tests/released/names.json
+python tests/released/record.py CHECKOUT/vllm_overlay > tests/released/names.json
+python tests/released/record.py CHECKOUT/scripts/graft_tool > tests/released/tool_names.json
 """
 
 import ast
@@ -36,9 +37,9 @@ def _names(body, prefix=""):
                     yield prefix + name.id, None
 
 
-def record(checkout):
-    for path in sorted(checkout.glob("vllm_overlay/**/*.py")):
-        module = ".".join(path.relative_to(checkout).with_suffix("").parts)
+def record(package):
+    for path in sorted(package.rglob("*.py")):
+        module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         names = _names(ast.parse(path.read_text()).body)
         public = {
             name: parameters

@@ -11,10 +11,14 @@ from pathlib import Path
 import pytest
 
 import vllm_overlay
+from graft_tool.names.libraries import make_importable
+from graft_tool.releases.downloads import Downloads
 from vllm_overlay.common import aliases
 
 NAMES = json.loads(Path(__file__).with_name("names.json").read_text())
-del NAMES["vllm_overlay.self_check.__main__"]  # Importing it runs the command.
+NAMES |= json.loads(Path(__file__).with_name("tool_names.json").read_text())
+# Importing these runs the command.
+del NAMES["vllm_overlay.self_check.__main__"], NAMES["graft_tool.__main__"]
 ROOT = Path(__file__).parents[2]
 
 
@@ -30,6 +34,8 @@ def accepts(function, positional, keyword_only):
 
 @pytest.mark.parametrize("path", NAMES)
 def test_a_module_has_its_names_and_parameters(path):
+    if path.startswith("graft_tool.names."):
+        make_importable(Downloads.from_environment())
     module = import_module(path)
     for name, parameters in NAMES[path].items():
         owner, _, member = name.rpartition(".")

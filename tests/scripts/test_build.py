@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from packaging.version import Version
 
-from graft_tool import release
+from graft_tool.releases import pins
 from support.projects import CORE_DIFF, HEADER, git, new_file_diff, one_line_diff
 
 
@@ -110,7 +110,7 @@ def test_files_as_people_save_them_give_the_same_wheel_and_rebase(small, save):
 
 
 def test_an_all_digit_digest_survives_normalisation():
-    version = release.Version("0.35.0", 1).with_digest("0" * 64)
+    version = pins.Version("0.35.0", 1).with_digest("0" * 64)
     assert str(Version(version)) == version
 
 

@@ -9,8 +9,8 @@ from importlib import metadata
 
 import pytest
 
-from graft_tool.downloads import Downloads
-from graft_tool.libraries import library_pins
+from graft_tool.names.libraries import library_pins
+from graft_tool.releases.downloads import Downloads
 
 SDIST = "vllm-1.0.0.tar.gz"
 

@@ -13,14 +13,14 @@ import sysconfig
 import tarfile
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-import pip
 import pytest
 
-from graft_tool.build import wheel_version
-from graft_tool.downloads import Downloads
+from graft_tool.package.build import wheel_version
 from graft_tool.project import Project
+from graft_tool.releases.downloads import Downloads
 from support.projects import HEADER, SOURCE, TAGS, Checkout, git, publish
 
 pytestmark = pytest.mark.skipif(not shutil.which("buildah"), reason="needs buildah")
@@ -78,7 +78,7 @@ def lay_out_python(root):
     shutil.copytree(
         stdlib, root / stdlib.relative_to("/"), ignore=shutil.ignore_patterns(*unneeded)
     )
-    shutil.copytree(Path(pip.__file__).parent, root / SITE[1:] / "pip")
+    shutil.copytree(Path(find_spec("pip").origin).parent, root / SITE[1:] / "pip")
     (torch,) = Path(sysconfig.get_path("platlib")).glob("torch/lib/libtorch_cpu.so")
     linked = [PYTHON, torch, *root.glob("**/lib-dynload/*.so")]
     listing = subprocess.run(["ldd", *linked], capture_output=True, text=True).stdout

@@ -5,14 +5,17 @@ from textwrap import dedent
 
 import pytest
 
-from graft_tool.check import check_names
-from graft_tool.contents import Contents
-from graft_tool.downloads import Downloads
-from graft_tool.patch import Patch
-from graft_tool.patched import PatchedSource
+from graft_tool.errors import GraftError
+from graft_tool.names.check import check_names
+from graft_tool.names.overlay_aliases import OverlayAliases
+from graft_tool.names.patched_source import PatchedSource
 from graft_tool.project import Project
-from graft_tool.source import SourceFile
+from graft_tool.releases.downloads import Downloads
+from graft_tool.series.applying import SourceFile
+from graft_tool.series.contents import HOST_COPY_TABLE, Contents
+from graft_tool.series.patch import Patch
 from support.projects import HEADER, SOURCE, Checkout
+from vllm_overlay.common import aliases
 
 UPSTREAM = {
     "vllm/__init__.py": "",
@@ -326,10 +329,41 @@ def test_a_dry_run_checks_the_hook_of_a_conflicting_patch(tmp_path):
 
 
 def test_a_new_host_copy_of_a_scale():
-    overlay = Project().contents().overlay
-    if (path := "vllm_overlay/scale_refresh/host_copies.py") not in overlay:
-        pytest.skip("needs the scale_refresh feature")
     edit = ("self.weight_scale = 1", "self.on_host = self.weight_scale.item()")
-    (finding,) = findings(edit, overlay={path: overlay[path].decode()})
+    # The tool reads the feature's table, and runs none of its files.
+    overlay = {HOST_COPY_TABLE: "", "vllm_overlay/scale_refresh/host_copies.py": "assert False"}
+    (finding,) = findings(edit, overlay=overlay)
     assert brief([finding]) == ["break host-copy on_host"]
     assert str(finding.places[0]) == "vllm/layer.py:11"
+    review = '[[review]]\nreason = "unread"\ncopies = [["vllm/*", "on_host"]]\n'
+    assert findings(edit, overlay={HOST_COPY_TABLE: review}) == []
+    with pytest.raises(GraftError, match=r"host_copies\.toml cannot be read"):
+        findings(edit, overlay={HOST_COPY_TABLE: "[[review]]\n"})
+
+
+def test_released_paths_of_the_overlay_are_followed():
+    table = dedent("""\
+        MODULES: dict = {"old": None, "old.tools": "common.tools"}
+        NAMES = {"common.tools": {**{n: f"common.more.{n}" for n in ("run",)}}}
+        """)
+    overlay = {
+        "vllm_overlay/common/aliases.py": table,
+        "vllm_overlay/common/tools.py": "size = 1\n",
+        "vllm_overlay/common/more.py": "def run(x): pass\n",
+        "vllm_overlay/ours.py": "from vllm_overlay.old.tools import run, size, lost\nrun()\n",
+    }
+    assert brief(findings(overlay=overlay)) == [
+        "break signature vllm_overlay.common.more.run",
+        "break gone vllm_overlay.old.tools.lost",
+    ]
+
+
+def test_the_overlays_table_is_read_as_python_reads_it():
+    path = "vllm_overlay/common/aliases.py"
+    read = OverlayAliases.read({path: (Project().root / path).read_text()})
+    assert {*read.modules} == {f"vllm_overlay.{old}" for old in aliases.MODULES}
+    assert read.names == {
+        f"vllm_overlay.{module}.{old}": f"vllm_overlay.{new}"
+        for module, names in aliases.NAMES.items()
+        for old, new in names.items()
+    }

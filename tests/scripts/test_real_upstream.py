@@ -19,13 +19,14 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from graft_tool.catalog import Catalog
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError
-from graft_tool.manifest import MANIFEST
-from graft_tool.patch import in_wheel
+from graft_tool.package.manifest import MANIFEST
 from graft_tool.project import Project
-from graft_tool.source import apply_series, read_sdist, touched_by
+from graft_tool.releases.catalog import Catalog
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.sdist import read_sdist
+from graft_tool.series.applying import apply_series, touched_by
+from graft_tool.series.patch import in_wheel
 from graft_tool.status import LINE_BUDGET
 from support.projects import Checkout, git, record_hash, snapshot
 from support.sites import lay_out
@@ -59,7 +60,7 @@ def test_the_wheel_is_the_official_one_plus_ours(wheel):
         {without_version(member.filename): member for member in zipfile.ZipFile(path).infolist()}
         for path in (official, wheel)
     )
-    assert set(ours) == set(stock) | {*project.files_in("vllm_overlay"), MANIFEST}
+    assert set(ours) == set(stock) | {*project.overlay(), MANIFEST}
     assert all(ours[name].external_attr == member.external_attr for name, member in stock.items())
     changed = {name for name, member in stock.items() if ours[name].CRC != member.CRC}
     stamped = {"vllm/_version.py"} | {

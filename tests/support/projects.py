@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from graft_tool.downloads import Downloads
-from graft_tool.libraries import library_pins
+from graft_tool.names.libraries import library_pins
+from graft_tool.releases.downloads import Downloads
 
 ROOT = Path(__file__).parents[2]
 TAGS = "cp38-abi3-manylinux_2_28_{}.whl"

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from graft_tool.project import Project
-from graft_tool.source import touched_by
+from graft_tool.series.applying import touched_by
 
 
 def lay_out(wheel, site):

@@ -14,6 +14,7 @@ from typing import Any
 
 import griffe
 
+from graft_tool.names.overlay_aliases import OverlayAliases
 from graft_tool.names.syntax import FunctionNode, bound_names, instance_attributes, last_name
 
 PACKAGES = ("vllm", "vllm_overlay")
@@ -126,7 +127,10 @@ class Api:
         return all(base is not None and base is not OUTSIDE for base in self.lineage(cls))
 
     def _read_module(self, name: str) -> griffe.Module | None:
-        if name not in self._paths and name not in self._packages:
+        if name.startswith("vllm_overlay.") and name in self._aliases.modules:
+            if today := self._aliases.modules[name]:
+                return self.module(today)
+        elif name not in self._paths and name not in self._packages:
             return None
         path = self._paths.get(name, f"{name.replace('.', '/')}/__init__.py")
         package, _, last = name.rpartition(".")
@@ -156,6 +160,8 @@ class Api:
             return found
         if submodule := self.module(path):
             return submodule
+        if path.startswith("vllm_overlay.") and path in self._aliases.names:
+            return self.find(self._aliases.names[path], depth=depth)
         for key, star in module.members.items():
             if key.endswith("*") and (
                 found := self.find(f"{star.target_path}.{name}", depth=depth)
@@ -236,6 +242,10 @@ class Api:
                 for owner in classes if in_class else [module]:
                     if name in owner.members and not owner.members[name].is_alias:
                         yield f"{owner.path}.{name}"
+
+    @cached_property
+    def _aliases(self) -> OverlayAliases:
+        return OverlayAliases.read(self.sources)
 
     @cached_property
     def _function_homes(self) -> dict[str, set[str]]:

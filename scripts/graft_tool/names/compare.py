@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import griffe
 
-from graft_tool.findings import Finding, Kind
 from graft_tool.names import signatures
 from graft_tool.names.api import OUTSIDE, Api, is_upstreams, node_of
+from graft_tool.names.findings import Finding, Kind
 from graft_tool.names.syntax import FunctionNode, code_of, decorators
 from graft_tool.names.uses import Reference, Role, Use
 

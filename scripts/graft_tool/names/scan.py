@@ -4,18 +4,17 @@ import ast
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from types import ModuleType
 
 import griffe
 
 from graft_tool.errors import GraftError
-from graft_tool.findings import Finding, Kind, Place
 from graft_tool.names.api import OUTSIDE, Api
 from graft_tool.names.compare import Comparison, look_up
+from graft_tool.names.findings import Finding, Kind, Place
+from graft_tool.names.host_copies import read_reviews, unknown_host_copies
+from graft_tool.names.patched_source import PatchedSource
 from graft_tool.names.uses import Reference, Use, uses_in
-from graft_tool.patched import PatchedSource
-
-_HOST_COPIES = "vllm_overlay/scale_refresh/host_copies.py"
+from graft_tool.series.contents import HOST_COPY_TABLE
 
 
 def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ()) -> list[Finding]:
@@ -100,13 +99,17 @@ def _patch_at(source: PatchedSource, module: griffe.Module, line: int | None) ->
 
 
 def _host_copies(source: PatchedSource) -> Iterator[tuple[Finding, Place]]:
-    if _HOST_COPIES not in source.patched:
+    if source.host_copy_table is None:
         return
-    # Dataclasses look their module up by name.
-    module = sys.modules["graft_host_copies"] = ModuleType("graft_host_copies")
-    exec(compile(source.patched[_HOST_COPIES], _HOST_COPIES, "exec"), vars(module))
-    detail = f"a reload may leave this copy of a scale stale; review it in {_HOST_COPIES}"
-    for copy in module.unknown_host_copies(source.stock):
+    try:
+        reviews = read_reviews(source.host_copy_table.decode("utf-8-sig"))
+    except (ValueError, KeyError, TypeError) as error:
+        raise GraftError(
+            f"{HOST_COPY_TABLE} cannot be read ({error}). "
+            "Give each [[review]] a reason, and its copies as pairs of a path and a name."
+        ) from None
+    detail = f"a reload may leave this copy of a scale stale; review it in {HOST_COPY_TABLE}"
+    for copy in unknown_host_copies(source.stock, reviews):
         yield Finding(Kind.HOST_COPY, copy.name, detail, True), Place(copy.path, copy.line)
 
 

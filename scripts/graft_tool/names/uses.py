@@ -12,7 +12,6 @@ from typing import Any
 
 import griffe
 
-from graft_tool.findings import Place
 from graft_tool.names.api import (
     OUTSIDE,
     PACKAGES,
@@ -22,6 +21,7 @@ from graft_tool.names.api import (
     node_of,
     setter_of,
 )
+from graft_tool.names.findings import Place
 from graft_tool.names.syntax import (
     FunctionNode,
     arguments_of,

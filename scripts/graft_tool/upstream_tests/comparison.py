@@ -13,12 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-from graft_tool.build import build_wheel, host_architecture
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError, say
-from graft_tool.patch import in_wheel
+from graft_tool.package.build import build_wheel, host_architecture
 from graft_tool.project import Project
-from graft_tool.source import read_sdist, touched_by
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.sdist import read_sdist
+from graft_tool.series.applying import touched_by
+from graft_tool.series.patch import in_wheel
 from graft_tool.upstream_tests.selection import select_files
 
 # Many tests want only a model's config. Offline, these two get their architectures' defaults.

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from graft_tool.findings import Finding
-from graft_tool.merge import Conflict, Outcome, Status
+from graft_tool.names.findings import Finding
+from graft_tool.rebase.merge import Conflict, Outcome, Status
 
 _LABELS = {Status.UPSTREAM: "already upstream"}
 _MAX_PLACES = 4

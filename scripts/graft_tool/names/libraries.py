@@ -5,10 +5,10 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError
 from graft_tool.files import read_lines, without_comment
-from graft_tool.release import Pin
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.pins import Pin
 
 _REQUIREMENTS = "scripts/requirements.txt"
 _REQUIREMENT = re.compile(r"(\w+)==(\S+)\s+--hash=sha256:([0-9a-f]{64})")
@@ -16,7 +16,7 @@ _REQUIREMENT = re.compile(r"(\w+)==(\S+)\s+--hash=sha256:([0-9a-f]{64})")
 
 def library_pins() -> list[Pin]:
     pins = []
-    lines = read_lines(Path(__file__).parents[2] / _REQUIREMENTS)
+    lines = read_lines(Path(__file__).parents[3] / _REQUIREMENTS)
     for line in filter(None, map(without_comment, lines)):
         if not (match := _REQUIREMENT.fullmatch(line)):
             raise GraftError(f"{_REQUIREMENTS} holds {line!r}. Write NAME==1.0 --hash=sha256:HEX.")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Self
 
-from graft_tool.commits import IDENTITY
 from graft_tool.errors import GraftError, say
 from graft_tool.files import digest_of, is_litter
 from graft_tool.git import Git, GitError
-from graft_tool.patch import Patch, in_wheel
+from graft_tool.series.patch import Patch, in_wheel
+from graft_tool.worktree.commits import IDENTITY
 
 RESOLUTIONS = "refs/graft/resolved"
 _CONFLICT = re.compile(

@@ -1,6 +1,7 @@
 """Finds the places where vLLM's source keeps a scale on the host.
 
-Standard library only, and loadable by its path: the build tool runs it on a new upstream release.
+The build also ships this file as `vllm_overlay.scale_refresh.host_copies`, beside that feature's
+table of reviewed copies. So it imports only the standard library.
 
 A host copy is an attribute, or a field of a newly built object, that takes its value from a read
 of a scale tensor (`.item()`, `float(...)`, `.cpu()`) or from one of the `_*_scale_float` mirrors,
@@ -9,54 +10,12 @@ directly or through local variables. A value that passes through another functio
 
 import ast
 import re
+import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-
-_REBUILT = "the refresh rebuilds it from the device"
-_RESET = "the refresh resets it, and the next forward fills it"
-_WATCHED = "no device tensor holds it; when a reload changes it, the graphs are captured again"
-_REFUSED = "specialized decode fixes it at start-up, so a changed scale is refused"
-_PER_STEP = "harmless: computed again at every forward"
-_CONSTANT = "harmless: comes from the configuration"
-
-_BACKENDS = "vllm/v1/attention/backends"
-_KIMI = "vllm/models/kimi_k3/nvidia/specialized_decode"
-_MINIMAX = "vllm/models/minimax_m3/nvidia/specialized_decode/kernel_stages.py"
-_MEGA_MOE = "vllm/model_executor/layers/fused_moe/deep_gemm_mega_moe.py"
-
-# (path pattern, name pattern): why that copy cannot go stale unnoticed.
-REVIEWED = {
-    ("*", "_[qkv]_scale_float"): _REBUILT,
-    ("*", "_[kv]_scale_cpu"): _REBUILT,
-    ("vllm/models/flint/ops/linear.py", "flint_global_scale"): _REBUILT,
-    ("vllm/models/step5/nvidia/mega_moe.py", "l2_activation_scale"): _REBUILT,
-    ("*", "_o_scale_float"): _RESET,
-    (f"{_BACKENDS}/flashinfer.py", "bmm[12]_scale"): _RESET,
-    (f"{_BACKENDS}/flashinfer.py", "o_sf_scale"): _RESET,
-    (f"{_BACKENDS}/mla/flashinfer_mla.py", "bmm[12]_scale"): _RESET,
-    (f"{_BACKENDS}/mla/flashinfer_mla_sparse.py", "bmm[12]_scale"): _RESET,
-    (f"{_BACKENDS}/mla/tokenspeed_mla.py", "softmax_scale"): _RESET,
-    (f"{_BACKENDS}/mla/tokenspeed_mla.py", "output_scale"): _RESET,
-    (f"{_KIMI}/drafter/attention.py", "bmm[12]_scale"): _RESET,
-    (_MEGA_MOE, "l2_activation_scale"): _WATCHED,
-    ("vllm/models/flint/model.py", "scale"): "no device tensor holds it, and no graph reads it",
-    (f"{_KIMI}/cutedsl/mla/prepared.py", "stock_scales"): _REFUSED,
-    (_MINIMAX, "[qkv]_scale"): _REFUSED,
-    (_MINIMAX, "front_x"): _REFUSED,
-    (_MINIMAX, "front_pushed"): _REFUSED,
-    (_MINIMAX, "sparse"): _REFUSED,
-    ("vllm/model_executor/layers/attention/attention.py", "_prob_scale_float"): "harmless: unread",
-    (_MEGA_MOE, "_pending_l1_scales"): "harmless: only compares two shards of one load",
-    (f"{_BACKENDS}/flash_attn.py", "[qkv]_descale"): _PER_STEP,
-    ("vllm/models/muse_spark/nvidia/specialized_decode/runtime/cute_ops.py", "KvQuant"): _PER_STEP,
-    (f"{_BACKENDS}/mla/rocm_aiter_mla.py", "fp8_v_scale_fix"): _PER_STEP,
-    (f"{_BACKENDS}/rocm_aiter_fa.py", "[kv]_scale"): "harmless: needs a ROCm build of vLLM",
-    ("vllm/third_party/fmha_sm100/*", "*"): "harmless: a kernel library's tests and launches",
-    ("vllm/model_executor/layers/fusion/mm_input_norm.py", "rescale_factor"): _CONSTANT,
-    ("vllm/models/deepseek_v4*/amd/mono/runner.py", "_qk_scale"): _CONSTANT,
-    ("vllm/models/deepseek_v41/nvidia/*/routed_expert_gemm.py", "scale"): _CONSTANT,
-}
+from functools import cache
+from pathlib import Path
 
 _READ_METHODS = {"item", "tolist", "cpu", "numpy"}
 # Parsing every file would take half a minute.
@@ -65,6 +24,8 @@ _READ_TEXT = re.compile(
 )
 _NEARBY = 200
 
+# (path pattern, name pattern): why that copy cannot go stale unnoticed.
+Reviews = Mapping[tuple[str, str], str]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -75,14 +36,33 @@ class HostCopy:
     name: str
 
 
-def unknown_host_copies(sources: Mapping[str, str]) -> list[HostCopy]:
-    """The copies that `REVIEWED` does not list. `sources` maps "vllm/x.py" to that file's text."""
-    return [copy for copy in find_host_copies(sources) if review_of(copy) is None]
+def read_reviews(table: str) -> Reviews:
+    reviews = tomllib.loads(table).get("review", ())
+    return {(path, name): each["reason"] for each in reviews for path, name in each["copies"]}
 
 
-def review_of(copy: HostCopy) -> tuple[str, str] | None:
-    """The key of `REVIEWED` that covers this copy."""
-    for path, name in REVIEWED:
+@cache
+def _shipped_reviews() -> Reviews:
+    return read_reviews(Path(__file__).with_suffix(".toml").read_text("utf-8-sig"))
+
+
+def __getattr__(name: str) -> Reviews:
+    """`REVIEWED` is the table beside this file, which it has only in the wheel."""
+    if name != "REVIEWED":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _shipped_reviews()
+
+
+def unknown_host_copies(
+    sources: Mapping[str, str], reviews: Reviews | None = None
+) -> list[HostCopy]:
+    """The copies that no review lists. `sources` maps "vllm/x.py" to that file's text."""
+    return [copy for copy in find_host_copies(sources) if review_of(copy, reviews) is None]
+
+
+def review_of(copy: HostCopy, reviews: Reviews | None = None) -> tuple[str, str] | None:
+    """The key of the review that covers this copy. The default is `REVIEWED`."""
+    for path, name in _shipped_reviews() if reviews is None else reviews:
         if fnmatchcase(copy.path, path) and fnmatchcase(copy.name, name):
             return path, name
     return None

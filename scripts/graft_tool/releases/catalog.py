@@ -3,10 +3,10 @@
 import re
 from functools import cached_property
 
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError, say
-from graft_tool.index import Link
-from graft_tool.release import ARCHITECTURES, RELEASE, SDIST_SUFFIX, Pins, wheel_suffix
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.index import Link
+from graft_tool.releases.pins import ARCHITECTURES, RELEASE, SDIST_SUFFIX, Pins, wheel_suffix
 
 _FINAL_SDIST = re.compile(rf"vllm-(\d+(?:\.\d+)+(?:\.post\d+)?){SDIST_SUFFIX}")
 

@@ -9,9 +9,9 @@ from typing import BinaryIO, Self
 
 from graft_tool.errors import GraftError, say
 from graft_tool.files import atomic_write, sha256_of
-from graft_tool.index import NETWORK_ERRORS, Index, Link, links_in, without_credentials
-from graft_tool.pip_settings import PipSettings
-from graft_tool.release import Pin
+from graft_tool.releases.index import NETWORK_ERRORS, Index, Link, links_in, without_credentials
+from graft_tool.releases.pins import Pin
+from graft_tool.releases.pip_settings import PipSettings
 
 _MIB = 2**20
 _ATTEMPTS = 3

@@ -1,31 +1,15 @@
-"""Checks of our code against upstream's source: on the pin, and from one release to another."""
+"""`graft check`: the faults of the series, and the name check on the pin."""
 
-import gc
-from collections.abc import Collection
-
-from graft_tool import libraries
-from graft_tool.contents import Contents
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError
-from graft_tool.findings import Finding
-from graft_tool.patch import in_wheel
-from graft_tool.patched import PatchedSource
+from graft_tool.names.check import check_names
+from graft_tool.names.findings import Finding
+from graft_tool.names.patched_source import PatchedSource
 from graft_tool.project import Project
-from graft_tool.source import apply_series, read_sdist
-
-
-def check_names(
-    downloads: Downloads, old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ()
-) -> list[Finding]:
-    libraries.make_importable(downloads)
-    from graft_tool.names.scan import scan
-
-    # The syntax trees all stay alive, so collections would only double the time.
-    gc.disable()
-    try:
-        return scan(old, new, unmerged)
-    finally:
-        gc.enable()
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.sdist import read_sdist
+from graft_tool.series.applying import apply_series
+from graft_tool.series.contents import Contents
+from graft_tool.series.patch import in_wheel
 
 
 def check_pin(

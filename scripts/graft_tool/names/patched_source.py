@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Self
 
-from graft_tool.contents import Contents
-from graft_tool.patch import in_wheel
-from graft_tool.source import SourceFile, apply_series
+from graft_tool.series.applying import SourceFile, apply_series
+from graft_tool.series.contents import HOST_COPY_TABLE, Contents
+from graft_tool.series.patch import in_wheel
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class PatchedSource:
     stock: Mapping[str, str]
     patched: Mapping[str, str]  # With the overlay.
     hooks: Mapping[str, Mapping[int, str]]  # Path, then line, to the patch that adds that line.
+    host_copy_table: bytes | None = None
 
     @classmethod
     def of(cls, stock: Mapping[str, SourceFile], contents: Contents) -> Self:
@@ -30,7 +31,8 @@ class PatchedSource:
                 if path.endswith(".py"):
                     hooks[path] = _owners(change.before, change.after, earlier, patch.name)
         files |= {path: SourceFile(data) for path, data in contents.overlay.items()}
-        return cls(_python_text(stock), _python_text(files), hooks)
+        table = contents.overlay.get(HOST_COPY_TABLE)
+        return cls(_python_text(stock), _python_text(files), hooks, table)
 
 
 def _owners(

@@ -2,8 +2,8 @@
 
 import json
 
-from graft_tool.contents import Contents
-from graft_tool.release import Version
+from graft_tool.releases.pins import Version
+from graft_tool.series.contents import Contents
 
 MANIFEST = "vllm_overlay/manifest.json"
 

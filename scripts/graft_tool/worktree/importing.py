@@ -6,19 +6,20 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from graft_tool.commits import (
+from graft_tool.errors import GraftError, say
+from graft_tool.project import Project
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.sdist import read_sdist
+from graft_tool.series.applying import touched_by
+from graft_tool.series.patch import STATUSES, Patch, in_wheel, with_trailer
+from graft_tool.worktree.commits import (
     OWN_FOLDER,
     commit_patches,
     import_release,
     name_from,
     patches_between,
 )
-from graft_tool.downloads import Downloads
-from graft_tool.errors import GraftError, say
-from graft_tool.patch import STATUSES, Patch, in_wheel, with_trailer
-from graft_tool.project import Project
-from graft_tool.source import read_sdist, touched_by
-from graft_tool.tree import init_repository
+from graft_tool.worktree.tree import init_repository
 
 _MAIL_START = re.compile(rb"^(?=From [0-9a-f]{40,} Mon Sep 17 00:00:00 2001$)", re.MULTILINE)
 _HAS_DIFF = re.compile(rb"^(diff --git |@@ )", re.MULTILINE)

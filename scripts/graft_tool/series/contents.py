@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from graft_tool.errors import GraftError
 from graft_tool.files import digest_of
-from graft_tool.patch import Patch
+from graft_tool.series.patch import Patch
 
+HOST_COPY_TABLE = "vllm_overlay/scale_refresh/host_copies.toml"
 # The overlay's top level, and its folders that are no features.
 _SHARED = ("", "common", "cli")
 

@@ -7,19 +7,25 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from graft_tool.check import check_names
-from graft_tool.commits import commit_patches, import_release, patches_between, upstream_tag
-from graft_tool.downloads import Downloads
-from graft_tool.findings import Finding
 from graft_tool.git import Git
-from graft_tool.merge import RESOLUTIONS, Merge, Status
-from graft_tool.patch import Patch, in_wheel
-from graft_tool.patched import PatchedSource
-from graft_tool.plan import Plan
+from graft_tool.names.check import check_names
+from graft_tool.names.findings import Finding
+from graft_tool.names.patched_source import PatchedSource
 from graft_tool.project import Project
-from graft_tool.report import Report
-from graft_tool.source import SourceFile, read_sdist, touched_by
-from graft_tool.tree import init_repository
+from graft_tool.rebase.merge import RESOLUTIONS, Merge, Status
+from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.report import Report
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.sdist import read_sdist
+from graft_tool.series.applying import SourceFile, touched_by
+from graft_tool.series.patch import Patch, in_wheel
+from graft_tool.worktree.commits import (
+    commit_patches,
+    import_release,
+    patches_between,
+    upstream_tag,
+)
+from graft_tool.worktree.tree import init_repository
 
 
 class Upgrade:

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from graft_tool.errors import GraftError, say
 from graft_tool.files import sha256_of
-from graft_tool.source import Change
-from graft_tool.wheel import (
+from graft_tool.package.wheel import (
     COMMAND,
     COMMAND_MODULE,
     read_record,
@@ -21,6 +20,7 @@ from graft_tool.wheel import (
     stamped_files,
     write_record,
 )
+from graft_tool.series.applying import Change
 
 # These say where the stock wheel came from, and pip freeze would repeat it.
 _STOCK_ORIGIN = ("direct_url.json", "uv_cache.json", "RECORD")
@@ -34,9 +34,9 @@ def pack(
     changes: Mapping[str, Change],
 ) -> None:
     """Fill a build context. hashes are those that the base's own files must have."""
-    tool = Path(__file__).parent
+    tool = Path(__file__).parents[1]
     shutil.copytree(tool, folder / tool.name, ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / "__main__.py").write_text("from graft_tool.layer import main\nmain()\n")
+    (folder / "__main__.py").write_text(f"from {__name__} import main\nmain()\n")
     modes = {}
     for path, change in changes.items():
         modes[path] = change.after and (0o755 if change.after.executable else 0o644)
@@ -48,7 +48,7 @@ def pack(
 
 
 def main() -> None:
-    context = Path(__file__).parents[1]
+    context = Path(__file__).parents[2]
     manifest = json.loads((context / "manifest.json").read_text())
     os.umask(0o022)
     try:

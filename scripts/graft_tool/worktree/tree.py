@@ -6,14 +6,19 @@ The repository is never deleted or made anew, so stashes, branches and the reflo
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from graft_tool.commits import commit_patches, import_release, patches_between, upstream_tag
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError
 from graft_tool.git import Git
-from graft_tool.patch import Patch
 from graft_tool.project import Project
-from graft_tool.series import series_digest
-from graft_tool.source import read_sdist
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.sdist import read_sdist
+from graft_tool.series.listing import series_digest
+from graft_tool.series.patch import Patch
+from graft_tool.worktree.commits import (
+    commit_patches,
+    import_release,
+    patches_between,
+    upstream_tag,
+)
 
 BRANCH = "graft"
 # The commit that patches/ equalled at the last checkout or export.

@@ -7,46 +7,25 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from dataclasses import asdict
 
-from graft_tool.commits import upstream_tag
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError, say
 from graft_tool.files import atomic_write, locked
-from graft_tool.findings import Finding
-from graft_tool.merge import Merge, Outcome
-from graft_tool.patch import Patch
-from graft_tool.plan import Plan
+from graft_tool.names.findings import Finding
 from graft_tool.project import Project
-from graft_tool.report import Report
-from graft_tool.series import series_digest
-from graft_tool.tree import BRANCH, Tree
-from graft_tool.upgrade import Upgrade
+from graft_tool.rebase.merge import Merge
+from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.report import Report
+from graft_tool.rebase.state import State
+from graft_tool.rebase.two_releases import Upgrade
+from graft_tool.releases.downloads import Downloads
+from graft_tool.series.listing import series_digest
+from graft_tool.series.patch import Patch
+from graft_tool.worktree.commits import upstream_tag
+from graft_tool.worktree.tree import BRANCH, Tree
 
 _WORK_BRANCH = "graft-rebase"
 _THEN = "then run scripts/graft rebase --continue. To give up: scripts/graft rebase --abort."
-
-
-@dataclass
-class _State:
-    plan: Plan
-    remembered: bool  # Whether earlier resolutions may be used.
-    project_digest: str
-    commits: Sequence[str]  # The patches on the old release.
-    tip: str  # The new release with the patches carried so far.
-    outcomes: list[Outcome] = field(default_factory=list)
-    conflict_key: str | None = None  # While the last outcome waits for the user.
-    with_user: bool = False  # If not, whatever lies in the work tree is a step cut short.
-    shown: list[str] = field(default_factory=list)  # The findings that the user has had to read.
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        fields.update(
-            plan=Plan.from_json(fields["plan"]),
-            outcomes=list(map(Outcome.from_json, fields["outcomes"])),
-        )
-        return cls(**fields)
 
 
 class Rebase:
@@ -59,7 +38,7 @@ class Rebase:
         with self._working():
             commits = upgrade.commit_series(self.git)
             tip = self.git.text("rev-parse", upstream_tag(plan.target.release))
-            state = _State(plan, remembered, self._project_digest(), commits, tip)
+            state = State(plan, remembered, self._project_digest(), commits, tip)
             self._save(state)
             return self._proceed(state, upgrade, force=False)
 
@@ -98,7 +77,7 @@ class Rebase:
                     say("run scripts/graft rebase --continue to go on, or --abort to give up")
                 raise
 
-    def _proceed(self, state: _State, upgrade: Upgrade, force: bool) -> Report:
+    def _proceed(self, state: State, upgrade: Upgrade, force: bool) -> Report:
         findings: list[Finding] = []
         needs_work = not self._carry(state, upgrade.contents.patches)
         if needs_work:
@@ -115,7 +94,7 @@ class Rebase:
         source, target = upgrade.source.release, upgrade.target.release
         return Report(source, target, state.outcomes, findings, needs_work)
 
-    def _carry(self, state: _State, patches: Sequence[Patch]) -> bool:
+    def _carry(self, state: State, patches: Sequence[Patch]) -> bool:
         """Merge the remaining patches. False if one of them needs the user."""
         merges = [Merge(self.git, *pair) for pair in zip(state.commits, patches, strict=True)]
         if state.conflict_key:
@@ -134,12 +113,12 @@ class Rebase:
         self._save(state)
         return True
 
-    def _step_done(self, state: _State, conflict_key: str | None) -> None:
+    def _step_done(self, state: State, conflict_key: str | None) -> None:
         state.tip = self.git.text("rev-parse", "HEAD")
         state.conflict_key, state.with_user = conflict_key, bool(conflict_key)
         self._save(state)
 
-    def _stops_for(self, findings: Sequence[Finding], state: _State) -> bool:
+    def _stops_for(self, findings: Sequence[Finding], state: State) -> bool:
         """A break stops the rebase until it is mended; any other finding stops it once."""
         labels = [f"{finding.kind} {finding.name}" for finding in findings]
         if any(finding.breaks for finding in findings):
@@ -170,7 +149,7 @@ class Rebase:
                 f"scripts/graft rebase --from {plan.source.release} --only {features}"
             )
 
-    def _discard_step(self, state: _State) -> None:
+    def _discard_step(self, state: State) -> None:
         """The tree was clean before the step that a signal ended, so nothing here is the user's."""
         for lock in (self.tree.folder / ".git").rglob("*.lock"):
             lock.unlink()
@@ -192,9 +171,9 @@ class Rebase:
                 "Start one with scripts/graft rebase RELEASE, or pass its --tree."
             )
 
-    def _load(self) -> _State:
-        return _State.from_json(json.loads(self.tree.rebase_state.read_bytes()))
+    def _load(self) -> State:
+        return State.from_json(json.loads(self.tree.rebase_state.read_bytes()))
 
-    def _save(self, state: _State) -> None:
+    def _save(self, state: State) -> None:
         with atomic_write(self.tree.rebase_state) as file:
             file.write(json.dumps(asdict(state)).encode())

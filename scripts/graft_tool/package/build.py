@@ -5,14 +5,15 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from graft_tool.contents import Contents
-from graft_tool.downloads import Downloads
 from graft_tool.errors import GraftError, say
-from graft_tool.manifest import MANIFEST, manifest
+from graft_tool.package.manifest import MANIFEST, manifest
+from graft_tool.package.wheel import repack
 from graft_tool.project import Project
-from graft_tool.release import ARCHITECTURES
-from graft_tool.source import Change, SourceFile, apply_series, read_touched
-from graft_tool.wheel import repack
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.pins import ARCHITECTURES
+from graft_tool.releases.sdist import read_touched
+from graft_tool.series.applying import Change, SourceFile, apply_series
+from graft_tool.series.contents import Contents
 
 
 def build_wheel(

@@ -1,15 +1,12 @@
-"""Upstream's source: reading the sdist, and applying patches to it."""
+"""Applying patches to upstream's source."""
 
-import tarfile
 import tempfile
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graft_tool.errors import GraftError
-from graft_tool.files import leaves_tree
 from graft_tool.git import Git
-from graft_tool.patch import Patch, in_wheel
+from graft_tool.series.patch import Patch, in_wheel
 
 
 @dataclass(frozen=True)
@@ -26,30 +23,8 @@ class Change:
     after: SourceFile | None
 
 
-def read_sdist(sdist: Path, only: Container[str] | None = None) -> Iterator[tuple[str, SourceFile]]:
-    """The files by their paths below the archive's top folder."""
-    with tarfile.open(sdist) as archive:
-        for member in archive:
-            if member.isdir():
-                continue
-            path = member.name.partition("/")[2]
-            if leaves_tree(path) or not member.isfile():
-                raise GraftError(
-                    f"{sdist} holds {member.name}, which is a link or leaves the tree. "
-                    "Pin upstream's own sdist."
-                )
-            if only is None or path in only:
-                content = archive.extractfile(member)
-                assert content is not None
-                yield path, SourceFile(content.read(), bool(member.mode & 0o100))
-
-
 def touched_by(patches: Sequence[Patch]) -> set[str]:
     return {path for patch in patches for path in patch.paths}
-
-
-def read_touched(sdist: Path, patches: Sequence[Patch]) -> dict[str, SourceFile]:
-    return dict(read_sdist(sdist, touched_by(patches)))
 
 
 def apply_series(stock: Mapping[str, SourceFile], patches: Sequence[Patch]) -> dict[str, Change]:

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from graft_tool.errors import GraftError
 from graft_tool.files import digest_of, is_litter, leaves_tree, read_lines, without_comment
-from graft_tool.patch import Patch
+from graft_tool.series.patch import Patch
 
 PATCH_SUFFIXES = (".patch", ".diff")
 

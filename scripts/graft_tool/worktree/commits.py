@@ -8,9 +8,9 @@ from pathlib import Path
 from graft_tool.errors import GraftError, say
 from graft_tool.files import leaves_tree
 from graft_tool.git import Git
-from graft_tool.patch import Patch, with_trailer
-from graft_tool.series import PATCH_SUFFIXES
-from graft_tool.source import SourceFile
+from graft_tool.series.applying import SourceFile
+from graft_tool.series.listing import PATCH_SUFFIXES
+from graft_tool.series.patch import Patch, with_trailer
 
 NAME_TRAILER = "Graft-Patch"
 OWN_FOLDER = "local"

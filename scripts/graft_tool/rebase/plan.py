@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from graft_tool.catalog import Catalog
-from graft_tool.contents import Contents
 from graft_tool.project import Project
-from graft_tool.release import Pin, Pins
+from graft_tool.releases.catalog import Catalog
+from graft_tool.releases.pins import Pin, Pins
+from graft_tool.series.contents import Contents
 
 
 @dataclass(frozen=True)

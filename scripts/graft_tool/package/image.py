@@ -5,15 +5,15 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from graft_tool import layer
-from graft_tool.build import shipped_changes, wheel_version
-from graft_tool.downloads import Downloads
-from graft_tool.engines import Engine
 from graft_tool.errors import say
 from graft_tool.git import Git
-from graft_tool.patch import in_wheel
+from graft_tool.package import image_layer
+from graft_tool.package.build import shipped_changes, wheel_version
+from graft_tool.package.container_engines import Engine
 from graft_tool.project import Project
-from graft_tool.source import read_sdist
+from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.sdist import read_sdist
+from graft_tool.series.patch import in_wheel
 
 _UPSTREAM_IMAGE = "docker.io/vllm/vllm-openai"
 _INPUTS = ("Containerfile", "VERSION", "patches", "scripts", "vllm_overlay")
@@ -54,7 +54,7 @@ def build_image(
         "graft.patches": ",".join(patch.name for patch in contents.patches),
     }
     with tempfile.TemporaryDirectory() as context:
-        layer.pack(Path(context), pins.release, version, hashes, changes)
+        image_layer.pack(Path(context), pins.release, version, hashes, changes)
         engine.build(project.root / "Containerfile", Path(context), tag, base, labels)
     say(f"built vLLM {version} on {base_name} with {engine.name}")
     return tag

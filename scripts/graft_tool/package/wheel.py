@@ -10,10 +10,10 @@ import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from graft_tool.archive import ZipWriter
 from graft_tool.errors import GraftError
 from graft_tool.files import atomic_write
-from graft_tool.source import Change, SourceFile
+from graft_tool.package.zip_writer import ZipWriter
+from graft_tool.series.applying import Change, SourceFile
 
 COMMAND, COMMAND_MODULE = "vllm-graft", "vllm_overlay.cli.main"
 
@@ -80,7 +80,7 @@ def stamped_files(read: Callable[[str], bytes], info: str, version: str) -> dict
         if not found:
             raise GraftError(
                 f"{path} in upstream's wheel has no line like {pattern!r}. "
-                "Teach scripts/graft_tool/wheel.py its new form."
+                "Teach scripts/graft_tool/package/wheel.py its new form."
             )
         files[path] = SourceFile(text.encode())
     return files

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
-from graft_tool.pip_settings import PipSettings
+from graft_tool.releases.pip_settings import PipSettings
 
 NETWORK_ERRORS = (OSError, HTTPException, ValueError)
 

@@ -1,0 +1,1 @@
+"""What a build makes: the wheel and the image."""

@@ -1,0 +1,1 @@
+"""Upstream's releases: the pins, the sdist, the index and downloads."""

@@ -1,0 +1,1 @@
+"""The git tree in which patches are edited: checkout, export and import."""
