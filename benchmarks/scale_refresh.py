@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +18,9 @@ from harness import MODELS, results
 from harness.decoding import generate, random_prompts
 from harness.engine import Engine
 from vllm_overlay.scale_refresh import prepare_receive, refresh_host_scales
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 LAYERS, UPDATES = 128, 20
 
@@ -78,7 +81,7 @@ def measure_refresh() -> dict[str, Any]:
     return data
 
 
-def update_repeatedly(llm: Any) -> list[dict[str, float]]:
+def update_repeatedly(llm: "LLM") -> list[dict[str, float]]:
     [model] = llm.apply_model(lambda model: model)
     scales = [buffer for name, buffer in model.named_buffers() if name.endswith("._k_scale")]
     rows = []

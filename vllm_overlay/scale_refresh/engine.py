@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vllm.config import CUDAGraphMode, ParallelConfig
+from vllm.config import CUDAGraphMode, ParallelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.engine import FinishReason
@@ -18,6 +18,11 @@ from vllm.v1.request import RequestStatus
 
 from vllm_overlay.scale_refresh import worker
 from vllm_overlay.scale_refresh.refresh import ScaleError
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core_client import EngineCoreClient
+    from vllm.v1.worker.gpu_worker import Worker
 
 logger = init_logger("vllm." + __name__)
 
@@ -35,7 +40,9 @@ def settles_scales(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
     """Settle whatever an RPC did to the scales before its result goes back."""
 
     @functools.wraps(collective_rpc)
-    def call(engine: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
+    def call(
+        engine: "EngineCore", method: str | Callable[..., Any], *arguments: Any, **keywords: Any
+    ) -> Any:
         if method == "refresh_host_scales" and "weights" in engine.model_executor.sleeping_tags:
             raise ScaleError('The weights are asleep. Call wake_up(tags=["weights"]) first.')
         try:
@@ -51,7 +58,7 @@ def settles_scales(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def before_resume(engine: Any) -> None:
+def before_resume(engine: "EngineCore") -> None:
     """Capture the graphs that had to wait for the KV cache, or for the other engines."""
     if not _may_have_scales(engine) or engine.model_executor.is_sleeping:
         return
@@ -64,7 +71,7 @@ def before_resume(engine: Any) -> None:
         _capture(engine)
 
 
-def refuse_requests(engine: Any) -> None:
+def refuse_requests(engine: "EngineCore") -> None:
     """After a failed refresh, end every request with the reason."""
     failure = _state(engine).failure
     if failure is None:
@@ -77,14 +84,14 @@ def refuse_requests(engine: Any) -> None:
             )
 
 
-def check_serving(client: Any) -> None:
+def check_serving(client: "EngineCoreClient") -> None:
     """An engine core in its caller's process has no way to end a request, so this raises."""
     engine = getattr(client, "engine_core", None)
     if engine is not None and (failure := _state(engine).failure):
         raise ScaleError(_refusal(failure))
 
 
-def _settle_after_error(engine: Any) -> None:
+def _settle_after_error(engine: "EngineCore") -> None:
     """Raises nothing, since the caller needs the first error.
 
     The multiprocess executor stops reading at the first rank that failed. Later ranks' errors then
@@ -100,7 +107,7 @@ def _settle_after_error(engine: Any) -> None:
             logger.debug("Could not ask the workers about their scales: %r", error)
 
 
-def _settle(engine: Any, timeout: float | None = None) -> None:
+def _settle(engine: "EngineCore", timeout: float | None = None) -> None:
     rpc = engine.model_executor.collective_rpc
     if not _may_have_scales(engine):
         return
@@ -123,7 +130,7 @@ def _settle(engine: Any, timeout: float | None = None) -> None:
     _capture_if_possible(engine)
 
 
-def _empty_cache(engine: Any) -> str | None:
+def _empty_cache(engine: "EngineCore") -> str | None:
     """Running requests go back to the queue and are computed again. Returns what went wrong."""
     if _has_own_process(engine):
         while engine.deferred_step is not None:  # Its sampling is still to come.
@@ -141,7 +148,7 @@ def _empty_cache(engine: Any) -> str | None:
     )
 
 
-def _capture_if_possible(engine: Any) -> None:
+def _capture_if_possible(engine: "EngineCore") -> None:
     if not _state(engine).capture_due:
         return
     if engine.model_executor.is_sleeping or (_in_lockstep(engine) and engine.is_scheduler_paused()):
@@ -156,7 +163,7 @@ def _capture_if_possible(engine: Any) -> None:
         _capture(engine)
 
 
-def _capture(engine: Any) -> None:
+def _capture(engine: "EngineCore") -> None:
     logger.info("The scales have changed: capturing CUDA graphs again.")
     if engine.scheduler.get_request_counts()[0]:  # A capture takes their places in the workers.
         engine.reset_prefix_cache(reset_running_requests=True)
@@ -164,13 +171,13 @@ def _capture(engine: Any) -> None:
     _state(engine).capture_due = False
 
 
-def _release(gpu_worker: Any) -> None:
+def _release(gpu_worker: "Worker") -> None:
     from vllm_overlay.scale_refresh import graphs  # Too heavy for a process with no worker.
 
     graphs.release(gpu_worker)
 
 
-def _recapture(gpu_worker: Any) -> None:
+def _recapture(gpu_worker: "Worker") -> None:
     from vllm_overlay.scale_refresh import graphs
 
     graphs.recapture(gpu_worker)
@@ -180,32 +187,32 @@ def _refusal(failure: str) -> str:
     return f"{failure} The engine refuses requests until a weight update succeeds."
 
 
-def _may_have_scales(engine: Any) -> bool:
+def _may_have_scales(engine: "EngineCore") -> bool:
     # Upstream's tests pause and resume engines that have no config.
     return hasattr(engine, "vllm_config") and worker.may_have_scales(engine.vllm_config)
 
 
-def _uses_graphs(config: Any) -> bool:
+def _uses_graphs(config: VllmConfig) -> bool:
     mode = config.compilation_config.cudagraph_mode
     return not config.model_config.enforce_eager and mode != CUDAGraphMode.NONE
 
 
-def _has_own_process(engine: Any) -> bool:
+def _has_own_process(engine: "EngineCore") -> bool:
     return hasattr(engine, "output_queue")
 
 
-def _in_lockstep(engine: Any) -> bool:
+def _in_lockstep(engine: "EngineCore") -> bool:
     """Data-parallel engines of an MoE model get RPCs one by one, but run each forward together."""
     return hasattr(engine, "dp_group")
 
 
-def _is_one_of_many(engine: Any) -> bool:
+def _is_one_of_many(engine: "EngineCore") -> bool:
     """As under torchrun: the same program drives an engine on each rank."""
     parallel = engine.vllm_config.parallel_config
     launched = parallel.distributed_executor_backend == "external_launcher"
     return not _has_own_process(engine) and (launched or parallel.data_parallel_size > 1)
 
 
-def _state(engine: Any) -> _State:
+def _state(engine: "EngineCore") -> _State:
     state: _State = vars(engine).setdefault("_scale_state", _State())
     return state

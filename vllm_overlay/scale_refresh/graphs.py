@@ -1,7 +1,7 @@
 """Drops a worker's CUDA graphs and captures them again, without recompiling the model."""
 
 import gc
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
@@ -12,8 +12,12 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.eplb_utils import preserve_serving_state
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
 
-def release(worker: Any) -> None:
+
+def release(worker: "Worker") -> None:
     """The model and the drafter run eagerly from here on."""
     torch.accelerator.synchronize()
     for manager in _managers(worker.model_runner):
@@ -22,7 +26,7 @@ def release(worker: Any) -> None:
     BreakableCUDAGraphWrapper.clear_all_graphs()
 
 
-def recapture(worker: Any) -> None:
+def recapture(worker: "Worker") -> None:
     """The KV cache must be awake, and no request may be running."""
     runner = worker.model_runner
     release(worker)
@@ -47,7 +51,7 @@ def recapture(worker: Any) -> None:
     freeze_gc_heap()
 
 
-def _managers(runner: Any) -> list[Any]:
+def _managers(runner: "GPUModelRunner") -> list[CudaGraphManager]:
     owners = [runner, runner.model_state, runner.speculator]
     members = [member for owner in owners if owner is not None for member in vars(owner).values()]
     return [member for member in members if isinstance(member, CudaGraphManager)]

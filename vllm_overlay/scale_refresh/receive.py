@@ -1,7 +1,7 @@
 """Receiving a model in its runtime layout, by any transport that copies bytes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -76,7 +76,7 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _float_tensors(
-    name: str, value: Any, depth: int, seen: set[int]
+    name: str, value: object, depth: int, seen: set[int]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         if value.is_floating_point():
@@ -87,7 +87,7 @@ def _float_tensors(
             yield from _float_tensors(f"{name}.{key}", member, depth - 1, seen)
 
 
-def _is_helper(value: Any) -> bool:
+def _is_helper(value: object) -> bool:
     return type(value).__module__.startswith("vllm.model_executor.") and not isinstance(
         value, nn.Module
     )

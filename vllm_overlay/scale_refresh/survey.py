@@ -6,7 +6,6 @@ A survey changes nothing and reads no tensor. `host_copies.py` checks it against
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +38,7 @@ class Survey:
     floats: list[FloatCopy] = field(default_factory=list)
     tensors: list[TensorCopy] = field(default_factory=list)
     # (owner, name) of what the next forward fills in when it finds None.
-    lazy: list[tuple[Any, str]] = field(default_factory=list)
+    lazy: list[tuple[object, str]] = field(default_factory=list)
     # Values that only a checkpoint load can set.
     host_only: dict[Key, float] = field(default_factory=dict)
     # Why the refresh cannot vouch for a module.

@@ -6,7 +6,7 @@ A failure is recorded here and raised by the engine (`engine.py`), so that every
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
@@ -24,6 +24,10 @@ from vllm_overlay.scale_refresh.refresh import (
     refreshed_models,
 )
 from vllm_overlay.scale_refresh.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu_worker import Worker
 
 logger = init_logger("vllm." + __name__)
 
@@ -66,7 +70,7 @@ def may_have_scales(config: VllmConfig) -> bool:
     )
 
 
-def watch(worker: Any) -> None:
+def watch(worker: "Worker") -> None:
     """Note the scales that the KV cache and the first graphs are about to be built on."""
     if _state(worker) is None and may_have_scales(worker.vllm_config):
         worker._scale_state = _State(_snapshots(worker), Verdict())
@@ -77,7 +81,7 @@ def overwrites_weights(method: Callable[..., None]) -> Callable[..., None]:
     """Follow a method of the worker with a refresh, if its model may have scales."""
 
     @functools.wraps(method)
-    def update(worker: Any, *arguments: Any, **keywords: Any) -> None:
+    def update(worker: "Worker", *arguments: Any, **keywords: Any) -> None:
         try:
             method(worker, *arguments, **keywords)
         except Exception as error:
@@ -91,7 +95,7 @@ def overwrites_weights(method: Callable[..., None]) -> Callable[..., None]:
     return update
 
 
-def finish_outside_write(worker: Any) -> list[dict[str, Any]]:
+def finish_outside_write(worker: "Worker") -> list[dict[str, Any]]:
     """The RPC for those who write the tensors themselves. Returns the target's changes."""
     try:
         with set_current_vllm_config(worker.vllm_config):
@@ -106,7 +110,7 @@ def finish_outside_write(worker: Any) -> list[dict[str, Any]]:
     return [change._asdict() for change in report.changes]
 
 
-def refresh(worker: Any) -> None:
+def refresh(worker: "Worker") -> None:
     """Refresh the target and the draft. Before `watch`, nothing else depends on their scales."""
     state, models = _state(worker), _models(worker)
     try:
@@ -127,7 +131,7 @@ def refresh(worker: Any) -> None:
         _fail(worker, str(error))
 
 
-def check_ready(worker: Any, scheduler_output: Any) -> None:
+def check_ready(worker: "Worker", scheduler_output: "SchedulerOutput") -> None:
     """The last defence, against an update that went around the engine."""
     state = _state(worker)
     if state and state.verdict.stale_cache and scheduler_output.total_num_scheduled_tokens:
@@ -141,14 +145,14 @@ def check_ready(worker: Any, scheduler_output: Any) -> None:
 # The engine sends the rest as RPCs.
 
 
-def has_news(worker: Any) -> bool:
+def has_news(worker: "Worker") -> bool:
     state = _state(worker)
     if state and any(model in refreshed_models for model in _models(worker)):
         refresh(worker)
     return bool(state and state.unreported)
 
 
-def report(worker: Any, across_engines: bool) -> Verdict:
+def report(worker: "Worker", across_engines: bool) -> Verdict:
     """The verdict of all ranks, the same on each."""
     state = worker._scale_state
     state.unreported = False
@@ -162,21 +166,21 @@ def report(worker: Any, across_engines: bool) -> Verdict:
     return verdict
 
 
-def refuse(worker: Any, failure: str) -> None:
+def refuse(worker: "Worker", failure: str) -> None:
     """Some rank has failed, so this one is not ready either."""
     _fail(worker, failure)
     worker._scale_state.unreported = False
     _REFRESHES.add(1, "failed")
 
 
-def accept(worker: Any) -> None:
+def accept(worker: "Worker") -> None:
     """The engine has emptied the cache and dropped the stale graphs."""
     state = worker._scale_state
     _REFRESHES.add(1, "changed" if state.verdict.stale_cache else "unchanged")
     state.served, state.verdict = _snapshots(worker), Verdict()
 
 
-def _compare(worker: Any, served: list[Snapshot]) -> Verdict:
+def _compare(worker: "Worker", served: list[Snapshot]) -> Verdict:
     now = _snapshots(worker)
     stale_graphs = [new.in_graphs for new in now] != [old.in_graphs for old in served]
     if stale_graphs and worker.vllm_config.kernel_config.monokernel:
@@ -189,12 +193,12 @@ def _compare(worker: Any, served: list[Snapshot]) -> Verdict:
     return Verdict(None, earlier.stale_cache or now != served, earlier.stale_graphs or stale_graphs)
 
 
-def _fail(worker: Any, failure: str) -> None:
+def _fail(worker: "Worker", failure: str) -> None:
     logger.error("%s This worker serves nothing until an update succeeds.", failure)
     _record(worker, Verdict(failure, stale_cache=True, stale_graphs=True))
 
 
-def _record(worker: Any, verdict: Verdict) -> None:
+def _record(worker: "Worker", verdict: Verdict) -> None:
     state = worker._scale_state
     state.verdict, state.unreported = verdict, True
     refreshed_models.difference_update(_models(worker))
@@ -204,19 +208,19 @@ def _record(worker: Any, verdict: Verdict) -> None:
         worker._incomplete_weight_updates.discard(_INCOMPLETE)
 
 
-def _state(worker: Any) -> _State | None:
+def _state(worker: "Worker") -> _State | None:
     return getattr(worker, "_scale_state", None)
 
 
-def _models(worker: Any) -> list[nn.Module]:
+def _models(worker: "Worker") -> list[nn.Module]:
     draft = worker.get_draft_model()
     return [worker.get_model()] if draft is None else [worker.get_model(), draft]
 
 
-def _snapshot(worker: Any, model: nn.Module) -> Snapshot:
+def _snapshot(worker: "Worker", model: nn.Module) -> Snapshot:
     fused = worker.vllm_config.compilation_config.pass_config.fuse_attn_quant
     return Snapshot.take(model, fused_output_quant=bool(fused))
 
 
-def _snapshots(worker: Any) -> list[Snapshot]:
+def _snapshots(worker: "Worker") -> list[Snapshot]:
     return [_snapshot(worker, model) for model in _models(worker)]
