@@ -5,16 +5,19 @@ import os
 import sys
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_overlay.cli.status import FAILED, PASSED, cannot_run
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
 
 HELP = "calibrate DotCache, or print a shadow-mode report"
 # More text than this changes the statistics no further.
 _MOST_PROMPTS = 8
 
 
-def _measure_on(worker: Any, prompts: list[list[int]]) -> Any:
+def _measure_on(worker: "Worker", prompts: list[list[int]]) -> object:
     from vllm_overlay.dotcache.calibration.measuring import measure_rank
 
     return measure_rank(worker, prompts)

@@ -4,7 +4,12 @@ Upstream's core imports this module, so it imports nothing heavy.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+    from vllm.v1.metrics.stats import SchedulerStats
+    from vllm.v1.metrics.utils import PromMetric
 
 
 class Sample(NamedTuple):
@@ -56,12 +61,12 @@ class Counter:
 class Exporter:
     """Part of vLLM's Prometheus logger. A metric appears with its first sample."""
 
-    def __init__(self, logger: Any) -> None:
+    def __init__(self, logger: "PrometheusStatLogger") -> None:
         self._logger = logger
-        self._metrics: dict[str, Any] = {}
+        self._metrics: dict[str, PromMetric] = {}
         self._peaks: dict[int, float] = {}
 
-    def record(self, stats: Any, engine: int) -> None:
+    def record(self, stats: "SchedulerStats", engine: int) -> None:
         """From the scheduler's statistics, in which a sample arrives as a plain list."""
         usage = stats.kv_cache_usage
         self._peaks[engine] = max(usage, self._peaks.get(engine, 0.0))
@@ -74,9 +79,9 @@ class Exporter:
             else:
                 series.set(sample.value * shares[sample.kind])
 
-    def _metric(self, sample: Sample) -> Any:
+    def _metric(self, sample: Sample) -> "PromMetric":
         if sample.name not in self._metrics:
-            options: dict[str, Any] = {"name": sample.name, "documentation": sample.description}
+            options: dict[str, object] = {"name": sample.name, "documentation": sample.description}
             options["labelnames"] = ["model_name", "engine", *sample.labels]
             if sample.kind == "counter":
                 metric = self._logger._counter_cls(**options)

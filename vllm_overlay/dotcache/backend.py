@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config
@@ -106,7 +106,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         logits_soft_cap: float | None = None,
         attn_type: AttentionType = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
-        **other: Any,
+        **other: object,
     ) -> None:
         refuse_layer(
             {

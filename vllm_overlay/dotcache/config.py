@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType, max_decode_query_len
@@ -73,7 +73,7 @@ def choose_backend(
     return ours[options.shadow]
 
 
-def refuse_layer(lacks: dict[str, Any]) -> None:
+def refuse_layer(lacks: dict[str, object]) -> None:
     if found := [what for what, applies in lacks.items() if applies]:
         raise ValueError(f"DotCache does not support {' or '.join(found)}. {KEEP_EXACT}")
 

@@ -1,7 +1,6 @@
 """DotCache's values of --kv-cache-dtype. vLLM's cache config imports this while it loads."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from vllm.v1.kv_cache_interface import KVQuantMode
@@ -22,6 +21,6 @@ class _Handler:
         return KVQuantMode.CUSTOM
 
 
-def register_dtypes(register: Callable[[str], Callable[[type], Any]]) -> None:
+def register_dtypes(register: Callable[[str], Callable[[type], type]]) -> None:
     for name in KEY_BITS:
         register(name)(type("DotCacheHandler", (_Handler,), {"name": name}))

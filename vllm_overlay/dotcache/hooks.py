@@ -1,15 +1,48 @@
-"""What upstream's worker and connector call. With DotCache off, no kernel of ours is imported."""
+"""What DotCache's patches call. With DotCache off, no kernel of ours is imported.
+
+vLLM's cache config imports this while it loads, so each hook imports what it needs when it runs.
+"""
 
 import hashlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vllm.config import VllmConfig
+from vllm_overlay.dotcache.dtypes import register_dtypes
 
-from vllm_overlay.dotcache.config import Options, is_on
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backend import AttentionBackend
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+    from vllm.v1.worker.gpu_worker import Worker
+
+__all__ = [
+    "choose_backend",
+    "fix_statistics",
+    "handshake_factors",
+    "ours_first",
+    "register_dtypes",
+]
 
 
-def fix_statistics(worker: Any) -> None:
+def choose_backend(
+    named: "AttentionBackendEnum | None",
+    vllm_config: "VllmConfig",
+    layer: "AttentionSelectorConfig",
+) -> "AttentionBackendEnum | None":
+    from vllm_overlay.dotcache import config
+
+    return config.choose_backend(named, vllm_config, layer)
+
+
+def ours_first(backends: "list[type[AttentionBackend]]") -> "list[type[AttentionBackend]]":
+    """vLLM asks the first backend how large a token is in the cache type, and only ours knows."""
+    return sorted(backends, key=lambda backend: "DOTCACHE" not in backend.get_name())
+
+
+def fix_statistics(worker: "Worker") -> None:
     """Once, before any request's page is written."""
+    from vllm_overlay.dotcache.config import is_on
+
     # Upstream's tests warm up workers that have no cache config.
     if hasattr(worker.vllm_config, "cache_config") and is_on(worker.vllm_config):
         from vllm_overlay.dotcache.start_up import set_up
@@ -17,8 +50,10 @@ def fix_statistics(worker: Any) -> None:
         set_up(worker)
 
 
-def handshake_factors(vllm_config: VllmConfig) -> dict[str, str]:
+def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
     """Peers whose pages differ in statistics or in layout must refuse each other."""
+    from vllm_overlay.dotcache.config import Options, is_on
+
     if not is_on(vllm_config):
         return {}
     options = Options.of(vllm_config)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.attention import Attention
 
 from vllm_overlay.dotcache.backend import DotCacheImpl
 from vllm_overlay.dotcache.ops.basis import Rope
@@ -13,7 +13,7 @@ from vllm_overlay.dotcache.ops.basis import Rope
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Any
+    attention: Attention
     parent: torch.nn.Module  # The model's attention module.
     block: torch.nn.Module  # The decoder layer around that.
 

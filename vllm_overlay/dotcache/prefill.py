@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Self
 
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
@@ -74,7 +74,7 @@ class Prefill:
         basis: Basis,
         form: PageFormat,
         out: torch.Tensor,
-        **flash_options: Any,
+        **flash_options: float | None,
     ) -> None:
         query, key, value, out = (tensor[self.queries.tokens] for tensor in (*qkv, out))
         _, log_sums = _flash(
@@ -134,7 +134,7 @@ def _flash(
     out: torch.Tensor,
     queries: Span,
     keys: Span,
-    **options: Any,
+    **options: float | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     return fa_utils.flash_attn_varlen_func(
         q=q, k=k, v=v, out=out, cu_seqlens_q=queries.offsets, max_seqlen_q=queries.longest,

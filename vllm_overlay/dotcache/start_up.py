@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from vllm.logger import init_logger
+from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.common import metrics
 from vllm_overlay.dotcache.calibration.file import Calibration
@@ -20,7 +20,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 @torch.inference_mode()
-def set_up(worker: Any) -> None:
+def set_up(worker: Worker) -> None:
     """Fix each layer's basis for the worker's life, and start reporting to /metrics."""
     config, layers = worker.vllm_config, find_layers(worker.get_model(), worker.get_draft_model())
     if getattr(worker, "dotcache_is_set_up", False):

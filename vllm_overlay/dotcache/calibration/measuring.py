@@ -13,6 +13,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks, num_committable_kv_blocks
 from vllm.v1.worker.gpu.warmup import _run_step, _warmup_block_counter
+from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.dotcache.calibration.file import Calibration
 from vllm_overlay.dotcache.layers import Layer, find_layers
@@ -21,7 +22,7 @@ from vllm_overlay.dotcache.ops.basis import Statistics
 
 @torch.inference_mode()
 def measure(
-    worker: Any, layers: Sequence[Layer], prompts: Sequence[list[int]]
+    worker: Worker, layers: Sequence[Layer], prompts: Sequence[list[int]]
 ) -> dict[str, Statistics]:
     """This overwrites cache blocks, so the worker must hold no request and no cached prefix."""
     seen: dict[str, list[list[torch.Tensor]]] = defaultdict(list)
@@ -50,7 +51,7 @@ def measure(
 
 
 def measure_rank(
-    worker: Any, prompts: Sequence[list[int]]
+    worker: Worker, prompts: Sequence[list[int]]
 ) -> dict[str, tuple[Statistics, torch.Tensor]]:
     layers = find_layers(worker.get_model(), worker.get_draft_model())
     statistics = measure(worker, layers, prompts)
@@ -83,7 +84,7 @@ def describe_model(vllm_config: VllmConfig) -> dict[str, Any]:
     return json.loads(json.dumps(description, default=str))
 
 
-def _prefill(worker: Any, prompt: list[int]) -> None:
+def _prefill(worker: Worker, prompt: list[int]) -> None:
     """One step on every rank, as vLLM's warm-up makes them. A first chunk never reads the cache."""
     runner, config = worker.model_runner, worker.vllm_config
     scheduler, groups = config.scheduler_config, runner.kv_cache_config.kv_cache_groups

@@ -42,21 +42,28 @@ def _field(
 
 @triton.jit
 def _dotcache_decode_kernel(
-    out: tl.tensor, out_stride: tl.tensor, items: tl.tensor, partials: tl.tensor,
-    log_sums: tl.tensor, arrivals: tl.tensor, query: tl.tensor, cache: tl.tensor,
-    block_table: tl.tensor, key_gain: tl.tensor, key_means: tl.tensor, scale: tl.tensor,
-    spans: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
-    block_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
+    out_ptr: tl.tensor, out_row_stride: tl.tensor, items_ptr: tl.tensor, partials_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor,
+    block_table_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor,
+    scale: tl.tensor, spans: tl.tensor, query_row_stride: tl.tensor, query_head_stride: tl.tensor,
+    cache_block_stride: tl.tensor, cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor,
     KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr,
     UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """As the page API's `score_page` and `mix_page`, with an online softmax between them:
+
+    score = k_scale * (query . k_codes - k_zero * sum(query)) + share * (query . mean)
+    out = rotate_back(sum over tokens of weight * v_scale * (v_codes - v_zero))
+    """
     Q: tl.constexpr = D // 4
     BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
     unit = tl.program_id(0)
     kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
-    keys, work = split_schedule.begin_item(items, block_table, table_stride, TILE, BLOCK_SIZE, PDL)
-    start, end, length, p_table, blocks = keys
+    keys, work = split_schedule.begin_item(
+        items_ptr, block_table_ptr, block_table_row_stride, TILE, BLOCK_SIZE, PDL
+    )
+    start, end, length, table_row_ptr, blocks = keys
     first_token, queries, first_item, splits = work
     dependent_launch.release(PDL and MERGE_APART)
     if splits == 0:
@@ -66,8 +73,9 @@ def _dotcache_decode_kernel(
         unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, BLOCK_M
     )
     visible = tl.minimum(end, length - queries + place + 1)
-    q0, q1, q2, q3 = quarters.load(query + token * query_stride + head * query_head_stride, live, Q)
-    g0, g1, g2, g3 = quarters.load_one(key_gain + kv_head * D, Q)
+    query_ptrs = query_ptr + token * query_row_stride + head * query_head_stride
+    q0, q1, q2, q3 = quarters.load(query_ptrs, live, Q)
+    g0, g1, g2, g3 = quarters.load_one(key_gain_ptr + kv_head * D, Q)
     q0, q1, q2, q3 = quarters.rotate(q0 / g0, q1 / g1, q2 / g2, q3 / g3)
     whole_query = quarters.join(q0, q1, q2, q3) * scale  # [BLOCK_M, D]
     # A high nibble stays where it is, so it counts 16 times.
@@ -86,19 +94,22 @@ def _dotcache_decode_kernel(
     v0 = tl.zeros([Q, BLOCK_M], tl.float32)
     v1, v2, v3 = v0, v0, v0
     for position in tl.range(start, end, TILE, num_stages=STAGES):
-        p_page = cache + kv_head * head_stride + blocks.to(tl.int64) * block_stride
-        slot = split_schedule.slots_in_block(position, TILE, BLOCK_SIZE)
-        blocks = split_schedule.load_blocks(p_table, position + TILE, end, TILE, BLOCK_SIZE)
-        p_key, p_value, p_header = quarters.locate(p_page, slot, D, KEY_BITS)
-        filled = position + tl.arange(0, TILE) < end
-        k = tl.load(p_key[:, None] + words[None, :], filled[:, None], 0)
-        v = tl.load(p_value[None, :] + words[:, None], filled[None, :], 0)
-        k_scale, k_zero, share = quarters.read_header(tl.load(p_header, filled, 0), KEY_BITS)
-        v_scale, v_zero, _ = quarters.read_header(tl.load(p_header + GROUP_TOKENS, filled, 0), 4)
-        span = tl.minimum(position // MEAN_SPAN, spans - 1)
-        mean = tl.load(
-            key_means + (span * (UNITS // UNITS_A_HEAD) + kv_head) * D + tl.arange(0, D)[None, :]
+        page_ptr = (
+            cache_ptr + kv_head * cache_head_stride + blocks.to(tl.int64) * cache_block_stride
         )
+        slot = split_schedule.slots_in_block(position, TILE, BLOCK_SIZE)
+        blocks = split_schedule.load_blocks(table_row_ptr, position + TILE, end, TILE, BLOCK_SIZE)
+        key_ptrs, value_ptrs, header_ptrs = quarters.locate(page_ptr, slot, D, KEY_BITS)
+        mask = position + tl.arange(0, TILE) < end
+        k = tl.load(key_ptrs[:, None] + words[None, :], mask=mask[:, None], other=0)
+        v = tl.load(value_ptrs[None, :] + words[:, None], mask=mask[None, :], other=0)
+        k_header = tl.load(header_ptrs, mask=mask, other=0)
+        k_scale, k_zero, share = quarters.read_header(k_header, KEY_BITS)
+        v_header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
+        v_scale, v_zero, _ = quarters.read_header(v_header, 4)
+        span = tl.minimum(position // MEAN_SPAN, spans - 1)
+        mean_ptr = key_means_ptr + (span * (UNITS // UNITS_A_HEAD) + kv_head) * D
+        mean = tl.load(mean_ptr + tl.arange(0, D)[None, :])
 
         if KEY_BITS == 4:
             dots = tl.dot(_field(k, 0, 0xF0, ON_GPU), q1, tl.dot(_field(k, 0, 0x0F, ON_GPU), q0))
@@ -106,7 +117,7 @@ def _dotcache_decode_kernel(
                 _field(k, 8, 0xF0, ON_GPU), q3, tl.dot(_field(k, 8, 0x0F, ON_GPU), q2, dots)
             )
         else:
-            more = tl.load(p_key[:, None] + Q + words[None, :], filled[:, None], 0)
+            more = tl.load(key_ptrs[:, None] + Q + words[None, :], mask=mask[:, None], other=0)
             dots = tl.dot(_field(k, 8, 0xFF, ON_GPU), q2, tl.dot(_field(k, 0, 0xFF, ON_GPU), q0))
             dots = tl.dot(
                 _field(more, 8, 0xFF, ON_GPU), q3, tl.dot(_field(more, 0, 0xFF, ON_GPU), q1, dots)
@@ -131,8 +142,8 @@ def _dotcache_decode_kernel(
     )
     split_merge.finish(
         quarters.join(v0, v1, v2, v3) / (total * _LIFT)[:, None], largest + tl.log2(total),
-        out, out_stride, partials, log_sums, arrivals, first_token, queries, first_item, splits,
-        GROUP, UNITS_A_HEAD, UNITS, ROWS, MERGE_APART,
+        out_ptr, out_row_stride, partials_ptr, log_sums_ptr, arrivals_ptr, first_token, queries,
+        first_item, splits, GROUP, UNITS_A_HEAD, UNITS, ROWS, MERGE_APART,
     )  # fmt: skip
 
 
@@ -149,14 +160,27 @@ def attend(
     """Causal attention for the rows that the plan holds."""
     assert query.stride(2) == 1 and cache.stride()[2:] == (form.token_bytes, 1)
     plan.launch(
-        _dotcache_decode_kernel, out, query, cache, block_table, basis.key_gain, basis.key_means,
-        scale * LOG2_E, len(basis.key_means), *query.stride()[:2], *cache.stride()[:2],
-        block_table.stride(0), KEY_BITS=form.key_bits, BLOCK_SIZE=cache.shape[2],
-    )  # fmt: skip
+        _dotcache_decode_kernel,
+        out,
+        query_ptr=query,
+        cache_ptr=cache,
+        block_table_ptr=block_table,
+        key_gain_ptr=basis.key_gain,
+        key_means_ptr=basis.key_means,
+        scale=scale * LOG2_E,
+        spans=len(basis.key_means),
+        query_row_stride=query.stride(0),
+        query_head_stride=query.stride(1),
+        cache_block_stride=cache.stride(0),
+        cache_head_stride=cache.stride(1),
+        block_table_row_stride=block_table.stride(0),
+        KEY_BITS=form.key_bits,
+        BLOCK_SIZE=cache.shape[2],
+    )
 
 
 def choose(geometry: Geometry, rows: int, gpu: GpuLimits) -> Tuning:
-    """Measured on Hopper. Unpacking needs many programs on each core, so most batches split."""
+    """Measured on Hopper. Unpacking needs many programs on each SM, so most batches split."""
     items = most_items(geometry, gpu, PROGRAMS_PER_SM)
     warps = 2 if geometry.unit_rows * geometry.head_size <= 2048 else 4
     if rows < items * 7 // 8:

@@ -17,64 +17,71 @@ def _nearest(numbers: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _write(
-    p_words: tl.tensor, p_header: tl.tensor, exists: tl.tensor, x0: tl.tensor, x1: tl.tensor,
+def _round_and_store(
+    word_ptrs: tl.tensor, header_ptrs: tl.tensor, mask: tl.tensor, x0: tl.tensor, x1: tl.tensor,
     x2: tl.tensor, x3: tl.tensor, share_byte: tl.tensor,
     BITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """As the reference's `Codes.round`: x = scale * (codes - zero)."""
     TOP: tl.constexpr = 2**BITS - 1
     low = tl.minimum(tl.min(tl.minimum(tl.minimum(x0, x1), tl.minimum(x2, x3)), axis=0), 0.0)
     high = tl.maximum(tl.max(tl.maximum(tl.maximum(x0, x1), tl.maximum(x2, x3)), axis=0), 0.0)
     scale = tl.maximum((high - low) / TOP, 1e-20).to(tl.bfloat16).to(tl.float32)
     zero_byte = _nearest(-low / scale * (255 / TOP), 255.0)
-    tl.store(p_header, scale.to(tl.int32, bitcast=True) | zero_byte << 8 | share_byte, exists)
+    tl.store(header_ptrs, scale.to(tl.int32, bitcast=True) | zero_byte << 8 | share_byte, mask=mask)
 
-    steps, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
-    c0, c1 = _nearest(x0 * steps + zero, 1.0 * TOP), _nearest(x1 * steps + zero, 1.0 * TOP)
-    c2, c3 = _nearest(x2 * steps + zero, 1.0 * TOP), _nearest(x3 * steps + zero, 1.0 * TOP)
-    p_words = p_words[None, :] + tl.arange(0, x0.shape[0])[:, None]
+    inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
+    c0, c1 = _nearest(x0 * inverse + zero, 1.0 * TOP), _nearest(x1 * inverse + zero, 1.0 * TOP)
+    c2, c3 = _nearest(x2 * inverse + zero, 1.0 * TOP), _nearest(x3 * inverse + zero, 1.0 * TOP)
+    word_ptrs = word_ptrs[None, :] + tl.arange(0, x0.shape[0])[:, None]
     if BITS == 4:
-        tl.store(p_words, (c0 | c1 << 4 | c2 << 8 | c3 << 12).to(tl.int16), exists[None, :])
+        words = (c0 | c1 << 4 | c2 << 8 | c3 << 12).to(tl.int16)
     else:
-        tl.store(p_words, (c0 | c2 << 8).to(tl.int16), exists[None, :])
-        tl.store(p_words + x0.shape[0], (c1 | c3 << 8).to(tl.int16), exists[None, :])
+        words = (c0 | c2 << 8).to(tl.int16)
+        tl.store(word_ptrs, words, mask=mask[None, :])
+        word_ptrs, words = word_ptrs + x0.shape[0], (c1 | c3 << 8).to(tl.int16)
+    tl.store(word_ptrs, words, mask=mask[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _encode_kernel(
-    keys: tl.tensor, values: tl.tensor, cache: tl.tensor, slots: tl.tensor, positions: tl.tensor,
-    key_gain: tl.tensor, key_means: tl.tensor, tokens: tl.tensor, spans: tl.tensor,
-    key_stride: tl.tensor, value_stride: tl.tensor, block_stride: tl.tensor, head_stride: tl.tensor,
+    keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor,
+    tokens: tl.tensor, spans: tl.tensor, keys_row_stride: tl.tensor, values_row_stride: tl.tensor,
+    cache_block_stride: tl.tensor, cache_head_stride: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The grid is (tiles of tokens, KV heads, keys and values)."""
     Q: tl.constexpr = D // 4
     dependent_launch.wait(PDL)
-    token, head = (
-        tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE),
-        tl.program_id(1).to(tl.int64),
-    )
-    slot = tl.load(slots + token, token < tokens, -1).to(tl.int64)
-    exists = slot >= 0
-    p_page = cache + slot // BLOCK_SIZE * block_stride + head * head_stride
-    p_key, p_value, p_header = quarters.locate(p_page, slot % BLOCK_SIZE, D, KEY_BITS)
+    token = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    head = tl.program_id(1).to(tl.int64)
+    slot_ptrs = slots_ptr + token
+    slot = tl.load(slot_ptrs, mask=token < tokens, other=-1).to(tl.int64)
+    mask = slot >= 0
+    page_ptrs = cache_ptr + slot // BLOCK_SIZE * cache_block_stride + head * cache_head_stride
+    key_ptrs, value_ptrs, header_ptrs = quarters.locate(page_ptrs, slot % BLOCK_SIZE, D, KEY_BITS)
 
     if tl.program_id(2) == 0:
-        span = tl.minimum(tl.load(positions + token, exists, 0) // MEAN_SPAN, spans - 1)
-        x0, x1, x2, x3 = quarters.load(keys + token * key_stride + head * D, token < tokens, Q)
-        m0, m1, m2, m3 = quarters.load(key_means + (span * HEADS + head) * D, exists, Q)
-        g0, g1, g2, g3 = quarters.load_one(key_gain + head * D, Q)
+        span = tl.load(positions_ptr + token, mask=mask, other=0) // MEAN_SPAN
+        span = tl.minimum(span, spans - 1)
+        x_ptrs = keys_ptr + token * keys_row_stride + head * D
+        x0, x1, x2, x3 = quarters.load(x_ptrs, token < tokens, Q)
+        m0, m1, m2, m3 = quarters.load(key_means_ptr + (span * HEADS + head) * D, mask, Q)
+        g0, g1, g2, g3 = quarters.load_one(key_gain_ptr + head * D, Q)
         x0, x1, x2, x3 = quarters.rotate(x0 * g0, x1 * g1, x2 * g2, x3 * g3)
-        along = tl.sum(x0 * m0 + x1 * m1 + x2 * m2 + x3 * m3, axis=0)
-        along /= tl.maximum(tl.sum(m0 * m0 + m1 * m1 + m2 * m2 + m3 * m3, axis=0), 1e-20)
-        share_byte = _nearest(along * SHARE_STEPS + SHARE_ZERO, 255.0)
+        share = tl.sum(x0 * m0 + x1 * m1 + x2 * m2 + x3 * m3, axis=0)
+        share /= tl.maximum(tl.sum(m0 * m0 + m1 * m1 + m2 * m2 + m3 * m3, axis=0), 1e-20)
+        share_byte = _nearest(share * SHARE_STEPS + SHARE_ZERO, 255.0)
         share = ((share_byte - SHARE_ZERO) * (1 / SHARE_STEPS))[None, :]
         x0, x1, x2, x3 = x0 - share * m0, x1 - share * m1, x2 - share * m2, x3 - share * m3
-        _write(p_key, p_header, exists, x0, x1, x2, x3, share_byte, KEY_BITS)
+        _round_and_store(key_ptrs, header_ptrs, mask, x0, x1, x2, x3, share_byte, KEY_BITS)
     else:
-        x0, x1, x2, x3 = quarters.load(values + token * value_stride + head * D, token < tokens, Q)
+        x_ptrs = values_ptr + token * values_row_stride + head * D
+        x0, x1, x2, x3 = quarters.load(x_ptrs, token < tokens, Q)
         x0, x1, x2, x3 = quarters.rotate(x0, x1, x2, x3)
-        _write(p_value, p_header + GROUP_TOKENS, exists, x0, x1, x2, x3, 0, 4)
+        _round_and_store(value_ptrs, header_ptrs + GROUP_TOKENS, mask, x0, x1, x2, x3, 0, 4)
 
 
 def encode(
@@ -93,24 +100,42 @@ def encode(
     assert keys.stride()[1:] == values.stride()[1:] == (form.head_size, 1) or heads == 1
     assert cache.stride()[2:] == (form.token_bytes, 1) and cache.shape[2] % GROUP_TOKENS.value == 0
     _encode_kernel[triton.cdiv(tokens, tile), heads, 2](
-        keys, values, cache, slots, positions, basis.key_gain, basis.key_means, tokens,
-        len(basis.key_means), keys.stride(0), values.stride(0), *cache.stride()[:2],
-        HEADS=heads, D=form.head_size, KEY_BITS=form.key_bits, BLOCK_SIZE=cache.shape[2], TILE=tile,
-        PDL=pdl, launch_pdl=pdl, num_warps=warps * max(1, form.head_size // 128),
-    )  # fmt: skip
+        keys_ptr=keys,
+        values_ptr=values,
+        cache_ptr=cache,
+        slots_ptr=slots,
+        positions_ptr=positions,
+        key_gain_ptr=basis.key_gain,
+        key_means_ptr=basis.key_means,
+        tokens=tokens,
+        spans=len(basis.key_means),
+        keys_row_stride=keys.stride(0),
+        values_row_stride=values.stride(0),
+        cache_block_stride=cache.stride(0),
+        cache_head_stride=cache.stride(1),
+        HEADS=heads,
+        D=form.head_size,
+        KEY_BITS=form.key_bits,
+        BLOCK_SIZE=cache.shape[2],
+        TILE=tile,
+        PDL=pdl,
+        launch_pdl=pdl,
+        num_warps=warps * max(1, form.head_size // 128),
+    )
 
 
 @triton.jit
 def _positions_kernel(
-    query_start_loc: tl.tensor, seq_lens: tl.tensor, positions: tl.tensor,
+    query_start_loc_ptr: tl.tensor, seq_lens_ptr: tl.tensor, positions_ptr: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
-    first, last = tl.load(query_start_loc + row), tl.load(query_start_loc + row + 1)
-    shift = tl.load(seq_lens + row) - last
+    first, last = tl.load(query_start_loc_ptr + row), tl.load(query_start_loc_ptr + row + 1)
+    shift = tl.load(seq_lens_ptr + row) - last
     for start in range(first, last, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        tl.store(positions + token, tl.maximum(token + shift, 0), token < last)
+        position_ptrs, position = positions_ptr + token, tl.maximum(token + shift, 0)
+        tl.store(position_ptrs, position, mask=token < last)
 
 
 def find_positions(

@@ -59,38 +59,35 @@ def _hadamard(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tup
 
 
 @triton.jit
-def rotate(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tl.tensor:
+def rotate(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tuple[tl.tensor, ...]:
     x0, x1, x2, x3 = _scramble(x0, x1, x2, x3)
     return _hadamard(x0, x1, x2, x3)
 
 
 @triton.jit
-def rotate_back(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tl.tensor:
+def rotate_back(
+    x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor
+) -> tuple[tl.tensor, ...]:
     x0, x1, x2, x3 = _hadamard(x0, x1, x2, x3)
     return _scramble(x0, x1, x2, x3)
 
 
 @triton.jit
-def load(p_vectors: tl.tensor, exists: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
+def load(x_ptrs: tl.tensor, mask: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
     """As fp32, from a pointer to each vector."""
-    p_first, mask = p_vectors[None, :] + tl.arange(0, Q)[:, None], exists[None, :]
+    x_ptrs, mask = x_ptrs[None, :] + tl.arange(0, Q)[:, None], mask[None, :]
     return (
-        tl.load(p_first, mask, 0.0).to(tl.float32),
-        tl.load(p_first + Q, mask, 0.0).to(tl.float32),
-        tl.load(p_first + 2 * Q, mask, 0.0).to(tl.float32),
-        tl.load(p_first + 3 * Q, mask, 0.0).to(tl.float32),
+        tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32),
+        tl.load(x_ptrs + Q, mask=mask, other=0.0).to(tl.float32),
+        tl.load(x_ptrs + 2 * Q, mask=mask, other=0.0).to(tl.float32),
+        tl.load(x_ptrs + 3 * Q, mask=mask, other=0.0).to(tl.float32),
     )
 
 
 @triton.jit
-def load_one(p_vector: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
-    p_first = p_vector + tl.arange(0, Q)[:, None]
-    return (
-        tl.load(p_first),
-        tl.load(p_first + Q),
-        tl.load(p_first + 2 * Q),
-        tl.load(p_first + 3 * Q),
-    )
+def load_one(x_ptr: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
+    x_ptrs = x_ptr + tl.arange(0, Q)[:, None]
+    return tl.load(x_ptrs), tl.load(x_ptrs + Q), tl.load(x_ptrs + 2 * Q), tl.load(x_ptrs + 3 * Q)
 
 
 @triton.jit
@@ -102,15 +99,15 @@ def join(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tl.tenso
 
 @triton.jit
 def locate(
-    p_page: tl.tensor, slot: tl.tensor,
+    page_ptr: tl.tensor, slot: tl.tensor,
     D: tl.constexpr, KEY_BITS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Each token's first key word, its first value word, and its key's header."""
     CODE_BYTES: tl.constexpr = D * (KEY_BITS + 4) // 8
-    p_group = p_page + slot // GROUP_TOKENS * (GROUP_TOKENS * (CODE_BYTES + 8))
-    p_key = (p_group + slot % GROUP_TOKENS * CODE_BYTES).to(tl.pointer_type(tl.int16))
-    p_headers = (p_group + GROUP_TOKENS * CODE_BYTES).to(tl.pointer_type(tl.int32))
-    return p_key, p_key + D * KEY_BITS // 16, p_headers + slot % GROUP_TOKENS
+    group_ptrs = page_ptr + slot // GROUP_TOKENS * (GROUP_TOKENS * (CODE_BYTES + 8))
+    key_ptrs = (group_ptrs + slot % GROUP_TOKENS * CODE_BYTES).to(tl.pointer_type(tl.int16))
+    headers_ptrs = (group_ptrs + GROUP_TOKENS * CODE_BYTES).to(tl.pointer_type(tl.int32))
+    return key_ptrs, key_ptrs + D * KEY_BITS // 16, headers_ptrs + slot % GROUP_TOKENS
 
 
 @triton.jit

@@ -43,57 +43,64 @@ def cut_into_windows(contexts: Sequence[int], capacity: int) -> list[Window]:
 
 
 @triton.jit
-def _read(
-    p_words: tl.tensor, header: tl.tensor, exists: tl.tensor,
+def _load_and_widen(
+    word_ptrs: tl.tensor, header: tl.tensor, mask: tl.tensor,
     Q: tl.constexpr, BITS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """As the reference's `Codes.widen`: scale * (codes - zero)."""
     scale, zero, _ = quarters.read_header(header, BITS)
-    p_words = p_words[None, :] + tl.arange(0, Q)[:, None]
-    words = tl.load(p_words, exists[None, :], 0)
+    word_ptrs = word_ptrs[None, :] + tl.arange(0, Q)[:, None]
+    words = tl.load(word_ptrs, mask=mask[None, :], other=0)
     if BITS == 4:
         c0, c1, c2, c3 = words & 15, words >> 4 & 15, words >> 8 & 15, words >> 12 & 15
     else:
-        more = tl.load(p_words + Q, exists[None, :], 0)
+        more = tl.load(word_ptrs + Q, mask=mask[None, :], other=0)
         c0, c1, c2, c3 = words & 255, more & 255, words >> 8 & 255, more >> 8 & 255
     scale, zero = scale[None, :], zero[None, :]
     return scale * (c0 - zero), scale * (c1 - zero), scale * (c2 - zero), scale * (c3 - zero)
 
 
-@triton.jit(do_not_specialize_on_alignment=["block_table", "starts", "offsets"])
+@triton.jit(do_not_specialize_on_alignment=["block_table_ptr", "starts_ptr", "offsets_ptr"])
 def _widen_kernel(
-    keys: tl.tensor, values: tl.tensor, cache: tl.tensor, block_table: tl.tensor, starts: tl.tensor,
-    offsets: tl.tensor, key_gain: tl.tensor, key_means: tl.tensor, spans: tl.tensor,
-    block_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
+    keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
+    starts_ptr: tl.tensor, offsets_ptr: tl.tensor, key_gain_ptr: tl.tensor,
+    key_means_ptr: tl.tensor, spans: tl.tensor, cache_block_stride: tl.tensor,
+    cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The grid is (tiles of tokens, KV heads, rows)."""
     Q: tl.constexpr = D // 4
     head, row = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
-    offset = tl.load(offsets + row)
-    length = tl.load(offsets + row + 1) - offset
+    offset = tl.load(offsets_ptr + row)
+    length = tl.load(offsets_ptr + row + 1) - offset
     if tl.program_id(0) * TILE >= length:
         return
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    position, exists = tl.load(starts + row) + index, index < length
-    block = tl.load(block_table + row * table_stride + position // BLOCK_SIZE, exists, 0)
-    p_page = cache + block.to(tl.int64) * block_stride + head * head_stride
-    p_key, p_value, p_header = quarters.locate(p_page, position % BLOCK_SIZE, D, KEY_BITS)
+    position, mask = tl.load(starts_ptr + row) + index, index < length
+    block_ptrs = block_table_ptr + row * block_table_row_stride + position // BLOCK_SIZE
+    block = tl.load(block_ptrs, mask=mask, other=0)
+    page_ptrs = cache_ptr + block.to(tl.int64) * cache_block_stride + head * cache_head_stride
+    key_ptrs, value_ptrs, header_ptrs = quarters.locate(
+        page_ptrs, position % BLOCK_SIZE, D, KEY_BITS
+    )
     target = (((offset + index) * HEADS + head) * D)[:, None] + tl.arange(0, D)[None, :]
 
-    header = tl.load(p_header, exists, 0)
+    header = tl.load(header_ptrs, mask=mask, other=0)
     _, _, share = quarters.read_header(header, KEY_BITS)
     share, span = share[None, :], tl.minimum(position // MEAN_SPAN, spans - 1)
-    x0, x1, x2, x3 = _read(p_key, header, exists, Q, KEY_BITS)
-    m0, m1, m2, m3 = quarters.load(key_means + (span * HEADS + head) * D, exists, Q)
+    x0, x1, x2, x3 = _load_and_widen(key_ptrs, header, mask, Q, KEY_BITS)
+    m0, m1, m2, m3 = quarters.load(key_means_ptr + (span * HEADS + head) * D, mask, Q)
     x0, x1, x2, x3 = quarters.rotate_back(
         x0 + share * m0, x1 + share * m1, x2 + share * m2, x3 + share * m3
     )
-    gain = tl.load(key_gain + head * D + tl.arange(0, D)[None, :])
-    tl.store(keys + target, quarters.join(x0, x1, x2, x3) / gain, exists[:, None])
+    gain = tl.load(key_gain_ptr + head * D + tl.arange(0, D)[None, :])
+    tl.store(keys_ptr + target, quarters.join(x0, x1, x2, x3) / gain, mask=mask[:, None])
 
-    x0, x1, x2, x3 = _read(p_value, tl.load(p_header + GROUP_TOKENS, exists, 0), exists, Q, 4)
+    header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
+    x0, x1, x2, x3 = _load_and_widen(value_ptrs, header, mask, Q, 4)
     x0, x1, x2, x3 = quarters.rotate_back(x0, x1, x2, x3)
-    tl.store(values + target, quarters.join(x0, x1, x2, x3), exists[:, None])
+    tl.store(values_ptr + target, quarters.join(x0, x1, x2, x3), mask=mask[:, None])
 
 
 def widen(
@@ -109,8 +116,22 @@ def widen(
     heads = cache.shape[1]
     assert buffer.is_contiguous() and cache.stride()[2:] == (form.token_bytes, 1)
     _widen_kernel[triton.cdiv(longest, _TILE), heads, len(starts)](
-        buffer[0], buffer[1], cache, block_table, starts, offsets, basis.key_gain, basis.key_means,
-        len(basis.key_means), *cache.stride()[:2], block_table.stride(0),
-        HEADS=heads, D=form.head_size, KEY_BITS=form.key_bits, BLOCK_SIZE=cache.shape[2],
-        TILE=_TILE, num_warps=max(2, form.head_size // 64),
-    )  # fmt: skip
+        keys_ptr=buffer[0],
+        values_ptr=buffer[1],
+        cache_ptr=cache,
+        block_table_ptr=block_table,
+        starts_ptr=starts,
+        offsets_ptr=offsets,
+        key_gain_ptr=basis.key_gain,
+        key_means_ptr=basis.key_means,
+        spans=len(basis.key_means),
+        cache_block_stride=cache.stride(0),
+        cache_head_stride=cache.stride(1),
+        block_table_row_stride=block_table.stride(0),
+        HEADS=heads,
+        D=form.head_size,
+        KEY_BITS=form.key_bits,
+        BLOCK_SIZE=cache.shape[2],
+        TILE=_TILE,
+        num_warps=max(2, form.head_size // 64),
+    )

@@ -37,13 +37,13 @@ class Measurements:
         # Largest absolute and relative error, then the squares of all errors and of all outputs.
         self._errors = torch.zeros(4, dtype=torch.float64, device=device)
         self._on_host = torch.zeros(4, dtype=torch.float64, pin_memory=device.type == "cuda")
-        self._pending: deque[list[Any]] = deque()
+        self._pending: deque[list[torch.cuda.Event]] = deque()
         self._steps = 0
         # Medians of the latest steps: a kernel's first launch includes its compilation.
         self._encode_ms: deque[float] = deque(maxlen=128)
         self._decode_ms: deque[float] = deque(maxlen=128)
 
-    def add(self, exact: torch.Tensor, ours: torch.Tensor, events: list[Any]) -> None:
+    def add(self, exact: torch.Tensor, ours: torch.Tensor, events: list[torch.cuda.Event]) -> None:
         """Outputs [tokens, heads, D], and events before encode, before decode and after it."""
         exact = exact.flatten(1).float()
         error = ours.flatten(1).float() - exact
@@ -171,7 +171,7 @@ class ShadowImpl(DotCacheImpl):
         )
 
 
-def _now() -> Any:
+def _now() -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event
