@@ -1,0 +1,118 @@
+"""Each feature beside stock under steady traffic, through `vllm serve` and `vllm bench serve`.
+
+    python benchmarks/serving.py [PART ...]
+
+A part's servers start side by side and take turns, so the card must hold them all: `recoverssm`
+takes 135 GiB. harness/serving.py has the method.
+"""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cpuinfo
+
+from harness import results
+from harness.server import Server
+from harness.serving import Load, measure, with_tokenizer
+
+GIB = 2**30
+# What `vllm serve` chooses on a card of 80 GB, in place of the harness's small sizes.
+DEFAULTS = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192, "max_model_len": 16384}
+# What a careful user of stock sets: a graph for every step.
+_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 1024, 64), *range(1024, 2049, 128)]
+TUNED = {
+    "max_num_batched_tokens": 2048,
+    "compilation_config": {"prefill_cudagraph_capture_token_sizes": _SIZES},
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each server's cache holds all its clients, so no request is preempted."""
+
+    model: str
+    servers: Mapping[str, dict[str, Any]]  # Arguments beyond DEFAULTS.
+    loads: Mapping[Load, tuple[str, ...]]  # The servers that each load is sent to.
+
+
+def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[str, Any]:
+    speculation = {"method": "mtp", "num_speculative_tokens": count}
+    speculation |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": accepted}
+    return {"speculative_config": speculation, "kv_cache_memory_bytes": int(gib * GIB), **arguments}
+
+
+COMPARISONS = {
+    "recoverssm": Comparison(
+        "qwen3_5_4b",
+        {
+            "default": _drafts(3, 3, 40),
+            "tuned": _drafts(3, 3, 30, **TUNED),
+            "ours": _drafts(3, 3, 20, use_replayssm=True),
+        },
+        {
+            Load(128, 512, 1024, 900): ("default", "ours"),
+            Load(96, 512, 1024, 900): ("tuned", "ours"),
+            Load(32, 1000, 256, 600): ("tuned", "ours"),
+            Load(16, 512, 1024, 1200): ("tuned", "ours"),
+            Load(48, 200, 400, 600, shared=1500): ("tuned", "ours"),
+            Load(1, 512, 500, 1000, spread=0): ("default", "ours"),
+            Load(1, 8192, 1, 9, spread=0): ("default", "ours"),
+        },
+    ),
+    "recoverssm_ple": Comparison(
+        "qwen4_exp",
+        {"tuned": _drafts(3, 3, 6, **TUNED), "ours": _drafts(3, 3, 4, use_replayssm=True)},
+        {Load(64, 512, 256, 700): ("tuned", "ours")},
+    ),
+}
+
+
+def compare(comparison: Comparison, started: Callable[[], object] = lambda: None) -> dict[str, Any]:
+    """Calls `started` once every server is warm, before anything is timed."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        model = with_tokenizer(comparison.model, Path(folder))
+        common = DEFAULTS | {"skip_tokenizer_init": False}
+        servers = {
+            name: stack.enter_context(Server(model, **common | arguments))
+            for name, arguments in comparison.servers.items()
+        }
+        # The client counts only prompts' tokens, and a small vocabulary loads sooner.
+        run = partial(measure, tokenizer=with_tokenizer("qwen3", Path(folder) / "client"))
+        for server in servers.values():  # Stock compiles some kernels for its first requests.
+            run(server, load=Load(16, 700, 24, 90))
+            run(server, load=Load(1, 6000, 1, 2))
+        started()
+        rows = []
+        for load, names in comparison.loads.items():
+            for name in names:
+                rows.append({"load": load.name, "server": name, **run(servers[name], load=load)})
+                print(rows[-1], flush=True)
+    processor = cpuinfo.get_cpu_info()["brand_raw"]
+    return {"model": comparison.model, "processor": processor, "rows": rows}
+
+
+def draw(card: str, sections: dict[str, Any], path: Path) -> None:
+    from matplotlib import pyplot
+
+    rates: dict[str, dict[str, float]] = {}
+    for name, section in sections.items():
+        for row in section["data"]["rows"]:
+            rates.setdefault(f"{name}: {row['load']}", {})[row["server"]] = row["tokens_per_s"]
+    ratios = [group.pop("ours") / max(group.values()) for group in rates.values()]
+    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.3 * len(rates)), layout="constrained")
+    axes.bar_label(axes.barh(list(rates), ratios), fmt="%.2fx", padding=3)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set(title=card, xlabel="tokens a second, times stock's")
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    parts = {name: partial(compare, comparison) for name, comparison in COMPARISONS.items()}
+    results.main("serving", __doc__, parts, draw, drawn=["recoverssm"])
