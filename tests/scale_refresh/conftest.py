@@ -6,7 +6,7 @@ from support.checkpoints import TINY_QWEN3, write_checkpoint
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
-    scales = {"plain": 1, "calibrated": 0.05, "per_head": [0.02, 0.04]}
+    scales = {"plain": 1, "calibrated": 0.05, "per_head": [0.02, 0.04], "retrained": [0.2, 0.1]}
     return {
         name: write_checkpoint(folder / name, "qwen3", scale, seed=seed, **TINY_QWEN3)
         for seed, (name, scale) in enumerate(scales.items())

@@ -36,20 +36,43 @@ def engines(checkpoints):
         Engine(model, environment=LOCAL, distributed_executor_backend="uni", **ON_CPU) as single,
         Engine(model, environment=apart, pipeline_parallel_size=2, **ON_CPU) as ranks,
     ):
+        for engine in (single, ranks):
+            engine.submit(updates.rpc, "listen")
+        single.result(), ranks.result()
         yield single, ranks
         ranks.call(shut_down)
 
 
+def restored(engine, checkpoints):
+    engine.call(updates.reload, checkpoints["per_head"])
+    heard(engine)
+    return engine
+
+
 @pytest.fixture
 def engine(engines, checkpoints):
-    engines[0].call(updates.reload, checkpoints["per_head"])
-    return engines[0]
+    return restored(engines[0], checkpoints)
 
 
 @pytest.fixture
 def ranks(engines, checkpoints):
-    engines[1].call(updates.reload, checkpoints["per_head"])
-    return engines[1]
+    return restored(engines[1], checkpoints)
+
+
+def heard(engine):
+    return engine.call(updates.rpc, "take_heard")
+
+
+def k_scales(engine):
+    return pytest.approx(engine.call(updates.rpc, "k_scales")[0])
+
+
+def one_token(engine):
+    return engine.call(generate, [[2, 3]], 1)[0]
+
+
+def core(llm):
+    return llm.llm_engine.engine_core.engine_core
 
 
 def cached_tokens(engine):
@@ -91,10 +114,137 @@ def test_the_engine_notices_a_refresh_made_by_hand(engine):
     assert cached_tokens(engine) == 0
 
 
+@pytest.mark.parametrize("method", ["load_layerwise", "load_and_process", "load_tensors"])
+def test_a_trainers_own_rpc_needs_no_further_call(engine, checkpoints, method):
+    engine.call(updates.reload, checkpoints["retrained"])
+    expected = one_token(engine)
+    restored(engine, checkpoints)
+    cached_tokens(engine)
+    engine.call(updates.rpc, method, checkpoint=checkpoints["retrained"])
+    assert one_token(engine) == expected
+    assert (k_scales(engine), heard(engine)) == ([0.2, 0.3], [[0]])
+    assert cached_tokens(engine) == 0
+
+
+def test_the_rpc_applies_scales_that_were_only_loaded(engine, checkpoints):
+    engine.call(updates.rpc, "load_tensors", checkpoint=checkpoints["retrained"])
+    [changes] = engine.call(updates.rpc, "refresh_host_scales")
+    news = [change["new"] for change in changes if change["name"] == "_k_scale_float"]
+    assert news == pytest.approx([0.2, 0.3])
+
+
+@pytest.mark.parametrize("sign", ["pause", "cache reset"])
+def test_a_write_with_no_rpc_is_caught(engine, sign):
+    def write(llm):
+        if sign == "pause":
+            llm.sleep(level=0)
+        updates.behind_the_engine(llm, "write_scale", name="_k_scale", value=0.5)
+        llm.wake_up(["scheduling"]) if sign == "pause" else llm.reset_prefix_cache()
+        generate(llm, [[2, 3]], 1)
+        return updates.behind_the_engine(llm, "k_scales")
+
+    assert engine.call(write) == [[0.5, 0.5]]
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_an_update_of_many_calls_is_settled_once(engine, checkpoints, layerwise):
+    def update(llm, new):
+        names = list(updates.read_tensors(new))
+        updates.rpc(llm, "write_scale", name="_k_scale", value=math.nan)  # Half written.
+        for name in names:
+            ends = {"begin": name == names[0], "end": name == names[-1]} if layerwise else {}
+            method = "load_layerwise" if layerwise else "load_tensors"
+            updates.rpc(llm, method, checkpoint=new, names=[name], **ends)
+            assert is_ready(llm)
+        updates.rpc(llm, "write_scale", name="_k_scale", value=0.5)
+
+    engine.call(update, checkpoints["retrained"])
+    assert heard(engine) == [[]]
+    one_token(engine)
+    assert (k_scales(engine), heard(engine)) == ([0.5, 0.5], [[0]])
+
+
+def test_no_request_runs_in_the_middle_of_a_layerwise_update(engine, checkpoints):
+    new = checkpoints["retrained"]
+    engine.call(updates.rpc, "load_layerwise", checkpoint=new, end=False)
+    with pytest.raises(EngineError, match="update is unfinished"):
+        one_token(engine)
+    assert not engine.call(is_ready)
+    engine.call(updates.rpc, "load_layerwise", checkpoint=new, names=[], begin=False)
+    assert engine.call(is_ready)
+    assert k_scales(engine) == [0.2, 0.3]
+
+
+def test_listeners_hear_of_any_change_and_of_nothing_else(engine, checkpoints):
+    def change_nothing(llm):
+        updates.reload(llm, checkpoints["per_head"])
+        llm.sleep(level=0)
+        llm.wake_up(["scheduling"])
+        llm.apply_model(lambda model: None)
+
+    cached_tokens(engine)
+    engine.call(change_nothing)
+    assert (cached_tokens(engine), heard(engine)) == (16, [[]])
+    engine.call(updates.rpc, "nudge_weight", layer=1)
+    assert (cached_tokens(engine), heard(engine)) == (0, [[0]])
+
+
+def test_listeners_wait_for_the_resume(engine, checkpoints):
+    engine.call(lambda llm: llm.sleep(level=0))
+    engine.call(updates.reload, checkpoints["retrained"])
+    engine.call(updates.rpc, "refresh_host_scales")
+    assert heard(engine) == [[]]
+    engine.call(lambda llm: llm.wake_up(["scheduling"]))
+    assert heard(engine) == [[0]]
+
+
+def test_discarded_parameters_are_no_update(engine, checkpoints):
+    """The CPU's worker cannot sleep, so this calls the hooks and loses the parameters by hand."""
+
+    def lose_parameters(worker):
+        from vllm_overlay.common import weights
+
+        weights.before_sleep(worker, 2)
+        for tensor in worker.get_model().parameters():
+            tensor.data.zero_()
+        weights.after_wake_up(worker, None)
+
+    engine.call(lambda llm: llm.collective_rpc(lose_parameters))
+    engine.call(lambda llm: core(llm).resume_scheduler())
+    assert (engine.call(is_ready), heard(engine)) == (True, [[]])
+
+    new = checkpoints["retrained"]
+    names = [name for name in updates.read_tensors(new) if not name.endswith("_scale")]
+    engine.call(updates.rpc, "load_tensors", checkpoint=new, names=names)
+    one_token(engine)
+    assert (k_scales(engine), heard(engine)) == ([0.04, 0.06], [[0]])
+
+
+def test_with_no_listener_the_step_is_upstreams(engine):
+    def is_unguarded(llm):
+        from vllm_overlay.common import weights
+
+        attributes = vars(core(llm).model_executor.driver_worker.worker)
+        listeners, step = attributes.pop("_weight_listeners"), core(llm).step
+        try:
+            return weights.guard_steps(core(llm), step) is step
+        finally:
+            attributes["_weight_listeners"] = listeners
+
+    assert engine.call(is_unguarded)
+
+
+def test_a_failure_ends_the_running_requests_of_an_engine_in_this_process(engine):
+    def spoil(llm):
+        updates.rpc(llm, "write_scale", name="_k_scale", value=0.0)
+
+    assert engine.call(updates.decode_across, [[2, 3]], 40, spoil)[1] == ["error"]
+
+
 def test_a_failed_refresh_stops_service_until_a_good_update(engine):
     with pytest.raises(EngineError, match=r"layers\.1\.self_attn\.attn\._k_scale holds nan"):
         engine.call(updates.set_scale, "_k_scale", math.nan, layer=1)
-    engine.call(lambda llm: llm.llm_engine.engine_core.engine_core.resume_scheduler())
+    engine.call(lambda llm: core(llm).resume_scheduler())
     assert not engine.call(is_ready)
     with pytest.raises(EngineError, match="refuses requests until"):
         cached_tokens(engine)
@@ -133,7 +283,7 @@ def test_a_worker_updated_behind_the_engine_refuses_to_run(engine):
     def forward_after_update(llm):
         from vllm.v1.core.sched.output import SchedulerOutput
 
-        executor = llm.llm_engine.engine_core.engine_core.model_executor
+        executor = core(llm).model_executor
         executor.collective_rpc("write_scale", args=("_k_scale", 0.5))
         executor.collective_rpc("refresh_host_scales")
         step = SchedulerOutput.make_empty()
@@ -172,6 +322,25 @@ def test_a_failure_on_one_rank_ends_requests_and_stops_all(ranks):
     ranks.call(updates.set_scale, "_k_scale", 0.5, layer=1)
     assert ranks.call(is_ready)
     assert len(ranks.call(generate, [[2, 3]], 1)[0].tokens) == 1
+
+
+def test_all_ranks_hear_of_one_ranks_weights_under_a_running_request(ranks):
+    def nudge(llm):
+        updates.rpc(llm, "nudge_weight", layer=1)
+
+    [tokens], reasons = ranks.call(updates.decode_across, [[2, 3]], 8, nudge)
+    assert (len(tokens), reasons, heard(ranks)) == (8, ["length"], [[0], [0]])
+
+
+def test_a_listener_on_one_rank_can_refuse_the_weights(ranks, checkpoints):
+    ranks.call(updates.rpc, "object_to_weights", objection="The file does not fit.", rank=1)
+    with pytest.raises(EngineError, match="The file does not fit"):
+        ranks.call(updates.reload, checkpoints["retrained"])
+    assert not ranks.call(is_ready)
+    assert ranks.call(is_refused)
+    ranks.call(updates.rpc, "object_to_weights", objection=None)
+    assert ranks.call(is_ready)
+    assert len(one_token(ranks).tokens) == 1
 
 
 def test_a_reload_that_raises_on_every_rank_stops_service(ranks):

@@ -17,9 +17,9 @@ ENGINE_ARGUMENTS = {
 class Writer(WorkerExtension):
     """The worker's side: an outside writer, and a view of the worker's state."""
 
-    def as_stock(self, method, **arguments):
+    def as_stock(self, name, **arguments):
         """Call an upstream method without our hook."""
-        hooked = getattr(type(self), method)
+        hooked = getattr(type(self), name)
         getattr(hooked, "__wrapped__", hooked)(self, **arguments)
 
     def keep_tensors(self):
@@ -51,6 +51,57 @@ class Writer(WorkerExtension):
         with torch.no_grad():
             self.reload_weights([(name, torch.tensor(value))], is_checkpoint_format=False)
 
+    def load_tensors(self, checkpoint, names=None):
+        """As TRL's server does: `load_weights`, and nothing else."""
+        self.get_model().load_weights(read_tensors(checkpoint, names).items())
+
+    def load_and_process(self, checkpoint):
+        """As NeMo RL does."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+        self.load_tensors(checkpoint)
+        with set_current_vllm_config(self.vllm_config):
+            process_weights_after_loading(self.get_model(), self.model_config, self.device)
+
+    def load_layerwise(self, checkpoint, names=None, begin=True, end=True):
+        """As verl does."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import reload
+
+        with set_current_vllm_config(self.vllm_config), torch.device(self.device):
+            if begin:
+                reload.initialize_layerwise_reload(self.get_model())
+            self.load_tensors(checkpoint, names)
+            if end:
+                reload.finalize_layerwise_reload(self.get_model(), self.model_config)
+
+    def listen(self):
+        """A listener for any weights. It refuses them while `objection` is set."""
+        from vllm_overlay.common import weights
+
+        def hear(worker):
+            if worker.objection:
+                raise ValueError(worker.objection)
+            worker.heard.append(len(worker.model_runner.req_states.req_id_to_index))
+
+        self.heard, self.objection = [], None
+        weights.listen(self, hear)
+
+    def take_heard(self):
+        """For each call of the listener since the last time, the requests that the worker held."""
+        heard, self.heard = self.heard, []
+        return heard
+
+    def object_to_weights(self, objection, rank=0):
+        self.objection = objection if self.rank == rank else None
+
+    def nudge_weight(self, layer):
+        """The lowest bit of one element."""
+        for name, tensor in self.get_model().named_parameters():
+            if name.endswith(f".{layer}.mlp.down_proj.weight"):
+                tensor.data.view(torch.int16)[3, 5] ^= 1
+
     def k_scales(self):
         modules = self.get_model().modules()
         return [layer._k_scale_float for layer in modules if hasattr(layer, "_k_scale_float")]
@@ -64,13 +115,26 @@ class Writer(WorkerExtension):
         return [torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]
 
 
+def read_tensors(checkpoint, names=None):
+    from safetensors import safe_open
+
+    with safe_open(Path(checkpoint) / "model.safetensors", "pt") as file:
+        return {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}
+
+
+def behind_the_engine(llm, method, **arguments):
+    """What no engine sees: a write by RDMA, or by a trainer in the same process."""
+    executor = llm.llm_engine.engine_core.engine_core.model_executor
+    return executor.collective_rpc(method, kwargs=arguments)
+
+
 def rpc(llm, method, **arguments):
     return llm.collective_rpc(method, kwargs=arguments)
 
 
 def finish(llm, method, stock, **arguments):
     if stock:
-        llm.collective_rpc("as_stock", args=(method,), kwargs=arguments)
+        behind_the_engine(llm, "as_stock", name=method, **arguments)
     else:
         rpc(llm, method, **arguments)
 

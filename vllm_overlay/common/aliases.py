@@ -29,6 +29,7 @@ MODULES: dict[str, str | None] = {
     "self_check.timing": "common.trials.timing",
     "self_check.trial": "common.trials.trial",
     "self_check.verify": "cli.verify",
+    "scale_refresh.engine": "common.weights.engine",
     "dotcache.__main__": "cli.dotcache",
     "dotcache.calibration_file": "dotcache.calibration.file",
     "dotcache.report": "dotcache.shadow.report",
@@ -40,6 +41,10 @@ NAMES: dict[str, dict[str, str]] = {
     "common.split_kv.plan": {
         "PROGRAMS_A_CORE": "common.split_kv.plan.PROGRAMS_PER_SM",
         "SMALL_PROGRAMS_A_CORE": "common.split_kv.plan.SMALL_PROGRAMS_PER_SM",
+    },
+    "common.weights.engine": {"settles_scales": "common.weights.engine.watches_rpcs"},
+    "scale_refresh.worker": {
+        name: f"common.weights.worker.{name}" for name in ("report", "refuse", "accept")
     },
     "cli.main": {
         "describe": "cli.info.describe",

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
+from vllm.device_allocator import get_mem_allocator_instance
 from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm.utils.gc_utils import freeze_gc_heap
@@ -15,6 +16,8 @@ from vllm.v1.worker.gpu.eplb_utils import preserve_serving_state
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu_worker import Worker
+
+_RETIRED = "retired cudagraph"
 
 
 def release(worker: "Worker") -> None:
@@ -38,6 +41,7 @@ def recapture(worker: "Worker") -> None:
 
     # PyTorch refuses to capture into a pool whose graphs have all gone.
     worker.elastic_ep_executor._switch_to_fresh_graph_pool()
+    _retire_offloaded_pool(worker)
     for manager in _managers(runner):
         if manager.pool is not None:
             manager.pool = current_platform.get_global_graph_pool()
@@ -49,6 +53,21 @@ def recapture(worker: "Worker") -> None:
     with torch.inference_mode(), runner.eplb.suppress(), preserve_serving_state(runner):
         runner.capture_model()
     freeze_gc_heap()
+
+
+def _retire_offloaded_pool(worker: "Worker") -> None:
+    """With --sleep-mode-offload-cudagraph, graphs go to a pool of the sleep allocator instead."""
+    if not worker.vllm_config.use_cumem_cudagraph_pool:
+        return
+    pools = get_mem_allocator_instance().allocator_and_pools
+    old = pools.pop(_RETIRED, []) + pools.pop("cudagraph", [])
+    gc.collect()
+    # A pool frees its memory as it goes, but may not go while a graph uses it. Its allocator stays,
+    # for the tensors that outlive the pool.
+    pools[_RETIRED] = [
+        (pool if pool is not None and pool.use_count() > 1 else None, allocator)
+        for pool, allocator in old
+    ]
 
 
 def _managers(runner: "GPUModelRunner") -> list[CudaGraphManager]:

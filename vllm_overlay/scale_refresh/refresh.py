@@ -8,14 +8,14 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
+from vllm_overlay.common.errors import WeightsError
 from vllm_overlay.scale_refresh.survey import Survey, TensorCopy, read_flat, split_like, survey
 
 # A worker looks here to learn that someone else has refreshed its model, or tried to.
 refreshed_models: WeakSet[nn.Module] = WeakSet()
 
 
-class ScaleError(RuntimeError):
-    """The model's scales cannot be served."""
+ScaleError = WeightsError
 
 
 class ScaleChange(NamedTuple):

@@ -19,11 +19,17 @@ class Snapshot:
     on_device: dict[Key, list[float]]
 
     @classmethod
-    def take(cls, model: nn.Module, *, fused_output_quant: bool = False) -> Self:
+    def take(
+        cls, model: nn.Module, *, fused_output_quant: bool = False, addresses: bool = False
+    ) -> Self:
         """Checks nothing: dummy weights have a snapshot too."""
         found = survey(model)
         in_graphs: dict[Key, object] = dict(found.host_only)
         in_graphs |= {key: getattr(owner, key[1]) for key, owner, _, _ in found.floats}
+        if addresses:  # A trainer may put a new tensor in a scale's place.
+            in_graphs |= {
+                key: s.data_ptr() for key, s in zip(found.keys, found.scales, strict=True)
+            }
         if fused_output_quant:
             # The compiler hands attention the next layer's input scale, as `_o_scale_float`.
             inputs = {

@@ -1,0 +1,29 @@
+"""The event "the weights were replaced": features listen on each worker, and the engine tells them.
+
+`listen` is for features. The other functions are the hooks that upstream's engine and worker call.
+"""
+
+from vllm_overlay.common.errors import WeightsError
+from vllm_overlay.common.weights.contents import listen
+from vllm_overlay.common.weights.engine import (
+    before_cache_reset,
+    before_resume,
+    check_serving,
+    guard_steps,
+    meet_peers,
+    watches_rpcs,
+)
+from vllm_overlay.common.weights.worker import after_wake_up, before_sleep
+
+__all__ = [
+    "WeightsError",
+    "after_wake_up",
+    "before_cache_reset",
+    "before_resume",
+    "before_sleep",
+    "check_serving",
+    "guard_steps",
+    "listen",
+    "meet_peers",
+    "watches_rpcs",
+]

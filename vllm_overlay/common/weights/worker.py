@@ -1,0 +1,147 @@
+"""A worker's listeners, and the RPCs by which the engine reaches them.
+
+A failure goes back as a verdict, never as an exception, so that the ranks stay in step.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+from vllm.distributed import get_dp_group, get_pcp_group, get_pp_group, get_tp_group
+from vllm.logger import init_logger
+
+from vllm_overlay.common.weights.listener import Listener, Verdict
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
+logger = init_logger("vllm." + __name__)
+
+# Our entry in Worker._incomplete_weight_updates, which the readiness probe reads.
+_INCOMPLETE = "refused"
+_NOTHING = Verdict()
+
+
+@dataclass
+class _State:
+    listeners: list[Listener] = field(default_factory=list)
+    # The engine may not know: verl sends `sleep` and `wake_up` straight to the workers.
+    asleep: set[str] = field(default_factory=set)
+    discarded: bool = False
+
+
+def add_listener(worker: "Worker", listener: Listener) -> None:
+    state = worker._weight_listeners = _state(worker)
+    state.listeners.append(listener)
+
+
+def models(worker: "Worker") -> list[nn.Module]:
+    """The target, and the draft if there is one."""
+    draft = worker.get_draft_model()
+    return [worker.get_model()] if draft is None else [worker.get_model(), draft]
+
+
+def before_sleep(worker: "Worker", level: int) -> None:
+    state = _state(worker)
+    if level == 2 and "weights" not in state.asleep:
+        state.discarded = True
+        for listener in state.listeners:
+            listener.before_discard(worker)
+    state.asleep |= {"weights", "kv_cache"}
+
+
+def after_wake_up(worker: "Worker", tags: list[str] | None) -> None:
+    state = _state(worker)
+    state.asleep = set() if tags is None else state.asleep - set(tags)
+    if state.discarded and "weights" not in state.asleep:
+        state.discarded = False
+        for listener in state.listeners:
+            listener.after_discard(worker)
+
+
+def look(worker: "Worker", due: Verdict = _NOTHING) -> Verdict:
+    """This rank's verdict, on top of what is due. Only a look at the weights ends a failure."""
+    state = _state(worker)
+    if "weights" in state.asleep or getattr(worker, "_weight_update_active", False):
+        return replace(due, blocked=True)
+    if _is_half_loaded(worker):
+        failure = "A weight update is unfinished: some layers wait for finalize_layerwise_reload."
+        return replace(due, failure=due.failure or failure)
+    verdicts = [replace(due, failure=None), Verdict(blocked=bool(state.asleep))]
+    for listener in state.listeners:
+        try:
+            verdicts.append(listener.look(worker))
+        except Exception as error:
+            verdicts.append(_failed(error))
+    return Verdict.merge(verdicts)
+
+
+# The engine sends the rest as RPCs.
+
+
+def is_listening(worker: "Worker") -> bool:
+    return bool(_state(worker).listeners)
+
+
+def report(worker: "Worker", across_engines: bool, due: Verdict = _NOTHING) -> Verdict:
+    """The verdict of all ranks, the same on each."""
+    return _agree(look(worker, due), across_engines)
+
+
+def accept(worker: "Worker", verdict: Verdict = _NOTHING) -> None:
+    for listener in _state(worker).listeners:
+        listener.accept(worker, verdict)
+
+
+def rebuild(worker: "Worker", across_engines: bool, verdict: Verdict) -> str | None:
+    """Returns the failure of any rank."""
+    from vllm.v1.worker.gpu.eplb_utils import _remove_all_requests
+
+    runner, outcome = worker.model_runner, Verdict()
+    with torch.inference_mode(), runner.eplb.suppress():
+        for listener in _state(worker).listeners:
+            try:
+                _remove_all_requests(runner)  # The preempted ones still hold their slots.
+                listener.rebuild(worker, verdict)
+            except Exception as error:
+                outcome = _failed(error)
+    return _agree(outcome, across_engines).failure
+
+
+def refuse(worker: "Worker", failure: str | None) -> None:
+    """While any rank has a failure, none is ready."""
+    if failure is None:
+        worker._incomplete_weight_updates.discard(_INCOMPLETE)
+        return
+    worker._incomplete_weight_updates.add(_INCOMPLETE)
+    for listener in _state(worker).listeners:
+        listener.refuse(worker)
+
+
+def _is_half_loaded(worker: "Worker") -> bool:
+    """A layerwise reload keeps a layer's tensors on the meta device until it has them all."""
+    from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
+
+    waiting = {layer for layer, info in LAYERWISE_INFO.items() if info.kernel_tensors is not None}
+    return bool(waiting) and any(not waiting.isdisjoint(m.modules()) for m in models(worker))
+
+
+def _agree(verdict: Verdict, across_engines: bool) -> Verdict:
+    groups = [get_tp_group(), get_pcp_group(), get_pp_group()]
+    for group in [*groups, get_dp_group()] if across_engines else groups:
+        if group.world_size > 1:
+            verdicts = [verdict] * group.world_size
+            torch.distributed.all_gather_object(verdicts, verdict, group=group.cpu_group)
+            verdict = Verdict.merge(verdicts)
+    return verdict
+
+
+def _failed(error: Exception) -> Verdict:
+    logger.error("This worker cannot serve its new weights.", exc_info=error)
+    return Verdict(str(error) or repr(error))
+
+
+def _state(worker: "Worker") -> _State:
+    state = getattr(worker, "_weight_listeners", None)  # Upstream's tests use mocks for workers.
+    return state if isinstance(state, _State) else _State()

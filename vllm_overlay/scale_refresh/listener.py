@@ -1,0 +1,134 @@
+"""Follows a worker's scales from one update to the next, whoever writes them."""
+
+from typing import TYPE_CHECKING
+
+from torch import nn
+from vllm.config import CUDAGraphMode
+from vllm.logger import init_logger
+
+from vllm_overlay.common import metrics
+from vllm_overlay.common.weights.listener import Listener, Verdict
+from vllm_overlay.common.weights.worker import models
+from vllm_overlay.scale_refresh.draft import follow_target_scales
+from vllm_overlay.scale_refresh.parameters import ParameterWatch
+from vllm_overlay.scale_refresh.refresh import (
+    ScaleError,
+    checked_survey,
+    refresh_host_scales,
+    refreshed_models,
+)
+from vllm_overlay.scale_refresh.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
+logger = init_logger("vllm." + __name__)
+
+_REFRESHES = metrics.Counter(
+    "vllm:scale_refreshes", "Weight updates, by what they did to the scales.", "outcome"
+)
+
+
+class ScaleListener(Listener):
+    def __init__(self, worker: "Worker") -> None:
+        # Of the target and the draft: as the cache and the graphs know them, and at the last look.
+        self._served = self._seen = _snapshots(worker)
+        self.parameters = [ParameterWatch(model) for model in models(worker)]
+        self.updated = False  # Whether an update has announced itself since the last acceptance.
+        # Why an update broke off, and the scales that it left.
+        self._broken: tuple[str, list[Snapshot]] | None = None
+        refreshed_models.difference_update(models(worker))
+
+    def note_update(self) -> None:
+        self.updated, self._broken = True, None
+
+    def note_failure(self, worker: "Worker", failure: str) -> None:
+        """It lasts until an update announces itself, or the scales change again."""
+        self.updated, self._broken = True, (failure, _snapshots(worker))
+        refreshed_models.difference_update(models(worker))
+
+    def differs(self, worker: "Worker") -> bool:
+        return _snapshots(worker) != self._served
+
+    def look(self, worker: "Worker") -> Verdict:
+        if any(model in refreshed_models for model in models(worker)):
+            self.note_update()
+        try:
+            self._refresh(worker)
+            stale_graphs = self._has_stale_graphs(worker)
+        except ScaleError as error:
+            self.updated = True
+            return Verdict(str(error), stale_cache=True, stale_graphs=_uses_graphs(worker))
+        finally:
+            refreshed_models.difference_update(models(worker))
+        stale_cache = self._seen != self._served
+        self.updated |= stale_cache
+        return Verdict(None, stale_cache, stale_graphs and _uses_graphs(worker))
+
+    def accept(self, worker: "Worker", verdict: Verdict) -> None:
+        if verdict.stale_cache and verdict.stale_graphs:
+            from vllm_overlay.scale_refresh import graphs  # Too heavy for the engine's process.
+
+            graphs.release(worker)  # At once, so that no delay of the capture lets an old one run.
+        if verdict.stale_cache or self.updated:
+            _REFRESHES.add(1, "changed" if verdict.stale_cache else "unchanged")
+        self._served, self.updated = self._seen, False
+
+    def rebuild(self, worker: "Worker", verdict: Verdict) -> None:
+        if verdict.stale_graphs:
+            from vllm_overlay.scale_refresh import graphs
+
+            logger.info("The scales have changed: capturing CUDA graphs again.")
+            graphs.recapture(worker)
+
+    def refuse(self, worker: "Worker") -> None:
+        _REFRESHES.add(1, "failed")
+
+    def before_discard(self, worker: "Worker") -> None:
+        for watch in self.parameters:
+            watch.keep()
+
+    def after_discard(self, worker: "Worker") -> None:
+        for watch in self.parameters:
+            watch.restore()
+
+    def _refresh(self, worker: "Worker") -> None:
+        if self._broken and _snapshots(worker) == self._broken[1]:
+            raise ScaleError(self._broken[0])
+        self._broken, seen = None, []
+        for index, model in enumerate(models(worker)):
+            self.parameters[index].apply_changes()
+            if index:
+                follow_target_scales(model, worker.get_model())
+            # A model that this update left alone may still hold dummy weights.
+            if (now := _snapshot(worker, model)) == self._served[index]:
+                checked_survey(model)
+            else:
+                refresh_host_scales(model)
+                now = _snapshot(worker, model)
+            seen.append(now)
+        self._seen = seen
+
+    def _has_stale_graphs(self, worker: "Worker") -> bool:
+        stale = [new.in_graphs for new in self._seen] != [old.in_graphs for old in self._served]
+        if stale and worker.vllm_config.kernel_config.monokernel:
+            raise ScaleError(
+                "A scale has changed, but specialized decode (--monokernel) builds its kernels on "
+                "the scales of start-up. Send those scales again, or restart with the new weights."
+            )
+        return stale
+
+
+def _uses_graphs(worker: "Worker") -> bool:
+    config = worker.vllm_config
+    mode = config.compilation_config.cudagraph_mode
+    return not config.model_config.enforce_eager and mode != CUDAGraphMode.NONE
+
+
+def _snapshot(worker: "Worker", model: nn.Module) -> Snapshot:
+    fused = worker.vllm_config.compilation_config.pass_config.fuse_attn_quant
+    return Snapshot.take(model, fused_output_quant=bool(fused), addresses=True)
+
+
+def _snapshots(worker: "Worker") -> list[Snapshot]:
+    return [_snapshot(worker, model) for model in models(worker)]
