@@ -1,14 +1,16 @@
-"""The time of a scale refresh on 128 layers, and the cost of twenty warm updates in a row.
+"""The time of a refresh on 128 layers, of twenty warm updates, and of one update in 1,000 calls.
 
-    python benchmarks/scale_refresh.py [refresh] [updates] [chart]
+    python benchmarks/scale_refresh.py [refresh] [updates] [calls] [chart]
 
-The first two need a GPU of their own and update the data file; chart draws from it.
+The first three need a GPU of their own and update the data file; chart draws from it.
 """
 
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +19,21 @@ import torch
 from harness import MODELS, results
 from harness.decoding import generate, random_prompts
 from harness.engine import Engine
+from vllm_overlay.common.weights.contents import checksums
 from vllm_overlay.scale_refresh import prepare_receive, refresh_host_scales
 
 if TYPE_CHECKING:
     from vllm import LLM
 
-LAYERS, UPDATES = 128, 20
+LAYERS, UPDATES, CALLS = 128, 20, 1000
+CALLS_MODEL = "qwen3_4b"
+CALLS_ARGUMENTS: dict[str, Any] = {
+    "kv_cache_dtype": "fp8",
+    "load_format": "dummy",
+    "kv_cache_memory_bytes": 2**28,
+    "max_num_seqs": 8,
+    "compilation_config": {"max_prefill_cudagraph_capture_tokens": 16},
+}
 
 
 def refresh_scale_by_scale(model: torch.nn.Module) -> None:
@@ -110,13 +121,58 @@ def measure_updates() -> list[dict[str, float]]:
     return rows
 
 
+def update_in_many_calls(llm: "LLM") -> dict[str, float]:
+    """Each call writes one tensor. The executor's own `collective_rpc` is what stock runs."""
+    from vllm.compilation.counter import compilation_counter
+
+    core = llm.llm_engine.engine_core.engine_core
+    [model] = llm.apply_model(lambda model: model)
+    scales = [buffer for name, buffer in model.named_buffers() if name.endswith("._k_scale")]
+    tensors = [*scales, *(parameter.data for parameter in model.parameters())]
+
+    def seconds(work: Callable[[], object]) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def send(rpc: Callable[..., object]) -> None:
+        for tensor in islice(cycle(tensors), CALLS):
+            rpc(lambda _, tensor: tensor.view(-1)[:1].mul_(0.99), None, (tensor,))
+
+    resume = core.resume_scheduler
+    look = statistics.median(seconds(resume) for _ in range(5))
+    checksum = statistics.median(seconds(lambda: checksums(model.parameters())) for _ in range(5))
+    captures = compilation_counter.num_gpu_runner_capture_triggers
+    senders = [partial(send, owner.collective_rpc) for owner in (core.model_executor, core)]
+    turns = [[seconds(sender) for sender in senders] for _ in range(5)]
+    stock, ours = (statistics.median(times) for times in zip(*turns, strict=True))
+    return {
+        "calls": CALLS,
+        "stock_us": round(stock / CALLS * 1e6, 1),
+        "ours_us": round(ours / CALLS * 1e6, 1),
+        "settle_s": round(seconds(resume), 2),
+        "captures": compilation_counter.num_gpu_runner_capture_triggers - captures,
+        "look_ms": round(look * 1e3, 1),
+        "checksum_ms": round(checksum * 1e3, 1),
+        "weights_gib": round(sum(p.nbytes for p in model.parameters()) / 2**30, 1),
+    }
+
+
+def measure_calls() -> dict[str, float]:
+    with Engine(CALLS_MODEL, **CALLS_ARGUMENTS) as engine:
+        data = engine.call(update_in_many_calls)
+    print(data, flush=True)
+    return data
+
+
 def draw(card: str, sections: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
-    size = (4.5 * len(sections), 3)
-    figure, panels = pyplot.subplots(
-        1, len(sections), figsize=size, layout="constrained", squeeze=False
-    )
+    count = 2 if "updates" in sections else 1
+    size = (4.5 * count, 3)
+    figure, panels = pyplot.subplots(1, count, figsize=size, layout="constrained", squeeze=False)
     left, right = panels[0, 0], panels[0, -1]
     refresh = sections["refresh"]["data"]
     times = {"three syncs a scale": refresh["baseline_ms"], "one copy": refresh["ours_ms"]}
@@ -133,5 +189,5 @@ def draw(card: str, sections: dict[str, Any], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    sections = {"refresh": measure_refresh, "updates": measure_updates}
+    sections = {"refresh": measure_refresh, "updates": measure_updates, "calls": measure_calls}
     results.main("scale_refresh", __doc__, sections, draw, drawn=["refresh"])

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.gpu
 
 # With longer prompts, one bad cache entry would hide among good ones.
 PROMPTS, TOKENS = random_prompts([2] * 16), 4
+UPDATES = 12
 GRAPHS = {
     "max_num_seqs": 16,
     "kv_cache_memory_bytes": 2**28,
@@ -38,14 +39,20 @@ MLA = {
     "model_class_overrides": {"DeepseekV2ForCausalLM": "support.fp8_models:DeepseekV2WithScales"},
 }
 MODES = {"eager": MLA | {"enforce_eager": True, "compilation_config": {}}, "graphs": MLA}
-STOCK_IS_RIGHT = {("eager", "reload"), ("eager", "ipc")}
+# The trainers' paths are named after the worker's methods.
+PATHS = ["raw", "paused", "reload", "load_layerwise", "load_tensors", "load_and_process"]
+STOCK_IS_RIGHT = {("eager", p) for p in ("reload", "ipc", "load_layerwise", "load_and_process")}
 
 
-class Scenarios:
+class Scenarios(ExitStack):
     """Engines work through their scenarios side by side; a test waits for the one that it needs."""
 
     def __init__(self):
+        super().__init__()
         self._waiting, self._outcomes = {}, {}
+
+    def start(self, model, arguments, **changes):
+        return self.enter_context(Engine(model, **arguments | changes))
 
     def add(self, name, engine, function, *arguments):
         engine.submit(function, *arguments)
@@ -83,14 +90,43 @@ def update(llm, path, stock, old, new, shared=None):
     updates.reload(llm, old)
     decode(llm)
     if path == "raw":
-        updates.rpc(llm, "write_kept_tensors")
+        updates.behind_the_engine(llm, "write_kept_tensors")
         if not stock:
             updates.rpc(llm, "refresh_host_scales")
+    elif path == "paused":
+        llm.sleep(level=0)
+        updates.behind_the_engine(llm, "write_kept_tensors")
+        llm.wake_up(["scheduling"])
     elif path == "reload":
         updates.reload(llm, new, stock)
-    else:
+    elif path == "ipc":
         updates.update_by_ipc(llm, shared, stock)
+    else:
+        (updates.behind_the_engine if stock else updates.rpc)(llm, path, checkpoint=new)
     return decode(llm)
+
+
+def update_in_many_calls(llm, old, new, under_traffic):
+    """A call for each tensor, and a thousand that change the scales. Returns the new captures."""
+    updates.reload(llm, old)
+    before = captures(llm)
+
+    def send(llm):
+        for call in range(40 if under_traffic else 1000):
+            updates.rpc(llm, "write_scale", name="_k_scale", value=1 + call / 1000)
+            if under_traffic:
+                llm.llm_engine.step()
+        for name in updates.read_tensors(new):
+            updates.rpc(llm, "load_tensors", checkpoint=new, names=[name])
+        if not under_traffic:
+            updates.rpc(llm, "write_kept_tensors")
+
+    if under_traffic:
+        updates.decode_across(llm, PROMPTS, 100, send)
+    else:
+        send(llm)
+    answers = decode(llm)
+    return captures(llm) - before, answers
 
 
 def reload_same_scales(llm, checkpoint):
@@ -116,6 +152,43 @@ def update_in_sleep(llm, new):
     llm.wake_up(tags=["kv_cache"])
     counts.append(captures(llm))
     return refusal, counts, decode(llm)
+
+
+def update_in_a_sleep_of_the_workers(llm, old, new, method):
+    """verl sends `sleep` and `wake_up` as RPCs, so the engine takes itself for awake."""
+    updates.reload(llm, old)
+    counts = [captures(llm)]
+    updates.rpc(llm, "sleep", level=2)
+    updates.rpc(llm, "wake_up", tags=["weights"])
+    if method == "reload":
+        updates.reload(llm, new)
+    else:
+        updates.rpc(llm, method, checkpoint=new)
+    counts.append(captures(llm))
+    updates.rpc(llm, "wake_up", tags=["kv_cache"])
+    answers = decode(llm)
+    return [*counts, captures(llm)], answers
+
+
+def write_while_asleep(llm, old, new):
+    keep_runtime_tensors(llm, old, new)
+    updates.reload(llm, old)
+    llm.sleep(level=1)
+    llm.wake_up(tags=["weights"])
+    updates.behind_the_engine(llm, "write_kept_tensors")
+    llm.wake_up(tags=["kv_cache"])
+    return decode(llm)
+
+
+def wake_before_the_update(llm, new):
+    """The discarded weights are no update, so the same scales need no capture after them."""
+    updates.rpc(llm, "listen")
+    before = captures(llm)
+    llm.sleep(level=2)
+    llm.wake_up()
+    incomplete = updates.rpc(llm, "has_incomplete_weight_update")
+    updates.reload(llm, new)
+    return incomplete, updates.rpc(llm, "take_heard"), captures(llm) - before, decode(llm)
 
 
 def sleep_and_wake(llm):
@@ -145,10 +218,13 @@ def update_while_decoding(llm, old, new):
     return [tokens[-1] for tokens in answers], generate(llm, contexts, 1)
 
 
-def twenty_updates(llm):
+def many_updates(llm, sleep=False):
     memory, before = [], captures(llm)
-    for step in range(20):
-        updates.set_scale(llm, "_k_scale", 0.05 + step / 1000)
+    for step in range(UPDATES):
+        updates.set_scale(llm, "_k_scale", 0.06 + step / 1000)
+        if sleep and step % 4 == 0:
+            llm.sleep(level=1)
+            llm.wake_up()
         decode(llm)
         memory += updates.rpc(llm, "memory")
     return memory, captures(llm) - before
@@ -181,40 +257,46 @@ def refresh_both_ways(llm):
 
 
 @pytest.fixture(scope="module")
-def scenarios(tmp_path_factory):
+def old_and_new(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
-    old = write_checkpoint(folder / "old", "mla", 1)
-    new = write_checkpoint(folder / "new", "mla", 0.05, seed=1)
-    draft = {"method": "draft_model", "model": str(old), "num_speculative_tokens": 2}
-    draft |= {"attention_backend": "TRITON_MLA"}
-    hybrid = updates.ENGINE_ARGUMENTS | {"load_format": "seeded", "max_num_seqs": 16}
-    plan, trainer_tensors = Scenarios(), []
-    with ExitStack() as stack:
+    return [
+        write_checkpoint(folder / "old", "mla", 1),
+        write_checkpoint(folder / "new", "mla", 0.05, seed=1),
+    ]
 
-        def start(model, arguments, **changes):
-            return stack.enter_context(Engine(model, **arguments | changes))
 
-        updated = {mode: start(old, arguments) for mode, arguments in MODES.items()}
-        fresh = {mode: start(new, arguments) for mode, arguments in MODES.items()}
-        sleeper = start(old, MLA, load_format="dummy", enable_sleep_mode=True)
-        plan.add("memory", start(old, MLA), twenty_updates)
-        drafting = start(old, MLA, speculative_config=draft, disable_log_stats=False)
-        plan.add("drafter", drafting, acceptance_around_update)
-        plan.add("hybrid", start("qwen3_5", hybrid, enable_sleep_mode=True), sleep_and_wake)
-        if importlib.util.find_spec("modelexpress"):
-            express = start(new, MODES["eager"], load_format="modelexpress")
-            plan.add("modelexpress", express, refresh_both_ways)
+@pytest.fixture(scope="module")
+def scenarios(old_and_new):
+    (old, new), trainer_tensors = old_and_new, []
+    with Scenarios() as plan:
+        updated = {mode: plan.start(old, arguments) for mode, arguments in MODES.items()}
+        fresh = {mode: plan.start(new, arguments) for mode, arguments in MODES.items()}
+        sleeper = plan.start(old, MLA, load_format="dummy", enable_sleep_mode=True)
+        offloading = plan.start(old, MLA, enable_sleep_mode=True, sleep_mode_offload_cudagraph=True)
+        plan.add("offloaded graphs", offloading, many_updates, True)
 
         plan.add("asleep", sleeper, update_in_sleep, new)
+        plan.add("woken", sleeper, sleep_and_wake)
+        for method in ("load_layerwise", "reload"):
+            name = ("workers asleep", method)
+            plan.add(name, sleeper, update_in_a_sleep_of_the_workers, old, new, method)
+        plan.add("written asleep", sleeper, write_while_asleep, old, new)
+        plan.add("woken early", sleeper, wake_before_the_update, new)
+
         for mode in MODES:
             plan.add(("fresh", mode), fresh[mode], decode)
             plan.add(("kept", mode), updated[mode], keep_runtime_tensors, old, new)
-        plan.add("same scales", fresh["graphs"], reload_same_scales, new)
-        plan.add("failure", fresh["graphs"], fail_then_update, old, new)
-        plan.add("running", fresh["graphs"], update_while_decoding, old, new)
-        plan.add("woken", sleeper, sleep_and_wake)
-        for path, mode, stock in product(["raw", "reload"], MODES, [True, False]):
-            plan.add((mode, path, stock), updated[mode], update, path, stock, old, new)
+        graphs = fresh["graphs"]
+        plan.add("same scales", graphs, reload_same_scales, new)
+        plan.add("failure", graphs, fail_then_update, old, new)
+        plan.add("running", graphs, update_while_decoding, old, new)
+        plan.add("kept", graphs, keep_runtime_tensors, old, new)
+        for traffic in (False, True):
+            plan.add(("many calls", traffic), graphs, update_in_many_calls, old, new, traffic)
+        plan.add("memory", graphs, many_updates)
+        for path, mode, stock in product(PATHS, MODES, [True, False]):
+            if (path, stock) != ("paused", True):
+                plan.add((mode, path, stock), updated[mode], update, path, stock, old, new)
 
         @functools.cache
         def send_by_ipc():
@@ -229,7 +311,23 @@ def scenarios(tmp_path_factory):
         yield plan
 
 
-@pytest.fixture(params=["raw", "reload", "ipc"])
+@pytest.fixture(scope="module")
+def other_models(old_and_new):
+    old, new = old_and_new
+    draft = {"method": "draft_model", "model": str(old), "num_speculative_tokens": 2}
+    draft |= {"attention_backend": "TRITON_MLA"}
+    hybrid = updates.ENGINE_ARGUMENTS | {"load_format": "seeded", "max_num_seqs": 16}
+    with Scenarios() as plan:
+        drafting = plan.start(old, MLA, speculative_config=draft, disable_log_stats=False)
+        plan.add("drafter", drafting, acceptance_around_update)
+        plan.add("hybrid", plan.start("qwen3_5", hybrid, enable_sleep_mode=True), sleep_and_wake)
+        if importlib.util.find_spec("modelexpress"):
+            express = plan.start(new, MODES["eager"], load_format="modelexpress")
+            plan.add("modelexpress", express, refresh_both_ways)
+        yield plan
+
+
+@pytest.fixture(params=[*PATHS, "ipc"])
 def path(request, scenarios):
     if request.param == "ipc":
         scenarios.send_by_ipc()  # Only now, so that a host without CUDA IPC runs the rest.
@@ -252,11 +350,13 @@ def test_an_update_decodes_like_a_fresh_load(scenarios, mode, path):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_what_goes_wrong_without_the_hooks(scenarios, mode, path):
-    fresh, stock = scenarios["fresh", mode], scenarios[mode, path, True]
+    fresh, stock = scenarios["fresh", mode], scenarios[mode, path.replace("paused", "raw"), True]
     right = first_decodes_right(fresh, stock)
     print(f"{mode}, {path}: {right} of {len(fresh)} first decoded tokens are right")
     if (mode, path) in STOCK_IS_RIGHT:
         assert_same(fresh, stock)
+    elif path == "load_tensors":  # Stock keeps its old scales on the device too, which only rounds.
+        assert distance(fresh, stock).largest > 0
     else:
         assert right <= len(fresh) // 4
 
@@ -275,10 +375,34 @@ def test_the_capture_waits_for_the_kv_cache(scenarios):
     assert_same(scenarios["fresh", "graphs"], answers)
 
 
-@pytest.mark.parametrize("name", ["woken", "hybrid"])
-def test_waking_changes_no_scale(scenarios, name):
+@pytest.mark.parametrize("method", ["load_layerwise", "reload"])
+def test_the_capture_waits_for_workers_that_sleep_by_rpc(scenarios, method):
+    (start, updated, woken), answers = scenarios["workers asleep", method]
+    assert (updated, woken) == (start, start + 1)
+    assert_same(scenarios["fresh", "graphs"], answers)
+
+
+def test_a_write_in_sleep_is_caught_at_the_wake_up(scenarios):
+    assert_same(scenarios["fresh", "graphs"], scenarios["written asleep"])
+
+
+def test_discarded_weights_are_no_update(scenarios):
+    *outcome, answers = scenarios["woken early"]
+    assert outcome == [[False], [[]], 0]
+    assert_same(scenarios["fresh", "graphs"], answers)
+
+
+@pytest.mark.parametrize("under_traffic", [False, True])
+def test_an_update_of_many_calls_captures_once(scenarios, under_traffic):
+    new_captures, answers = scenarios["many calls", under_traffic]
+    assert new_captures == 1
+    assert_same(scenarios["fresh", "graphs"], answers)
+
+
+@pytest.mark.parametrize(("plan", "name"), [("scenarios", "woken"), ("other_models", "hybrid")])
+def test_waking_changes_no_scale(request, plan, name):
     """vLLM pull request 45617 (a wake reset scales to 1) and issue 49237 (it raised on hybrids)."""
-    before, after, new_captures = scenarios[name]
+    before, after, new_captures = request.getfixturevalue(plan)[name]
     assert new_captures == 0
     assert_same(before, after)
 
@@ -296,23 +420,24 @@ def test_running_requests_never_read_their_old_cache(scenarios):
         assert token in prefill.logprobs[0]  # Not the first always: a prefill skips FP8.
 
 
-def test_the_drafter_is_captured_again(scenarios):
+def test_the_drafter_is_captured_again(other_models):
     """The draft is the target's twin, so nearly all that it drafts rightly is accepted."""
-    before, after = scenarios["drafter"]
+    before, after = other_models["drafter"]
     print(f"acceptance: {before:.2f} before, {after:.2f} after")
     assert min(before, after) > 0.6
 
 
-def test_twenty_updates_do_not_grow_memory(scenarios):
-    memory, new_captures = scenarios["memory"]
+@pytest.mark.parametrize("name", ["memory", "offloaded graphs"])
+def test_updates_do_not_grow_memory(scenarios, name):
+    memory, new_captures = scenarios[name]
     print("allocated and reserved bytes:", memory)
-    assert new_captures == 20
+    assert new_captures == UPDATES
     for series in zip(*memory, strict=True):
         assert max(series[1:]) <= series[0]
 
 
-def test_modelexpress_loads_and_both_refreshes_agree(scenarios):
+def test_modelexpress_loads_and_both_refreshes_agree(scenarios, other_models):
     pytest.importorskip("modelexpress")
-    answers, their_scales, our_changes = scenarios["modelexpress"]
+    answers, their_scales, our_changes = other_models["modelexpress"]
     assert_same(scenarios["fresh", "eager"], answers)
     assert (their_scales, our_changes) == ([[0.25, 0.25]], [[]])

@@ -166,9 +166,10 @@ def share_by_ipc(checkpoint):
 
 
 def update_by_ipc(llm, update, stock=False):
-    llm.init_weight_transfer_engine({"init_info": {}})
-    llm.start_weight_update()
-    llm.update_weights({"update_info": update})
+    call = behind_the_engine if stock else rpc
+    call(llm, "init_weight_transfer_engine", init_info={})
+    call(llm, "start_weight_update")
+    call(llm, "update_weights", update_info=update)
     finish(llm, "finish_weight_update", stock)
 
 
