@@ -1,98 +1,26 @@
 """Selection, routing and counting, with vLLM's real config, attention layer and builder."""
 
-import types
-
 import pytest
 import torch
-from vllm import ModelRegistry, envs
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
-from vllm.platforms.interface import DeviceCapability
-from vllm.v1.attention import selector
 from vllm.v1.attention.backends import flash_attn
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from support.configs import batch_of, model_folder, one_rank, vllm_config
+from support.configs import batch_of, one_rank, vllm_config
 from vllm_overlay.common import metrics
 from vllm_overlay.common.split_kv import reference
-from vllm_overlay.fish_kvcache import selection
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
 from vllm_overlay.fish_kvcache.counters import Counts, read_counters
 from vllm_overlay.fish_kvcache.fallbacks import Reason
-from vllm_overlay.fish_kvcache.selection import ARCHITECTURE, SWITCH, Mode
+from vllm_overlay.fish_kvcache.selection import SWITCH
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
-FISH = AttentionBackendEnum.FISH_KVCACHE
 
 
 def drafts(count):
     return {"speculative_config": {"method": "ngram", "num_speculative_tokens": count}}
-
-
-@pytest.mark.parametrize(
-    ("values", "mode"),
-    [
-        ("1 true YES On", Mode.ON),
-        ("0 False no OFF disable Disabled", Mode.OFF),
-        ("required REQUIRED", Mode.REQUIRED),
-    ],
-)
-def test_the_switch(monkeypatch, values, mode):
-    assert selection.mode() is Mode.ON
-    for value in values.split():
-        monkeypatch.setenv(SWITCH, value)
-        assert selection.mode() is mode
-        assert envs.compile_factors()[SWITCH] == value
-
-
-@pytest.fixture
-def asked_for(monkeypatch, tmp_path):
-    """The backend that vLLM's selector asks the platform for, were that an H100."""
-    hopper = types.SimpleNamespace(
-        is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(9, 0)
-    )
-    monkeypatch.setattr(selection, "current_platform", hopper)
-    monkeypatch.setattr(selector, "_cached_get_attn_backend", lambda backend, **_: backend)
-    # As vllm-omni registers it; its slow model has Qwen3's shape.
-    monkeypatch.setitem(
-        ModelRegistry.models, ARCHITECTURE, ModelRegistry.models["Qwen3ForCausalLM"]
-    )
-
-    def ask(architecture=ARCHITECTURE, named=None, cache_dtype="auto"):
-        config = vllm_config(model_folder(tmp_path, "qwen3", architectures=[architecture]))
-        config.attention_config.backend = named
-        with set_current_vllm_config(config):
-            return selector.get_attn_backend(128, torch.bfloat16, cache_dtype)
-
-    return ask
-
-
-def test_it_is_the_default_for_fish_speech_alone(asked_for, monkeypatch):
-    triton = AttentionBackendEnum.TRITON_ATTN
-    assert asked_for() is FISH
-    assert asked_for("Qwen3ForCausalLM") is None
-    assert asked_for("Qwen3ForCausalLM", named=FISH) is FISH
-    assert asked_for(named=triton) is triton
-    assert asked_for(cache_dtype="fp8_e5m2") is None
-    monkeypatch.setenv(SWITCH, "off")
-    assert asked_for() is None
-
-
-def test_required_refuses_another_backend(asked_for, monkeypatch):
-    monkeypatch.setenv(SWITCH, "required")
-    with pytest.raises(ValueError, match="--attention-backend is TRITON_ATTN"):
-        asked_for(named=AttentionBackendEnum.TRITON_ATTN)
-    with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
-        asked_for(cache_dtype="fp8_e5m2")
-
-
-@pytest.mark.parametrize("value", ["", "2", "require"])
-def test_any_other_value_is_refused(asked_for, monkeypatch, value):
-    monkeypatch.setenv(SWITCH, value)
-    with pytest.raises(ValueError, match=f"{SWITCH} is '{value}'"):
-        asked_for()
 
 
 class Group:

@@ -1,5 +1,39 @@
 """What upstream calls. No kernel of ours is imported here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
 from vllm_overlay.fish_kvcache.selection import choose_backend
 
-__all__ = ["choose_backend"]
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+__all__ = ["choose_backend", "configuring_model", "stock_names"]
+
+
+def stock_names(backends: str) -> str:
+    """Backends' names, sorted and joined by commas, as an engine without FISH_KVCACHE has them."""
+    if "FISH_KVCACHE" not in backends:
+        return backends
+    return ",".join(sorted(set(backends.replace("FISH_KVCACHE", "FLASH_ATTN").split(","))))
+
+
+@contextmanager
+def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
+    """Around a model's own changes to the config, which must take FISH_KVCACHE for FLASH_ATTN."""
+    fish, flash = AttentionBackendEnum.FISH_KVCACHE, AttentionBackendEnum.FLASH_ATTN
+    attention = vllm_config.attention_config
+    named = attention.backend is fish
+    kinds = [kind for kind, backend in attention.backend_per_kind.items() if backend is fish]
+    attention.backend_per_kind.update(dict.fromkeys(kinds, flash))
+    if named:
+        attention.backend = flash
+    try:
+        yield
+    finally:
+        attention.backend_per_kind.update(dict.fromkeys(kinds, fish))
+        if named and attention.backend is flash:
+            attention.backend = fish

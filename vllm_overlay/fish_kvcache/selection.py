@@ -26,6 +26,8 @@ class Mode(Enum):
 
 def mode() -> Mode:
     value = envs.VLLM_OMNI_FISH_KVCACHE_ATTN
+    if not value.strip():  # As Helm and Compose leave a variable that has no value.
+        return Mode.ON
     for candidate in Mode:
         if value.strip().lower() in candidate.value:
             return candidate
@@ -46,9 +48,9 @@ def choose_backend(
 ) -> AttentionBackendEnum | None:
     """The backend for a layer, or None for vLLM's own choice."""
     fish, model = AttentionBackendEnum.FISH_KVCACHE, vllm_config.model_config
-    if mode() is Mode.OFF or model is None or named is fish:
+    if model is None or named is fish:
         return named
-    if ARCHITECTURE not in (model.architecture, *model.architectures):
+    if ARCHITECTURE not in (model.architecture, *model.architectures) or mode() is Mode.OFF:
         return named
     if named is not None:
         refuse_if_required(f"--attention-backend is {named.name}")
