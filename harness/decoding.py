@@ -75,9 +75,10 @@ def rescore(llm: LLM, prompts: Sequence[list[int]], answers: Sequence[Answer]) -
     ]
 
 
-def counter(llm: LLM, name: str) -> float:
+def counter(llm: LLM, name: str, **labels: str) -> float:
     """A counter of /metrics. The engine needs disable_log_stats=False."""
-    return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
+    named = (metric for metric in llm.get_metrics() if metric.name == name)
+    return sum(metric.value for metric in named if labels.items() <= metric.labels.items())
 
 
 def distance(expected: Sequence[Answer], actual: Sequence[Answer]) -> Distance:

@@ -6,6 +6,7 @@
 `call` runs a function on the `LLM` in that process. A single rank's worker lives there too.
 """
 
+import importlib
 import os
 import sys
 import traceback
@@ -48,12 +49,16 @@ def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
 
 
 class Engine:
-    """Returns at once; the first `call` waits for start-up."""
+    """Returns at once; the first `call` waits for start-up.
+
+    A `lazy` one imports vLLM at once, and leaves the GPU and its files alone until that call.
+    """
 
     def __init__(
         self,
         model: str | Path,
         *,
+        lazy: bool = False,
         environment: Mapping[str, str] | None = None,
         **arguments: object,
     ) -> None:
@@ -65,7 +70,7 @@ class Engine:
             command = ["-m", "harness.engine", str(theirs.fileno())]
             self._group = ProcessGroup(Path(model).name, command, variables, [theirs.fileno()])
         self.log = self._group.log
-        self._pipe.send((str(MODELS / model), DEFAULT_ARGUMENTS | arguments))
+        self._pipe.send((str(MODELS / model), DEFAULT_ARGUMENTS | arguments, lazy))
 
     def submit(
         self, function: Callable[..., object], *arguments: object, **keywords: object
@@ -111,9 +116,14 @@ class Engine:
 
 
 def _serve(pipe: Connection) -> None:
-    from vllm import LLM
+    from vllm import LLM, EngineArgs
 
-    model, arguments = pipe.recv()
+    model, arguments, lazy = pipe.recv()
+    if lazy:
+        EngineArgs(model, skip_tokenizer_init=True).create_model_config()  # Looks up its class.
+        for module in ("vllm.v1.worker.gpu_worker", "vllm.v1.worker.gpu.model_runner"):
+            importlib.import_module(module)
+        pipe.poll(None)
     llm = LLM(model, **arguments)
     while True:
         function, positional, keywords = cloudpickle.loads(pipe.recv_bytes())

@@ -5,6 +5,7 @@ from itertools import pairwise
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 
 
 def triton_conv():
@@ -35,11 +36,21 @@ def flash_attn_varlen_func(*, q, k, v, out, cu_seqlens_q, softmax_scale, causal,
         )
         scores = torch.einsum("qhd,nhd->hqn", q[start:end].float(), keys)
         scores *= softmax_scale * q_scale * k_scale
+        if cap := options.get("softcap"):
+            scores = cap * (scores / cap).tanh()
+        # How far each key lies before each query.
+        behind = torch.arange(len(keys) - (end - start), len(keys))[:, None] - torch.arange(len(keys))
+        if (slopes := options.get("alibi_slopes")) is not None:
+            scores -= slopes[:, None, None] * behind
         if causal:
-            visible = torch.ones(end - start, len(keys), dtype=torch.bool)
-            scores.masked_fill_(~visible.tril(len(keys) - (end - start)), -torch.inf)
-        out[start:end] = torch.einsum("hqn,nhd->qhd", scores.softmax(-1), values) * v_scale
-        log_sums[:, start:end] = scores.logsumexp(-1)
+            scores.masked_fill_(behind < 0, -torch.inf)
+        if (window := (options.get("window_size") or (-1, -1))[0]) >= 0:
+            scores.masked_fill_(behind > window, -torch.inf)
+        log_sums[:, start:end] = sums = scores.logsumexp(-1)
+        weights = scores.softmax(-1)
+        if (sinks := options.get("s_aux")) is not None:
+            weights *= (sums - sinks[:, None]).sigmoid()[:, :, None]
+        out[start:end] = torch.einsum("hqn,nhd->qhd", weights, values) * v_scale
     return (out, log_sums) if options.get("return_softmax_lse") else out
 
 
@@ -65,3 +76,25 @@ def chunk_gated_delta_rule(*, q, k, v, g, beta, initial_state, cu_seqlens, **opt
             state += update[:, :, None] * k[t, :, None, :]
             out[0, t] = torch.einsum("hvk,hk->hv", state, q[t]) * k.shape[-1] ** -0.5
     return out, states
+
+
+def fused_moe(out, x, w13, w2, w13_bias, w2_bias, weights, experts, activation, *_):
+    out.zero_()
+    for expert in range(len(w13)):
+        biases = [None if bias is None else bias[expert].float() for bias in (w13_bias, w2_bias)]
+        both = F.linear(x.float(), w13[expert].float(), biases[0])
+        if activation == "swigluoai":
+            gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)
+            hidden = gate * (1.702 * gate).sigmoid() * (up + 1)
+        else:
+            gate, up = both.chunk(2, dim=-1)
+            hidden = getattr(F, activation)(gate) * up
+        share = (weights * (experts == expert)).sum(-1, keepdim=True)
+        out += share * F.linear(hidden, w2[expert].float(), biases[1])
+
+
+def mla_decode(out, query, cache, scale, block_table, seq_lens):
+    for row, length in enumerate(seq_lens.tolist()):
+        latents = cache[block_table[row].long()].flatten(0, -2)[:length].float()
+        weights = (query[row].float() @ latents.T * scale).softmax(-1)
+        out[row] = weights @ latents[:, : out.shape[-1]]
