@@ -5,16 +5,18 @@ Importing it alters vLLM for the whole process.
 
 import gc
 import importlib
+import signal
 
-from vllm import LLM, _custom_ops
+from vllm import LLM, _cpu_ops
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends import fa_utils, flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from harness.engine import DEFAULT_ARGUMENTS
-from support import cpu_kernels, cpu_plugin
+from harness.decoding import counter, distance, generate, random_prompts
+from harness.engine import DEFAULT_ARGUMENTS, TIMEOUT_S
+from support import cpu_kernels, cpu_plugin, families
 
 _ARGUMENTS = DEFAULT_ARGUMENTS | cpu_plugin.ENGINE_ARGUMENTS
 _ARGUMENTS |= {
@@ -32,18 +34,41 @@ _ARGUMENTS |= {
 }
 _SHARED_IMPORTS = (
     "support.cpu_worker",
-    "support.families",
     "vllm.model_executor.models.transformers",
     "vllm.v1.worker.gpu.model_runner",
 )
 
 
-def start(model, **arguments):
-    return LLM(str(model), **_ARGUMENTS | arguments)
+def decode(family, folder, arguments, new_scales):
+    """How far the engine's answers are from Transformers', or its reason not to start."""
+    signal.alarm(int(TIMEOUT_S))
+    model = families.save(family, folder)
+    if hasattr(model.config, "kv_lora_rank"):  # MLA has no chunked prefill on the CPU.
+        arguments = arguments | {"max_num_batched_tokens": _ARGUMENTS["max_model_len"] + 8}
+    try:
+        llm = LLM(str(folder), **_ARGUMENTS | arguments)
+    except ValueError as refusal:
+        return {"refusal": str(refusal)}
+    # The second is longer than a chunk, a block and a sliding window.
+    prompts, others = (random_prompts([9, 45], seed, families.VOCABULARY) for seed in (0, 1))
+    if new_scales:
+        generate(llm, prompts, 1)
+        llm.collective_rpc("write_scales", args=(1 / 16,))
+        llm.collective_rpc("refresh_host_scales")
+    answers = generate(llm, prompts, 4)
+    controls = [other[:-3] + prompt[-3:] for other, prompt in zip(others, prompts, strict=True)]
+    gap, control = (
+        distance(families.rescore(model, given, answers), answers).mean
+        for given in (prompts, controls)
+    )
+    uses = ("fish_kvcache_hits", "dotcache_pool_bytes", "recoverssm_commits", "scale_refreshes")
+    used = {name for name in uses if counter(llm, f"vllm:{name}")}
+    return {"gap": gap, "control": control, "used": used}
 
 
-def _backend_on_hopper(_, named, layer, *__, **___):
+def _backend_on_hopper(_, named, attn_selector_config, **__):
     """A named backend must take the layer, as on an NVIDIA GPU."""
+    layer = attn_selector_config
     if named is None:
         return AttentionBackendEnum["CPU_MLA" if layer.use_mla else "FLASH_ATTN"].get_path()
     hopper = DeviceCapability(9, 0)
@@ -61,7 +86,7 @@ for _module in (fa_utils, flash_attn):
     _module.is_fa_version_supported = lambda version: True
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
 cpu_moe.cpu_fused_moe = cpu_kernels.fused_moe
-_custom_ops.mla_decode_kvcache_cpu = cpu_kernels.mla_decode
+_cpu_ops.mla_decode_kvcache_cpu = cpu_kernels.mla_decode
 for _name in _SHARED_IMPORTS:
     importlib.import_module(_name)
 gc.freeze()  # vLLM collects garbage several times as it starts.

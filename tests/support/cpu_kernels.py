@@ -39,7 +39,9 @@ def flash_attn_varlen_func(*, q, k, v, out, cu_seqlens_q, softmax_scale, causal,
         if cap := options.get("softcap"):
             scores = cap * (scores / cap).tanh()
         # How far each key lies before each query.
-        behind = torch.arange(len(keys) - (end - start), len(keys))[:, None] - torch.arange(len(keys))
+        behind = torch.arange(len(keys) - (end - start), len(keys))[:, None] - torch.arange(
+            len(keys)
+        )
         if (slopes := options.get("alibi_slopes")) is not None:
             scores -= slopes[:, None, None] * behind
         if causal:

@@ -74,3 +74,10 @@ def rescore(model, prompts, answers):
         rows = logits[len(prompt) - 1 : -1].log_softmax(-1).tolist()
         rescored.append(Answer(answer.tokens, [dict(enumerate(row)) for row in rows]))
     return rescored
+
+
+def decode_in_fork(*arguments):
+    """Only the forks may import that module."""
+    from support import cpu_forks
+
+    return cpu_forks.decode(*arguments)

@@ -24,7 +24,9 @@ class Reference:
         A long context moves the logprobs of untrained weights by little more than a lossy cache
         does. So each answer must be twice as near to its prompt as to a control, another prompt.
         """
-        others = random_prompts([len(prompt) - _KEPT for prompt in prompts], _CONTROL_SEED, vocabulary)
+        others = random_prompts(
+            [len(prompt) - _KEPT for prompt in prompts], _CONTROL_SEED, vocabulary
+        )
         controls = [other + prompt[-_KEPT:] for other, prompt in zip(others, prompts, strict=True)]
         with self._turn:
             right, wrong = (self.engine.call(rescore, p, answers) for p in (prompts, controls))
