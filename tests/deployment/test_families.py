@@ -30,7 +30,10 @@ class Feature:
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 1}
 _NGRAM |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
 EXACT = 0.03
-_DOTCACHE = {"kv_cache_dtype": "dotcache_k4v4", "worker_cls": "support.cpu_worker.CalibratingWorker"}
+_DOTCACHE = {
+    "kv_cache_dtype": "dotcache_k4v4",
+    "worker_cls": "support.cpu_worker.CalibratingWorker",
+}
 FEATURES = {
     "dotcache": Feature(_DOTCACHE, "dotcache_pool_bytes", 0.2),
     "fish": Feature({"attention_backend": "FISH_KVCACHE"}, "fish_kvcache_hits", EXACT),
@@ -70,7 +73,12 @@ REFUSALS = {
     ("bloom", "dotcache"): [other_cache("ALiBi")],
     ("deepseek_v3", "fish"): [Advice(("FISH_KVCACHE", "MLA"), {"attention_backend": None})],
 } | {
-    (family, "recoverssm"): [Advice(("--use-replayssm", "architecture"), {"use_replayssm": False, "speculative_config": None})]
+    (family, "recoverssm"): [
+        Advice(
+            ("--use-replayssm", "architecture"),
+            {"use_replayssm": False, "speculative_config": None},
+        )
+    ]
     for family in FAMILIES
     if family not in GDN
 }

@@ -13,6 +13,14 @@ class UnusableError(Exception):
     pass
 
 
+def visible_gpus() -> list[str]:
+    """For each, the value of CUDA_VISIBLE_DEVICES that shows it alone."""
+    count = torch.cuda.device_count()
+    if named := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in named.split(",")][:count]
+    return [str(index) for index in range(count)]
+
+
 def describe() -> str:
     """The first visible GPU and the software around it. Raises if the checks cannot run there."""
     if torch.version.cuda is None:
@@ -37,8 +45,7 @@ def describe() -> str:
     except RuntimeError as error:
         raise UnusableError(f"CUDA does not start: {error}. Check the GPU's driver.") from None
     refuse_unfit(name, capability, free_gib)
-    software = f"torch {torch.__version__}, Triton {triton.__version__}"
-    return f"{name} (GPU 1 of {torch.cuda.device_count()}), {software}"
+    return f"{name}, torch {torch.__version__}, Triton {triton.__version__}"
 
 
 def refuse_unfit(name: str, capability: tuple[int, int], free_gib: float) -> None:
