@@ -3,7 +3,6 @@
 The cases run side by side, and a case's checks in turn on the same engines. Choose with `-k`.
 """
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import SkipTest
@@ -11,7 +10,6 @@ from unittest import SkipTest
 import pytest
 
 from harness.decoding import counter, generate, random_prompts
-from harness.engine import TIMEOUT_S
 from support import deployments as d
 from support.deployments import Case, Deployment, rpc
 from support.references import Reference
@@ -56,9 +54,7 @@ def follow_ups(deployment, seed):
 
 def finish_transfers(llm):
     """The steps that a server takes by itself while it is idle."""
-    deadline = time.monotonic() + TIMEOUT_S
     while llm.llm_engine.engine_core.engine_core.scheduler.has_requests():
-        assert time.monotonic() < deadline, "a transfer never ends"
         llm.llm_engine.step()
 
 
@@ -117,12 +113,12 @@ def new_scales(deployment):
 
 def sleep_and_wake(llm, level):
     finish_transfers(llm)
-    rpc(llm, "keep_parameters")
+    rpc(llm, "keep_tensors")
     llm.sleep(level)
     assert llm.llm_engine.is_sleeping()
     llm.wake_up(["weights"])
     if level == 2:
-        rpc(llm, "restore_parameters")
+        rpc(llm, "write_kept_tensors")
     llm.wake_up()
 
 

@@ -2,12 +2,13 @@
 
 from dataclasses import asdict
 
+import torch
 from vllm.compilation.counter import compilation_counter
 
-from harness.weights import WorkerExtension
+from support.weight_updates import Writer
 
 
-class RankExtension(WorkerExtension):
+class RankExtension(Writer):
     def backends(self):
         layers = self.get_model().modules()
         cached = (layer for layer in layers if hasattr(layer, "get_attn_backend"))
@@ -22,14 +23,11 @@ class RankExtension(WorkerExtension):
         counts = read_counters()
         return counts.short_hits + counts.long_hits
 
-    def keep_parameters(self):
-        self.kept = [parameter.data.cpu() for parameter in self.get_model().parameters()]
-
-    def restore_parameters(self):
-        for parameter, kept in zip(self.get_model().parameters(), self.kept, strict=True):
-            parameter.data.copy_(kept)
-
     def write_scales(self, value):
-        for name, buffer in self.get_model().named_buffers():
-            if name.endswith(("._k_scale", "._v_scale")):
-                buffer.fill_(value)
+        for name in ("_k_scale", "_v_scale"):
+            self.write_scale(name, value)
+
+    def memory_in_use(self):
+        """PyTorch's allocated and reserved bytes, without the cached blocks that it can free."""
+        torch.cuda.empty_cache()
+        return self.memory()

@@ -4,7 +4,6 @@ import torch
 
 from support import cpu_plugin
 from support.configs import model_folder
-from support.weight_updates import ENGINE_ARGUMENTS
 
 ON_GPU = torch.cuda.is_available()
 # With so few tokens, drafts from untrained weights are sometimes right.
@@ -43,7 +42,7 @@ def prepare(folder):
     return model, (_ON_GPU if ON_GPU else _ON_CPU) | {
         "environment": {} if ON_GPU else cpu_plugin.ENVIRONMENT,
         "speculative_config": {"method": "mtp", "num_speculative_tokens": 3 if ON_GPU else 1},
-        "worker_extension_cls": ENGINE_ARGUMENTS["worker_extension_cls"],
+        "worker_extension_cls": "support.rank_extension.RankExtension",
         "disable_log_stats": False,
         "kernel_config": {"enable_jit_warmup": True},  # Also starts vLLM's monitor.
         "jit_monitor_verbose": True,

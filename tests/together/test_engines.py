@@ -86,12 +86,20 @@ def test_recoverssm_with_another_attention(engines, name, dtype, metric):
     assert not late_kernels(engines[name].log) & our_kernels()
 
 
+def write_unseen(llm, **arguments):
+    """As a writer does that the engine knows nothing of."""
+    llm.llm_engine.model_executor.collective_rpc("write_weights", kwargs=arguments)
+
+
 def test_then_an_update_that_changes_the_scales(engines):
+    """Under the new scales, cached keys and values read 16 times too large."""
     fish, prompts = engines["fish"], PROMPTS[1:2]
+    fish.call(updates.rpc, "write_weights", seed=0, scale=1 / 32)
+    fish.call(updates.rpc, "refresh_host_scales")
     fish.call(generate, prompts, 1)
     (captures,) = fish.call(updates.rpc, "captures")
     for engine in (fish, engines["off"]):
-        engine.call(updates.rpc, "write_weights", seed=1, scale=0.05)
+        engine.call(write_unseen, seed=1, scale=1 / 2)
     engines["off"].call(updates.rpc, "refresh_host_scales")
 
     stale = fish.call(generate, prompts, TOKENS)
@@ -100,8 +108,8 @@ def test_then_an_update_that_changes_the_scales(engines):
     (changes,) = fish.call(updates.rpc, "refresh_host_scales")
     fresh = fish.call(generate, prompts, TOKENS)
     assert changes and fresh[0].cached_tokens == 0
-    fresh_gap = gap_to_dense(engines, prompts, fresh)
-    assert fresh_gap < ROUNDING["fp8"] < stale_gap and 3 * fresh_gap < stale_gap
+    assert gap_to_dense(engines, prompts, fresh) < ROUNDING["fp8"]
+    assert stale_gap > 10 * ROUNDING["fp8"]
     assert fish.call(updates.rpc, "captures") == [captures + ON_GPU]
-    assert fish.call(counter, "vllm:scale_refreshes") == 1
+    assert fish.call(counter, "vllm:scale_refreshes") == 2
     assert not late_kernels(fish.log) & our_kernels()

@@ -8,11 +8,12 @@ from contextlib import ExitStack
 import pytest
 
 from harness.decoding import distance
+from harness.engine import TIMEOUT_S
 from harness.server import Server
 from harness.traffic import Traffic
 from support import together
 from support.compilations import late_kernels, our_kernels
-from support.together import DOTCACHE, FISH, ON_GPU, ROUNDING, VOCABULARY
+from support.together import DOTCACHE, FISH, ON_GPU, VOCABULARY
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,8 @@ ROUNDS = 4
 REQUESTS, CLIENTS, TOKENS, SAMPLED, BLOCKS = (
     (512, 48, 128, 48, 128) if ON_GPU else (12, 4, 12, 4, 20)
 )
+# The gap from the same requests run alone: its mean, and the widest tie that they split over.
+GAP, TIE = 0.009, 0.06
 CASES = {
     "dotcache": (DOTCACHE, ["vllm:dotcache_pool_bytes"]),
     "fish": (FISH, ["vllm:fish_kvcache_hits_total", "vllm:scale_refreshes_total"]),
@@ -33,13 +36,15 @@ def rpc(server, method, **arguments):
     return server.post("/collective_rpc", {"method": method, "kwargs": arguments})["results"][0]
 
 
-def memory_when_idle(server):
+def memory_when_idle(server, updates):
     """Bytes: the host's, and PyTorch's allocated and reserved ones on the GPU."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + TIMEOUT_S
     while server.metric("vllm:num_requests_running") or server.metric("vllm:kv_cache_usage_perc"):
-        assert time.monotonic() < deadline, "a cancelled request has kept its blocks"
+        if time.monotonic() > deadline:
+            raise TimeoutError("a cancelled request has kept its blocks")
         time.sleep(0.2)
-    return [server.resident_bytes(), *rpc(server, "memory")]
+    # An update empties PyTorch's cache, and how it refills depends on the order of the batches.
+    return [server.resident_bytes(), *rpc(server, "memory_in_use" if updates else "memory")]
 
 
 def soak(server, updates):
@@ -49,14 +54,13 @@ def soak(server, updates):
     for turn in range(ROUNDS):
         if updates and turn:
             rpc(server, "write_weights", seed=0, scale=0.5**turn)
-            assert rpc(server, "refresh_host_scales")
-        start = time.monotonic()
+            rpc(server, "refresh_host_scales")
         finished = traffic.send(server, traffic.requests(REQUESTS, seed=turn))
-        print(f"{server.log.name}: round {turn} took {time.monotonic() - start:.0f} s")
         for request, answer in finished:
             assert len(answer.tokens) == request.body["max_tokens"]
             assert all(-100 < value <= 0 for top in answer.logprobs for value in top.values())
-        memory.append(memory_when_idle(server))
+        memory.append(memory_when_idle(server, updates))
+        print(f"{server.log.name}: memory after round {turn}: {memory[-1]}", flush=True)
     return finished, memory
 
 
@@ -89,19 +93,19 @@ def test_soak(soaks, name):
         server.complete(request.body | {"cache_salt": f"alone-{index}"})[0]
         for index, (request, _) in enumerate(greedy)
     ]
-    gap, rounding = distance(alone, [a for _, a in greedy]), ROUNDING[arguments["kv_cache_dtype"]]
+    gap = distance(alone, [answer for _, answer in greedy])
     counts = {metric: server.metric(metric) for metric in SIGNS + metrics}
     late = late_kernels(server.log)
-    print(f"{name}: {ROUNDS * REQUESTS} requests; alone {gap}; memory {memory}; {counts}")
+    print(f"{name}: {ROUNDS * REQUESTS} requests; alone {gap}; {counts}")
     print(f"compiled after start-up: {sorted(late)}")
 
-    assert gap.mean < rounding and gap.widest_tie < 8 * rounding
+    assert gap.mean < GAP and gap.widest_tie < TIE
     assert all(math.isfinite(count) and count > 0 for count in counts.values())
     assert server.metric("vllm:corrupted_requests_total") == 0
     # The first round fills the allocators, and the second has the first update.
-    (host, allocated, reserved), last = memory[1], memory[-1]
-    assert last[0] <= 1.02 * host and last[1] <= 1.001 * allocated
-    # An update empties PyTorch's cache, which then refills to a size that varies by 12%.
-    assert last[2] <= (1.2 if arguments is FISH else 1.02) * reserved
+    for first, last, growth in zip(memory[1], memory[-1], (0.005, 0.001, 0.01), strict=True):
+        assert last <= (1 + growth) * first
+    if arguments is FISH:
+        assert counts["vllm:scale_refreshes_total"] == ROUNDS - 1
     # On the CPU, upstream's own kernels miss most of their warm-up.
     assert not (late if ON_GPU else late & our_kernels())
