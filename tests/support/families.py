@@ -9,6 +9,7 @@ VOCABULARY, WINDOW = 64, 16
 _COMMON = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2}
 _COMMON |= {"num_attention_heads": 2, "tie_word_embeddings": False}
 _COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+_TIED = {"tie_word_embeddings": True}
 _GROUPED = {"num_key_value_heads": 1, "head_dim": 64, "intermediate_size": 64}
 _MIXED = _GROUPED | {"sliding_window": WINDOW}
 _MIXED["layer_types"] = ["sliding_attention", "full_attention"]
@@ -32,7 +33,7 @@ FAMILIES = {
     "qwen3_5_text": _GDN,
     "mistral": _GROUPED | {"sliding_window": None},
     "mixtral": _GROUPED | {"num_experts_per_tok": 2, "num_local_experts": 2},
-    "gemma2": _MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64},
+    "gemma2": _MIXED | _TIED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64},
     "gemma3_text": _MIXED | {"query_pre_attn_scalar": 64},
     "gemma4_text": _MIXED | {"global_head_dim": 512, "vocab_size_per_layer_input": VOCABULARY},
     "gpt_oss": _MIXED | {"num_experts_per_tok": 2, "num_local_experts": 2},
@@ -41,10 +42,10 @@ FAMILIES = {
     "phi3": _GROUPED | {"hidden_size": 192, "head_dim": 96},
     "granite": _GROUPED | {"attention_multiplier": 1 / 8},
     "olmo3": _MIXED,
-    "cohere2": _MIXED | {"logit_scale": 1.0, "tie_word_embeddings": True},
+    "cohere2": _MIXED | {"logit_scale": 1.0} | _TIED,
     "smollm3": _GROUPED | {"no_rope_layers": [1, 0]},
-    "gpt2": {"tie_word_embeddings": True},
-    "bloom": {"tie_word_embeddings": True},
+    "gpt2": _TIED,
+    "bloom": _TIED,
 }
 
 
