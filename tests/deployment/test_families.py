@@ -29,18 +29,18 @@ class Feature:
 
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 1}
 _NGRAM |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
-EXACT = 0.03
+EXACT = 0.02
 _DOTCACHE = {
     "kv_cache_dtype": "dotcache_k4v4",
     "worker_cls": "support.cpu_worker.CalibratingWorker",
 }
 FEATURES = {
-    "dotcache": Feature(_DOTCACHE, "dotcache_pool_bytes", 0.2),
+    "dotcache": Feature(_DOTCACHE, "dotcache_pool_bytes", 0.15),
     "fish": Feature({"attention_backend": "FISH_KVCACHE"}, "fish_kvcache_hits", EXACT),
     "recoverssm": Feature(
         {"use_replayssm": True, "speculative_config": _NGRAM}, "recoverssm_commits", EXACT
     ),
-    "refresh": Feature({"kv_cache_dtype": "fp8"}, "scale_refreshes", 0.1),
+    "refresh": Feature({"kv_cache_dtype": "fp8"}, "scale_refreshes", 0.08),
 }
 
 
@@ -95,6 +95,7 @@ def forks():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["support.cpu_forks"])
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHDYNAMO_DISABLE", "1")  # Some layers compile even in eager mode.
         for name, value in child_environment(cpu_plugin.ENVIRONMENT).items():
             patch.setenv(name, value)
         yield context
@@ -117,6 +118,6 @@ def test_decodes_right_or_advises(forks, tmp_path, family, name):
     print(family, name, outcome)
     assert "refusal" not in outcome, outcome["refusal"]
     limit = feature.limit if on else EXACT
-    assert outcome["gap"] < limit < outcome["control"] / 2
+    assert outcome["gap"] < min(limit, outcome["control"] / 5)
     fast = on and not (name == "fish" and family in NO_FAST_PATH)
     assert outcome["used"] == ({feature.metric} if fast else set())

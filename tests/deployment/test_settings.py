@@ -114,9 +114,10 @@ def new_scales(deployment):
 def sleep_and_wake(llm, level):
     finish_transfers(llm)
     rpc(llm, "keep_tensors")
+    rpc(llm, "ignore_other_processes")
     llm.sleep(level)
-    assert llm.llm_engine.is_sleeping()
     llm.wake_up(["weights"])
+    assert set(rpc(llm, "has_kept_tensors")) == {level == 1}
     if level == 2:
         rpc(llm, "write_kept_tensors")
     llm.wake_up()
@@ -133,8 +134,10 @@ def second_engine(deployment):
     deployment.decode("second engine", mixed_prompts(deployment, 7), TOKENS, deployment.second)
     if deployment.case.compiled:
         (counts,) = deployment.second.call(rpc, "compilations")
-        assert counts["num_compiled_artifacts_loaded"] > 0, counts
-        assert counts["num_inductor_compiles"] == 0, counts
+        # For the Transformers backend vLLM stores nothing, and leaves the cache to Inductor.
+        assert counts["num_compiled_artifacts_loaded"] + counts["hit"] > 0 == counts["miss"], str(
+            counts
+        )
 
 
 def transfer(deployment):

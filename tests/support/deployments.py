@@ -39,10 +39,10 @@ _DRAFTS = {"method": "mtp", "num_speculative_tokens": 3}
 _DRAFTS |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
 _RECOVERSSM = {"use_replayssm": True, "speculative_config": _DRAFTS}
 
-DOTCACHE = Features(_DOTCACHE, 0.06)
+DOTCACHE = Features(_DOTCACHE, 0.035)
 FISH = Features(_FISH | _FP8, 0.03)
 # Fish serves the layers that stay exact. Each pipeline rank has one of either kind.
-FISH_DOTCACHE = Features(_FISH | _DOTCACHE | {"kv_cache_dtype_skip_layers": ["1", "2"]}, 0.06)
+FISH_DOTCACHE = Features(_FISH | _DOTCACHE | {"kv_cache_dtype_skip_layers": ["1", "2"]}, 0.03)
 SSM_DOTCACHE = Features(_RECOVERSSM | _DOTCACHE, 0.03)
 SSM_FISH = Features(_RECOVERSSM | _FISH | _FP8, 0.03)
 

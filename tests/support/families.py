@@ -44,7 +44,7 @@ FAMILIES = {
     "olmo3": _MIXED,
     "cohere2": _MIXED | {"logit_scale": 1.0} | _TIED,
     "smollm3": _GROUPED | {"no_rope_layers": [1, 0]},
-    "gpt2": _TIED,
+    "gpt2": _TIED | {"activation_function": "gelu"},
     "bloom": _TIED,
 }
 

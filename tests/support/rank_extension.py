@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 import torch
+from torch._dynamo.utils import counters
 from vllm.compilation.counter import compilation_counter
 
 from support.weight_updates import Writer
@@ -15,7 +16,18 @@ class RankExtension(Writer):
         return {layer.get_attn_backend().get_name() for layer in cached}
 
     def compilations(self):
-        return asdict(compilation_counter)
+        """vLLM's counts, and those of Inductor's own cache."""
+        inductor = {name: counters["inductor"][f"fxgraph_cache_{name}"] for name in ("hit", "miss")}
+        return asdict(compilation_counter) | inductor
+
+    def ignore_other_processes(self):
+        """A sleep asserts that the whole GPU has more memory free after it than before."""
+        memory = torch.accelerator.get_memory_info()
+        torch.accelerator.get_memory_info = lambda *_: memory
+
+    def has_kept_tensors(self):
+        tensors = self.get_model().state_dict().items()
+        return all(torch.equal(tensor, self.kept[name]) for name, tensor in tensors)
 
     def fish_hits(self):
         from vllm_overlay.fish_kvcache.counters import read_counters
