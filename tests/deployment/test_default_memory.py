@@ -18,7 +18,6 @@ CASES = {"ssm_dotcache": d.SSM_DOTCACHE, "ssm_fish": d.SSM_FISH}
 ROWS = 64
 SIZES = {"max_model_len": 12288, "max_num_batched_tokens": 4096}
 DEFAULTS = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": None, "max_num_seqs": ROWS}
-DEFAULTS["compilation_config"] = {"cudagraph_capture_sizes": [4, 32, 4 * ROWS]}
 # A full batch, full chunks, and more context than DotCache's prefill buffer holds.
 PROMPTS = random_prompts([9000, *range(40, 40 + 2 * ROWS, 2)])
 

@@ -82,7 +82,8 @@ class Deployment(ExitStack):
             arguments["num_gpu_blocks_override"] = 40
         else:
             arguments |= {"block_size": 64, "num_gpu_blocks_override": 65}
-        arguments["compilation_config"] = {"cudagraph_capture_sizes": [1, 4, 12, 24, 48]}
+        # Mixed steps run both in graphs and, when they are wider, outside them.
+        arguments["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [64, 256, 1024]}
         if case.tensor * case.pipeline > 1:
             arguments |= ranks.arguments(tensor=case.tensor, pipeline=case.pipeline)
         if case.compiled:
