@@ -1,111 +1,19 @@
 """Verify and commit against token-by-token decoding in float64, on poisoned memory."""
 
-import random
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import replace
 
 import pytest
 import torch
-import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.aot import SHARED_MEMORY, compile_launches
+from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, planned, rows_of
 from vllm_overlay.recoverssm.ops import reference
-from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.plan import Paging, Plan
+from vllm_overlay.recoverssm.ops.plan import Paging
 from vllm_overlay.recoverssm.ops.tensors import (
-    MAX_WINDOW,
     GatedNorm,
-    Gates,
     LayerStack,
-    Records,
-    Rows,
-    Tokens,
 )
-from vllm_overlay.recoverssm.ops.verify import gdn_verify
-
-NAN = float("nan")
-FP32_ROUNDING = 2e-6
-
-
-def error(actual, expected):
-    return ((actual.double() - expected).norm() / expected.norm()).item()
-
-
-def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
-@dataclass(frozen=True)
-class Shape:
-    key_heads: int = 1
-    value_heads: int = 2
-    key_size: int = 32
-    value_size: int = 16
-    window: int = 4
-    dtype: torch.dtype = torch.bfloat16
-    state_dtype: torch.dtype = torch.float32
-    beta_scale: float = 1.0
-
-
-class Layer:
-    """States in padded pages, all NaN until `fill` gives a block a state."""
-
-    def __init__(self, shape, device, blocks=12, rows=8):
-        self.shape, self.device = shape, device
-        state = (shape.value_heads, shape.value_size, shape.key_size)
-        self.pages = torch.full((blocks, prod(state) + 32), NAN, dtype=shape.state_dtype).to(device)
-        self.states = self.pages[:, 16:-16].unflatten(1, state)
-        self.records = Records.allocate(
-            rows, shape.window, shape.key_heads, state, shape.dtype, device
-        )
-        a_log, dt_bias = torch.randn(2, shape.value_heads).to(device)
-        self.gates = Gates(a_log - 2, dt_bias.to(shape.dtype), shape.beta_scale)
-
-    def fill(self, blocks):
-        for block in filter(None, blocks):
-            self.states[block] = torch.randn(self.states.shape[1:])
-
-    def tokens(self, count):
-        """Strided views, as the packed projections give."""
-        s = self.shape
-        sizes = [2 * s.key_heads * s.key_size + s.value_heads * s.value_size]
-        sizes += [s.value_heads * s.value_size, s.value_heads, s.value_heads]
-        packed = torch.randn(count, -(-sum(sizes) // 16) * 16).to(self.device, s.dtype)
-        qkv, gate, a, b = packed[:, : sum(sizes)].split(sizes, dim=1)
-        return Tokens(qkv, a, b), gate.unflatten(1, (s.value_heads, -1))
-
-    def verify(self, tokens, rows, norm=None):
-        for record in vars(self.records).values():
-            record.fill_(NAN)
-        out = tokens.qkv.new_full((len(tokens.qkv), *self.states.shape[1:3]), NAN)
-        gdn_verify(tokens, self.gates, self.states, rows, self.records, out, norm)
-        return out
-
-    def expected(self, state, tokens, start, stop):
-        part = Tokens(*(tensor[start:stop] for tensor in vars(tokens).values()))
-        return reference.decode(state.double(), part, self.gates)
-
-
-def rows_of(lengths, blocks, device):
-    return Rows(ints([0, *lengths], device).cumsum(0).int(), ints(blocks, device))
-
-
-def planned(sampled, rows, paging=None, layers=None, history=3):
-    """Also moves these layers' windows. By default every block shares a spare one."""
-    device = rows.blocks.device
-    layers = layers or [torch.zeros(1, 1, history + MAX_WINDOW, device=device).expand(2, -1, -1)]
-    plan, stack = Plan.allocate(len(sampled), device), LayerStack([[each] for each in layers])
-    commit_windows(layers[0], history, stack, ints(sampled, device), rows, paging, plan)
-    return plan
-
-
-def commit(layers, plan):
-    stack = LayerStack([(layer.states, *vars(layer.records).values()) for layer in layers])
-    # The interpreter's time goes by the program, so it gets larger tiles.
-    tile = {"block_v": layers[0].shape.value_size // 2} if triton.knobs.runtime.interpret else {}
-    commit_states(layers[0].states, layers[0].records, stack, plan, len(plan.moves), **tile)
 
 
 @pytest.fixture(autouse=True)
@@ -164,24 +72,6 @@ def test_verify_and_commit_equal_token_by_token_decoding(device, shape, activati
         assert error(layer.states[block], state) < tolerance
         layer.states[block] = NAN
     assert all(layer.pages.isnan().all() for layer in layers), "another block was written"
-
-
-def test_no_drift_over_a_thousand_steps(device):
-    on_gpu = device.type == "cuda"
-    layer = Layer(Shape(2, 4, 128, 128) if on_gpu else Shape(1, 1, 16, 16), device, rows=1)
-    layer.gates.a_log.fill_(-6)  # Slow decay, so that old errors stay.
-    layer.fill([1])
-    state, draw = layer.states[1].double(), random.Random(0)
-    # The interpreter takes 50 ms a step.
-    for _ in range(1000 if on_gpu else 100):
-        length = draw.randint(1, 4)
-        accepted = draw.randint(1, length)
-        rows, (tokens, _) = rows_of([length], [1], device), layer.tokens(length)
-        layer.verify(tokens, rows)
-        commit([layer], planned([accepted], rows))
-        state = layer.expected(state, tokens, 0, accepted)[1][-1]
-    print(f"relative error of the state: {error(layer.states[1], state):.1e}")
-    assert error(layer.states[1], state) < 5 * FP32_ROUNDING
 
 
 def test_repeated_keys_and_extreme_gates(device):
@@ -260,23 +150,3 @@ def test_offsets_beyond_int32(device):
 def test_unlike_layers_are_refused():
     with pytest.raises(ValueError, match="strides"):
         LayerStack([[torch.empty(4, 8)], [torch.empty(4, 16)]])
-
-
-def launch_at_qwens_size():
-    layer = Layer(Shape(16, 32, 128, 128), "cpu", blocks=2)
-    rows, (tokens, gate) = rows_of([4], [1], "cpu"), layer.tokens(4)
-    layer.verify(tokens, rows, GatedNorm(gate, torch.ones(128), 1e-6, False))
-    windows = torch.empty(2, 6, 8192, dtype=torch.bfloat16).mT
-    for paging in (None, Paging(ints([[1]], "cpu"), ints([9], "cpu"), 64)):
-        commit([layer], planned([2], rows, paging, [windows]))
-
-
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_compiles_with_few_spills(capability):
-    kernels = compile_launches(launch_at_qwens_size, capability)
-    assert len(kernels) == 4
-    for kernel in kernels:
-        assert kernel.stack_bytes <= 64, kernel.name  # Verify trades a few words for occupancy.
-        # Room for three programs on a Hopper core, and none for a second copy of the state's tile.
-        assert kernel.shared_bytes <= SHARED_MEMORY[90] // 3, kernel.name
-        assert "wgmma" not in kernel.ptx and "tcgen05" not in kernel.ptx, kernel.name

@@ -1,61 +1,83 @@
 """The commit: the accepted tokens reach the states and conv windows of a group of layers.
 
-Source, boundary and final block may be the same, so each program loads before it stores.
+The source may be the final block, so each program loads before it stores.
 """
 
 import torch
 import triton
 import triton.language as tl
 
+from vllm_overlay.recoverssm.ops import rings
 from vllm_overlay.recoverssm.ops.plan import Paging, Plan, load_move, plan_move
 from vllm_overlay.recoverssm.ops.tensors import LayerStack, Records, Rows
 
 
 @triton.jit
-def _in_layer(pointer: tl.tensor, p_offset: tl.tensor) -> tl.tensor:
-    return pointer + tl.load(p_offset) * (128 // pointer.dtype.element_ty.primitive_bitwidth)
+def _in_layer(first_ptr: tl.tensor, offset_ptr: tl.tensor) -> tl.tensor:
+    return first_ptr + tl.load(offset_ptr) * (128 // first_ptr.dtype.element_ty.primitive_bitwidth)
 
 
 @triton.jit
-def _replay(
-    state: tl.tensor, p_decay: tl.tensor, p_update: tl.tensor, p_key: tl.tensor, count: tl.tensor,
-    K: tl.constexpr, V: tl.constexpr, T: tl.constexpr, UNROLL: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    # Unrolled, every load is in flight at once. A masked step changes nothing.
-    for t in tl.range(0, T, loop_unroll_factor=UNROLL):
-        decay = tl.load(p_decay + t, mask=t < count, other=1.0)
-        update = tl.load(p_update + t * V, mask=t < count, other=0.0)
-        key = tl.load(p_key + t * K, mask=t < count, other=0.0).to(tl.float32)
-        state = decay * state + update * key
-    return state
-
-
-@triton.jit
-def _commit_states_kernel(
-    states: tl.tensor, updates: tl.tensor, keys: tl.tensor, decays: tl.tensor, offsets: tl.tensor,
-    moves: tl.tensor, block_stride: tl.tensor,
+def _fold(
+    state: tl.tensor, record_ptrs: tl.tuple, ring: tl.tuple,
+    count: tl.tensor, head: tl.tensor, values: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-) -> None:  # fmt: skip
-    head, tile = tl.program_id(0) // (V // BLOCK_V), tl.program_id(0) % (V // BLOCK_V)
-    row, p_offsets = tl.program_id(1).to(tl.int64), offsets + tl.program_id(2) * 4
-    source, final, accepted, boundary, to_boundary = load_move(moves, row)
-    values = tile * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
-    channels = tl.arange(0, K)[None, :]
-    record = (row * HV + head) * T
-    p_state = _in_layer(states, p_offsets) + (head * V + values) * K + channels
-    p_update = _in_layer(updates, p_offsets + 1) + record * V + values
-    p_key = _in_layer(keys, p_offsets + 2) + (row * H + head // (HV // H)) * (T * K) + channels
-    p_decay = _in_layer(decays, p_offsets + 3) + record
-    if final == 0:
-        return
+) -> tl.tensor:  # fmt: skip
+    """decay * state + sum(decay since * update key^T), over the ring's oldest records."""
+    keys, updates, since, decay = rings.recall(
+        record_ptrs, ring, count, head, values, H, HV, K, V, T
+    )
+    updates, keys = tl.trans(updates * since[:, None]), keys.to(tl.float32)
+    high = rings.round_to_tf32(updates)
+    change = tl.dot(updates - high, keys, input_precision="tf32")
+    change = tl.dot(high, keys, change, input_precision="tf32")
+    # Tensor cores round their sums toward zero, which must not wear down the state.
+    return tl.fma(state, decay, change)
 
-    state = tl.load(p_state + source * block_stride).to(tl.float32)
-    if boundary != 0:
-        at_boundary = _replay(state, p_decay, p_update, p_key, to_boundary, K, V, T, 1)
-        tl.store(p_state + boundary * block_stride, at_boundary)
-    state = _replay(state, p_decay, p_update, p_key, accepted, K, V, T, T)
-    tl.store(p_state + final * block_stride, state)
+
+@triton.jit
+def _pick(lanes: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(chosen, lanes.to(tl.int32), 0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _commit_states_kernel(
+    states_ptr: tl.tensor, updates_ptr: tl.tensor, keys_ptr: tl.tensor, decays_ptr: tl.tensor,
+    offsets_ptr: tl.tensor, moves_ptr: tl.tensor, rings_ptr: tl.tensor, folded_ptr: tl.tensor,
+    block_stride: tl.tensor, rows: tl.tensor,
+    H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    # Most rows have no fold due. So a program looks at BLOCK_R rows, and visits the due ones. Each
+    # row has two lanes. A crossed boundary's comes first, as the source is then the final block.
+    lane = tl.arange(0, 2 * BLOCK_R)
+    row, last = tl.program_id(1) + lane // 2 * tl.num_programs(1), lane % 2 == 1
+    exists, row = row < rows, tl.minimum(row, rows - 1)
+    sources, finals, counts, boundaries, to_boundaries = load_move(moves_ptr, row)
+    row_rings, pending = rings.load_ring(rings_ptr, row, T)
+    if rings_ptr is not None:
+        reports = exists & (finals != 0) & (tl.program_id(0) == 0) & (tl.program_id(2) == 0)
+        counts = rings.advance(rings_ptr, folded_ptr, row, counts, reports)
+    targets = tl.where(last, finals, boundaries)
+    counts = tl.where(last, counts, pending + to_boundaries)
+    due = (exists & (targets != 0) & ((counts > 0) | (targets != sources))).to(tl.int32)
+    turns = tl.cumsum(due) * due
+
+    head, tile = tl.program_id(0) // (V // BLOCK_V), tl.program_id(0) % (V // BLOCK_V)
+    values, offsets_ptr = tile * BLOCK_V + tl.arange(0, BLOCK_V), offsets_ptr + tl.program_id(2) * 4
+    state_ptr = _in_layer(states_ptr, offsets_ptr) + (head * V + values[:, None]) * K
+    state_ptr += tl.arange(0, K)[None, :]
+    record_ptrs = (
+        _in_layer(updates_ptr, offsets_ptr + 1),
+        _in_layer(keys_ptr, offsets_ptr + 2),
+        _in_layer(decays_ptr, offsets_ptr + 3),
+    )
+    for turn in tl.range(1, tl.sum(due) + 1, num_stages=STAGES):
+        now = turns == turn
+        ring = _pick(row_rings[0], now), _pick(row_rings[1], now), _pick(row_rings[2], now)
+        state = tl.load(state_ptr + _pick(sources, now).to(tl.int64) * block_stride).to(tl.float32)
+        state = _fold(state, record_ptrs, ring, _pick(counts, now), head, values, H, HV, K, V, T)
+        tl.store(state_ptr + _pick(targets, now).to(tl.int64) * block_stride, state)
 
 
 def commit_states(
@@ -64,49 +86,58 @@ def commit_states(
     stack: LayerStack,  # Of each layer's (states, updates, keys, decays)
     plan: Plan,  # As commit_windows has filled it
     rows: int,
+    row_rings: torch.Tensor | None = None,  # `Rows.rings`
+    folded: torch.Tensor | None = None,  # [slots], which the rings were planned from
     *,
-    block_v: int = 4,
-    warps: int = 1,
+    block_v: int = 32,
+    warps: int = 4,
+    rows_per_program: int = 32,
+    stages: int = 2,
 ) -> None:
+    """Fold the accepted records that are due into the states."""
     _, value_heads, value_size, key_size = states.shape
     assert states.stride()[1:] == (value_size * key_size, key_size, 1)
-    block_v = min(block_v, value_size)
-    _commit_states_kernel[value_heads * value_size // block_v, rows, stack.layers](
-        states, records.updates, records.keys, records.decays, stack.offsets, plan.moves,
-        states.stride(0),
+    block_v = min(max(block_v, 16), value_size)
+    grid = (value_heads * value_size // block_v, -(-rows // rows_per_program), stack.layers)
+    _commit_states_kernel[grid](
+        states_ptr=states, updates_ptr=records.updates, keys_ptr=records.keys,
+        decays_ptr=records.decays, offsets_ptr=stack.offsets, moves_ptr=plan.moves,
+        rings_ptr=row_rings, folded_ptr=folded, block_stride=states.stride(0), rows=rows,
         H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.window,
-        BLOCK_V=block_v, num_warps=warps,
+        BLOCK_V=block_v, BLOCK_R=rows_per_program, STAGES=stages, num_warps=warps,
     )  # fmt: skip
 
 
 @triton.jit
 def _commit_windows_kernel(
-    windows: tl.tensor, offsets: tl.tensor, num_sampled: tl.tensor, query_start_loc: tl.tensor,
-    blocks: tl.tensor, block_table: tl.tensor, seq_lens: tl.tensor, moves: tl.tensor,
-    origins: tl.tensor, block_stride: tl.tensor, table_stride: tl.tensor, block_size: tl.tensor,
+    windows_ptr: tl.tensor, offsets_ptr: tl.tensor, num_sampled_ptr: tl.tensor,
+    query_start_loc_ptr: tl.tensor, blocks_ptr: tl.tensor, block_table_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor, moves_ptr: tl.tensor, origins_ptr: tl.tensor, block_stride: tl.tensor,
+    table_row_stride: tl.tensor, block_size: tl.tensor,
     CHANNELS: tl.constexpr, HISTORY: tl.constexpr, CHANNEL_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
 ) -> None:  # fmt: skip
     source, final, accepted, boundary, to_boundary = plan_move(
-        num_sampled, query_start_loc, blocks, block_table, seq_lens, moves, origins, table_stride,
-        block_size, tl.program_id(1), (tl.program_id(0) == 0) & (tl.program_id(2) == 0),
+        num_sampled_ptr, query_start_loc_ptr, blocks_ptr, block_table_ptr, seq_lens_ptr, moves_ptr,
+        origins_ptr, table_row_stride, block_size, tl.program_id(1),
+        (tl.program_id(0) == 0) & (tl.program_id(2) == 0),
     )  # fmt: skip
     if (final == 0) | ((final == source) & (accepted == 1)):
         return
     channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     columns = tl.arange(0, BLOCK_H)[:, None]
     inside = (channels < CHANNELS) & (columns < HISTORY)
-    p_front = _in_layer(windows, offsets + tl.program_id(2))
-    p_front += channels * CHANNEL_STRIDE + columns * COLUMN_STRIDE
+    front_ptr = _in_layer(windows_ptr, offsets_ptr + tl.program_id(2))
+    front_ptr += channels * CHANNEL_STRIDE + columns * COLUMN_STRIDE
 
     # The conv has shifted the window by one token, so after n tokens it starts at column n - 1.
-    p_source = p_front + source * block_stride
+    source_ptr = front_ptr + source * block_stride
     crossed = inside & (boundary != 0)
-    at_boundary = tl.load(p_source + (to_boundary - 1) * COLUMN_STRIDE, mask=crossed)
-    at_end = tl.load(p_source + (accepted - 1) * COLUMN_STRIDE, mask=inside)
+    at_boundary = tl.load(source_ptr + (to_boundary - 1) * COLUMN_STRIDE, mask=crossed)
+    at_end = tl.load(source_ptr + (accepted - 1) * COLUMN_STRIDE, mask=inside)
     tl.debug_barrier()  # The move overlaps itself, and a channel's columns lie in several warps.
-    tl.store(p_front + boundary * block_stride, at_boundary, mask=crossed)
-    tl.store(p_front + final * block_stride, at_end, mask=inside)
+    tl.store(front_ptr + boundary * block_stride, at_boundary, mask=crossed)
+    tl.store(front_ptr + final * block_stride, at_end, mask=inside)
 
 
 def commit_windows(
@@ -129,10 +160,12 @@ def commit_windows(
     block_h = 1 << (history - 1).bit_length()
     block_c = 4096 // block_h
     _commit_windows_kernel[-(-channels // block_c), count, stack.layers](
-        windows, stack.offsets, num_sampled, rows.query_start_loc, rows.blocks,
-        paging and paging.block_table, paging and paging.seq_lens, plan.moves, plan.origins,
-        block_stride, paging.block_table.stride(0) if paging else 0,
-        paging.block_size if paging else 0,
+        windows_ptr=windows, offsets_ptr=stack.offsets, num_sampled_ptr=num_sampled,
+        query_start_loc_ptr=rows.query_start_loc, blocks_ptr=rows.blocks,
+        block_table_ptr=paging and paging.block_table, seq_lens_ptr=paging and paging.seq_lens,
+        moves_ptr=plan.moves, origins_ptr=plan.origins, block_stride=block_stride,
+        table_row_stride=paging.block_table.stride(0) if paging else 0,
+        block_size=paging.block_size if paging else 0,
         CHANNELS=channels, HISTORY=history,
         CHANNEL_STRIDE=channel_stride, COLUMN_STRIDE=column_stride,
         BLOCK_C=block_c, BLOCK_H=block_h,

@@ -37,37 +37,40 @@ class Plan:
 
 
 @triton.jit
-def load_move(moves: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
-    p_move = moves + row * 5
-    source, final = tl.load(p_move).to(tl.int64), tl.load(p_move + 1).to(tl.int64)
-    return source, final, tl.load(p_move + 2), tl.load(p_move + 3).to(tl.int64), tl.load(p_move + 4)
+def load_move(moves_ptr: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    move_ptr = moves_ptr + row * 5
+    source, final = tl.load(move_ptr).to(tl.int64), tl.load(move_ptr + 1).to(tl.int64)
+    accepted, boundary = tl.load(move_ptr + 2), tl.load(move_ptr + 3).to(tl.int64)
+    return source, final, accepted, boundary, tl.load(move_ptr + 4)
 
 
 @triton.jit
 def plan_move(
-    num_sampled: tl.tensor, query_start_loc: tl.tensor, blocks: tl.tensor, block_table: tl.tensor,
-    seq_lens: tl.tensor, moves: tl.tensor, origins: tl.tensor, table_stride: tl.tensor,
-    block_size: tl.tensor, row: tl.tensor, writes: tl.tensor,
+    num_sampled_ptr: tl.tensor, query_start_loc_ptr: tl.tensor, blocks_ptr: tl.tensor,
+    block_table_ptr: tl.tensor, seq_lens_ptr: tl.tensor, moves_ptr: tl.tensor,
+    origins_ptr: tl.tensor, table_row_stride: tl.tensor, block_size: tl.tensor, row: tl.tensor,
+    writes: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The row's move, as load_move will give it. One program of each row writes it to the plan."""
-    length = tl.load(query_start_loc + row + 1) - tl.load(query_start_loc + row)
-    sampled = tl.load(num_sampled + row).to(tl.int32)
-    source = tl.where(length > 0, tl.load(blocks + row), 0)
+    length = tl.load(query_start_loc_ptr + row + 1) - tl.load(query_start_loc_ptr + row)
+    sampled = tl.load(num_sampled_ptr + row).to(tl.int32)
+    source = tl.where(length > 0, tl.load(blocks_ptr + row), 0)
     verified = source != 0
     # A one-token prompt chunk verifies and samples nothing, yet its token counts.
     accepted = tl.where(verified, tl.minimum(tl.maximum(sampled, 1), length), length)
     final, boundary, to_boundary = source, tl.zeros_like(source), tl.zeros_like(source)
-    if block_table is not None:
-        computed = tl.load(seq_lens + row) - length
-        p_table = block_table + row.to(tl.int64) * table_stride
-        final = tl.load(p_table + (computed + accepted - 1) // block_size, verified, 0)
+    if block_table_ptr is not None:
+        computed = tl.load(seq_lens_ptr + row) - length
+        table_ptr = block_table_ptr + row.to(tl.int64) * table_row_stride
+        final = tl.load(table_ptr + (computed + accepted - 1) // block_size, mask=verified, other=0)
         to_boundary = block_size - computed % block_size
-        boundary = tl.load(p_table + computed // block_size, verified & (to_boundary < accepted), 0)
-        tl.store(origins + row, computed + accepted - sampled, writes)
-    p_move = moves + row * 5
-    tl.store(p_move, source, writes)
-    tl.store(p_move + 1, final, writes)
-    tl.store(p_move + 2, accepted, writes)
-    tl.store(p_move + 3, boundary, writes)
-    tl.store(p_move + 4, to_boundary, writes)
+        crosses = verified & (to_boundary < accepted)
+        boundary = tl.load(table_ptr + computed // block_size, mask=crosses, other=0)
+        tl.store(origins_ptr + row, computed + accepted - sampled, mask=writes)
+    move_ptr = moves_ptr + row * 5
+    tl.store(move_ptr, source, mask=writes)
+    tl.store(move_ptr + 1, final, mask=writes)
+    tl.store(move_ptr + 2, accepted, mask=writes)
+    tl.store(move_ptr + 3, boundary, mask=writes)
+    tl.store(move_ptr + 4, to_boundary, mask=writes)
     return source.to(tl.int64), final.to(tl.int64), accepted, boundary.to(tl.int64), to_boundary

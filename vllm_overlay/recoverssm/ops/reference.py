@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Tokens
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, ShortConv, Tokens
 
 
 def decode(state: torch.Tensor, tokens: Tokens, gates: Gates) -> tuple[torch.Tensor, torch.Tensor]:
@@ -35,3 +35,9 @@ def gated_norm(outputs: torch.Tensor, norm: GatedNorm) -> torch.Tensor:
     gate = norm.gate.to(outputs.dtype)
     normed = outputs * torch.rsqrt(outputs.square().mean(-1, keepdim=True) + norm.eps)
     return normed * norm.weight * (gate.sigmoid() if norm.sigmoid else F.silu(gate))
+
+
+def short_conv(inputs: torch.Tensor, conv: ShortConv) -> torch.Tensor:
+    """The outputs [tokens, channels] for a request's history followed by its tokens."""
+    weight = conv.weight.to(inputs.dtype)[:, None]
+    return F.silu(F.conv1d(inputs.T, weight, dilation=conv.dilation, groups=len(weight))).T

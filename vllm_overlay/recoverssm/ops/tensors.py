@@ -10,6 +10,7 @@ from typing import Self
 import torch
 
 MAX_WINDOW = 16
+CHUNK = 64  # Tokens of a prefill that are solved together. Checkpoints lie on multiples of it.
 HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
@@ -19,7 +20,7 @@ class Tokens:
 
     qkv: torch.Tensor  # [tokens, 2 H K + HV V], fp16 or bf16
     a: torch.Tensor  # [tokens, HV], gives the decay
-    b: torch.Tensor  # [tokens, HV], gives the writing strength
+    b: torch.Tensor  # [tokens, HV], gives beta
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,41 @@ class Rows:
 
     query_start_loc: torch.Tensor  # [rows + 1]
     blocks: torch.Tensor  # [rows]
+    # [rows, 8], as `rings.py` describes. By default row i keeps one step's records in slot i.
+    rings: torch.Tensor | None = None
+    # [1]: the rows to visit, where a graph serves any number. `blocks` then only sizes the grid.
+    count: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Prefills:
+    """The rows that do not verify, and their chunks. `batch.py` fills and reads these."""
+
+    counts: torch.Tensor  # [2]: prefills and chunks
+    rows: torch.Tensor  # [prefills, 8]
+    chunks: torch.Tensor  # [chunks, 2]: the prefill, and the offset in it
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    """A causal conv on each channel, then SiLU. A window holds a request's last inputs."""
+
+    weight: torch.Tensor  # [channels, taps]
+    windows: torch.Tensor  # [blocks, channels, history + drafts]; any strides
+    dilation: int = 1
+
+    @property
+    def history(self) -> int:
+        return (self.weight.shape[1] - 1) * self.dilation
 
 
 @dataclass(frozen=True)
 class Records:
     """What verify leaves for the commit: token t turns S into decay * S + update key^T."""
 
-    updates: torch.Tensor  # [rows, HV, T, V], fp32, already divided by the key's length
-    keys: torch.Tensor  # [rows, H, T, K], not normalised, so the input's dtype holds them exactly
-    decays: torch.Tensor  # [rows, HV, T], fp32
+    updates: torch.Tensor  # [slots, HV, T, V], fp32, already divided by the key's length
+    keys: torch.Tensor  # [slots, H, T, K], not normalised, so the input's dtype holds them exactly
+    decays: torch.Tensor  # [slots, HV, T], fp32
 
     @classmethod
     def allocate(

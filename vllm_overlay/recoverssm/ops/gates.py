@@ -1,0 +1,28 @@
+"""GDN's gates and its gated norm, for the kernels that verify and that prefill."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
+    """-exp(a_log) * softplus(a + dt_bias)"""
+    x = a.to(tl.float32) + dt_bias.to(tl.float32)
+    # log(1 + y) loses a small y to rounding; its series does not.
+    y = tl.exp(-tl.abs(x))
+    series = y * (1 - y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y * (1 / 5 - y / 6)))))
+    softplus = tl.maximum(x, 0.0) + tl.where(y < 0.1, series, tl.log(1 + y))
+    return -tl.exp(a_log.to(tl.float32)) * softplus
+
+
+@triton.jit
+def gated_norm(
+    output: tl.tensor, gate: tl.tensor, weight: tl.tensor, eps: tl.tensor,
+    AXIS: tl.constexpr, SIGMOID: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    output, gate = output.to(tl.float32), gate.to(tl.float32)
+    output *= tl.rsqrt(
+        tl.sum(output * output, axis=AXIS, keep_dims=True) / output.shape[AXIS] + eps
+    )
+    output *= weight.to(tl.float32)
+    return output * (tl.sigmoid(gate) if SIGMOID else gate * tl.sigmoid(gate))
