@@ -20,20 +20,20 @@ from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.recoverssm.checks import Sizes, Speculation
 
 GIB = 2**30
+ACCEPTED = {1: 1.85, 3: 3.0, 7: 4.2}  # Mean tokens a step, by the number of drafts.
 
 
 def measure_kernels() -> dict[str, Any]:
     # The copy rate comes first: after the loop below it reads 14% too low.
     rows, copy_rate = [], round(copy_rate_tb_s(), 2)
-    for drafts in (1, 3, 7):
-        for batch in (1, 8, 32, 128):
-            work = Speculation(sizes := Sizes(batch, drafts), DEVICE)
+    for drafts, accepted in ACCEPTED.items():
+        for batch in (32, 128):
+            work = Speculation(Sizes(batch, drafts, accepted=accepted), DEVICE)
             row = {"drafts": drafts, "batch": batch, "stock_us": work.stock_us()}
+            row["accepted"] = work.accepted.double().mean().item()
             row["verify_us"] = work.us_a_layer(work.verify)
             row["commit_us"] = work.us_a_layer(work.commit)
             row["ours_us"] = work.ours_us()
-            # Two reads and one write of the states; records and activations are not counted.
-            row["ours_tb_s"] = round(3 * batch * sizes.state_bytes / row["ours_us"] / 1e6, 2)
             print(row, f"{row['stock_us'] / row['ours_us']:.2f}x", flush=True)
             rows.append(row)
             del work

@@ -125,8 +125,14 @@ def test_every_feature_passes_on_a_cold_cache(tmp_path):
 @pytest.mark.parametrize(
     ("feature", "path", "right", "wrong", "fault"),
     [
-        ("recoverssm", "recoverssm/ops/verify.py", "<= step[None", "< step[None", "outputs"),
-        ("recoverssm", "recoverssm/ops/commit.py", "decay * state +", "state +", "states"),
+        ("recoverssm", "recoverssm/ops/verify.py", ">= s, output", "> s, output", "outputs"),
+        (
+            "recoverssm",
+            "recoverssm/ops/commit.py",
+            "tl.fma(state, decay,",
+            "tl.fma(state, 1.0,",
+            "states",
+        ),
         ("recoverssm", "recoverssm/ops/commit.py", "(accepted - 1) *", "0 *", "conv windows"),
         (
             "fish_kvcache",

@@ -1,20 +1,29 @@
-"""RecoverSSM in the real engine, with FULL graphs, beside stock speculation."""
+"""RecoverSSM in the real engine, with its default graphs, beside stock speculation."""
 
 from contextlib import ExitStack
 
 import pytest
 
-from harness.decoding import counter, distance, generate, random_prompts, rescore
+from harness.decoding import Answer, counter, distance, generate, random_prompts, rescore
 from harness.engine import Engine
 from harness.server import Server
 from support.configs import model_folder
+from support.drafters import drafter
 
 pytestmark = pytest.mark.gpu
 
 # With so few tokens, drafts from untrained weights are sometimes right.
 FEW_TOKENS = 16
 OURS = {"use_replayssm": True}
-OTHER_KERNEL = {"environment": {"VLLM_GDN_DECODE_KERNEL": "triton"}}
+FLOAT32 = {
+    "worker_extension_cls": "support.float32.WorkerExtension",
+    "dtype": "float32",
+    "enforce_eager": True,
+    "enable_prefix_caching": False,
+    "speculative_config": None,
+    "environment": {"TRITON_F32_DEFAULT": "ieee"},
+}
+NARROW_GRAPHS = {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 64}}
 DS_LAYOUT = {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}
 NO_PREFIX_CACHE = {"enable_prefix_caching": False}
 COMMON = {
@@ -22,7 +31,6 @@ COMMON = {
     "max_num_seqs": 12,
     "max_num_batched_tokens": 256,  # Prompts are chunked, and share steps with drafts.
     "kv_cache_memory_bytes": 2**30,
-    "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
 }
 
 
@@ -35,46 +43,56 @@ def drafts(method, count=3, accept=None):
     return {"speculative_config": config}
 
 
-# Each of these runs three times: stock, stock with its other GDN kernel, and ours.
+# Each of these runs three times: stock, ours, and in float32.
 COMPARED = {
     "qwen3_5-mtp": ("qwen3_5", drafts("mtp")),
     "qwen4_exp-mtp": ("qwen4_exp", drafts("mtp")),
-    "qwen3_5-ngram": ("qwen3_5", drafts("ngram") | NO_PREFIX_CACHE),
 }
 # These are held against their own prefill, so their drafts may be accepted at random.
 RESCORED = {
     "qwen3_5": (
         "qwen3_5",
-        drafts("mtp", 8, accept=4)
-        | DS_LAYOUT
-        | {"num_gpu_blocks_override": 40, "compilation_config": {}},
+        drafts("mtp", 8, accept=4) | DS_LAYOUT | {"num_gpu_blocks_override": 40},
     ),
-    "qwen4_exp": ("qwen4_exp", drafts("mtp", accept=2.5)),
-    "qwen4_exp-ngram": ("qwen4_exp", drafts("ngram", accept=2.5) | DS_LAYOUT | NO_PREFIX_CACHE),
+    "qwen4_exp": ("qwen4_exp", drafts("mtp", accept=2.5) | {"max_num_batched_tokens": 1024}),
+    "qwen4_exp-ngram": (
+        "qwen4_exp",
+        drafts("ngram", accept=2.5) | DS_LAYOUT | NO_PREFIX_CACHE | NARROW_GRAPHS,
+    ),
     "qwen3_next": ("qwen3_next", drafts("mtp", 1, accept=1.6) | {"async_scheduling": False}),
+    "suffix": ("qwen3_5", drafts("suffix", 15, accept=6) | NARROW_GRAPHS),
+    "eagle3": ("qwen3_5", drafts("eagle3", 4, accept=3) | NARROW_GRAPHS),
+    "eagle": ("qwen3_5", drafts("eagle", 2, accept=2) | NARROW_GRAPHS),
+    "dflash": ("qwen3_5", drafts("dflash", 15, accept=6) | NARROW_GRAPHS),
+    "dspark": ("qwen3_5", drafts("dspark", 7, accept=4) | NARROW_GRAPHS),
+    "draft_model": ("qwen3_5", drafts("draft_model", 2, accept=2) | NARROW_GRAPHS),
 }
-SERVED = ("qwen3_5", "qwen4_exp")
+SERVED = {"qwen3_5-served": ("qwen3_5", drafts("mtp", accept=2.5))}
 # Mean logprob gap between a right decode and a prefill, with room for bf16 and expert routing.
 PREFILL_GAP = 0.02
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
+def engines(request, tmp_path_factory):
+    """Those that the selected tests name, started side by side."""
     folder = tmp_path_factory.mktemp("models")
+    own = [item for item in request.session.items if item.module is request.module]
     with ExitStack() as stack:
-        started = {}
 
-        def start(key, kind, model, arguments):
+        def start(name, extra, kind=Engine):
+            model, arguments = (COMPARED | RESCORED | SERVED)[name]
+            speculation = arguments["speculative_config"]
+            speculation = speculation | drafter(folder, speculation["method"], FEW_TOKENS)
+            arguments = COMMON | arguments | {"speculative_config": speculation} | extra
             path = model_folder(folder, model, vocab_size=FEW_TOKENS)
-            started[key] = stack.enter_context(kind(path, **COMMON | arguments))
+            return stack.enter_context(kind(path, **arguments))
 
-        for name, (model, arguments) in COMPARED.items():
-            for variant, extra in (("stock", {}), ("other", OTHER_KERNEL), ("ours", OURS)):
-                start((name, variant), Engine, model, arguments | extra)
-        for name, (model, arguments) in RESCORED.items():
-            start(name, Engine, model, arguments | OURS)
-        for model in SERVED:
-            start((model, "server"), Server, model, drafts("mtp") | OURS)
+        started = {}
+        for name in {item.callspec.params["name"] for item in own}:
+            if name in COMPARED:
+                started[name] = [start(name, extra) for extra in ({}, OURS, FLOAT32)]
+            else:
+                started[name] = start(name, OURS, Server if name in SERVED else Engine)
         yield started
 
 
@@ -103,11 +121,17 @@ def gap_to_prefill(llm, prompts, tokens):
 def gap_without(llm, name, prompts):
     """The same, while one of the commit's launches does next to nothing."""
     from vllm_overlay.recoverssm import step
+    from vllm_overlay.recoverssm.ops.tensors import LayerStack
 
-    real = step.commit_windows
+    real = getattr(step, name)
+
+    def fold_into_a_spare_block(states, records, _, *rest):
+        spare = states[:1].clone().expand_as(states)
+        real(spare, records, LayerStack([(spare, *vars(records).values())]), *rest)
+
+    # Both also keep the books for what follows, so they still run.
     idle = {
-        "commit_states": lambda *_: None,
-        # This one also makes the plan, so it still runs, on one channel.
+        "commit_states": fold_into_a_spare_block,
         "commit_windows": lambda windows, *rest: real(windows[:, :1], *rest),
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -117,20 +141,32 @@ def gap_without(llm, name, prompts):
     return gap
 
 
+def eager_layer_calls(llm, prompts):
+    """How often a GDN or PLE layer's Python runs while these are answered."""
+    from vllm_overlay.recoverssm.step import Launches
+
+    calls, choose = [], Launches.choose
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Launches, "choose", lambda *args: calls.append(1) or choose(*args))
+        generate(llm, prompts, 24)
+    return len(calls)
+
+
 @pytest.mark.parametrize("name", COMPARED)
-def test_as_close_to_stock_as_its_two_kernels_are(engines, name):
+def test_no_further_from_float32_than_stock(engines, name):
     # More requests than rows, so that prefills join running batches.
     prompts = prompts_of([1, 2, 65, 257, 300, 513, 540, 570, *range(20, 180, 10)])
-    stock, _, ours = trio = [engines[name, kind] for kind in ("stock", "other", "ours")]
-    for engine in trio:
-        engine.submit(generate, prompts, 96)
-    expected, by_other, by_ours = (engine.result() for engine in trio)
-    floor, gap = distance(expected, by_other), distance(expected, by_ours)
-    print(f"{name}: stock to stock {floor}; stock to ours {gap}")
-    # Qwen4Exp routes to experts, and its floor moves by a sixth from one card to another.
-    assert gap.mean <= (1.5 if name.startswith("qwen4_exp") else 1.25) * floor.mean
-    assert gap.widest_tie <= max(2 * floor.widest_tie, floor.largest)
-    assert gap.positions > floor.positions / 2
+    stock, ours, exact = engines[name]
+    for engine in (stock, ours):
+        engine.submit(generate, prompts, 192)
+    exact.call(lambda llm: llm.collective_rpc("round_weights_to_bf16"))
+    floor, gap = (
+        distance(exact.call(rescore, prompts, answers), answers)
+        for answers in (stock.result(), ours.result())
+    )
+    print(f"{name}: float32 to stock {floor}; float32 to ours {gap}")
+    assert floor.mean < PREFILL_GAP  # So the float32 engine holds the same model.
+    assert gap.mean <= 1.05 * floor.mean  # Each mean has a sampling error of about 2%.
     assert ours.call(counter, "vllm:spec_decode_num_accepted_tokens") > 20
     assert ours.call(replays_full_graphs)
     assert all(backend.endswith("RECOVERSSM") for backend in ours.call(layer_backends))
@@ -144,6 +180,12 @@ def test_decoding_agrees_with_a_prefill(engines, name):
     assert gap.mean < PREFILL_GAP
 
 
+@pytest.mark.parametrize(("name", "covered"), [("qwen4_exp", True), ("qwen4_exp-ngram", False)])
+def test_mixed_steps_run_in_graphs_up_to_the_captured_sizes(engines, name, covered):
+    calls = engines[name].call(eager_layer_calls, prompts_of(range(30, 600, 30), seed=7))
+    assert (calls == 0) == covered
+
+
 @pytest.mark.parametrize(
     ("name", "launch"), [("qwen3_5", "commit_states"), ("qwen4_exp", "commit_windows")]
 )
@@ -153,14 +195,16 @@ def test_that_agreement_needs_the_commit(engines, name, launch):
     assert gap.mean > 2 * PREFILL_GAP
 
 
-def test_a_thousand_steps(engines):
-    gap = engines["qwen3_next"].call(gap_to_prefill, prompts_of([9, 30], seed=2), 1900)
+@pytest.mark.parametrize("name", ["qwen3_next"])
+def test_a_thousand_steps(engines, name):
+    gap = engines[name].call(gap_to_prefill, prompts_of([9, 30], seed=2), 1900)
     print(gap)
     assert gap.mean < PREFILL_GAP
 
 
-def test_preemption(engines):
-    engine = engines["qwen3_5"]
+@pytest.mark.parametrize("name", ["qwen3_5"])
+def test_preemption(engines, name):
+    engine = engines[name]
     before = engine.call(counter, "vllm:num_preemptions")
     gap = engine.call(gap_to_prefill, prompts_of([engine.call(block_size) - 90] * 12, seed=3), 200)
     print(gap)
@@ -184,6 +228,20 @@ def test_a_prefix_hit_on_a_boundary_that_drafts_crossed(engines, name):
     assert gap.mean < PREFILL_GAP
 
 
+@pytest.mark.parametrize("name", ["qwen4_exp"])
+def test_a_prefix_hit_on_a_checkpoint_that_a_graph_wrote(engines, name):
+    engine = engines[name]
+    boundary = engine.call(block_size)
+    (first,) = prompts_of([boundary + 40], seed=8)
+    assert engine.call(eager_layer_calls, [first]) == 0
+    prompts = [first[: boundary + 5] + rest for rest in prompts_of([2, 30], seed=9)]
+    answers = engine.call(generate, prompts, 24)
+    gap = distance(engine.call(rescore, prompts, answers), answers)
+    print(f"{name}, blocks of {boundary}: {gap}")
+    assert [answer.cached_tokens for answer in answers] == [boundary] * 2
+    assert gap.mean < PREFILL_GAP
+
+
 def gap_with_one_token_chunks(llm, prompts):
     with pytest.MonkeyPatch.context() as patch:
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
@@ -192,21 +250,23 @@ def gap_with_one_token_chunks(llm, prompts):
     return distance(rescore(llm, prompts, answers), answers)
 
 
-def test_prompt_chunks_of_one_token_reach_the_state(engines):
+@pytest.mark.parametrize("name", ["qwen4_exp-ngram"])
+def test_prompt_chunks_of_one_token_reach_the_state(engines, name):
     # They verify, and sample nothing.
-    gap = engines["qwen4_exp-ngram"].call(
-        gap_with_one_token_chunks, prompts_of([6, 13, 20], seed=6)
-    )
+    gap = engines[name].call(gap_with_one_token_chunks, prompts_of([6, 13, 20], seed=6))
     print(gap)
     assert gap.mean < PREFILL_GAP
 
 
-@pytest.mark.parametrize("model", SERVED)
-def test_vllm_serve(engines, model):
-    server, prompts = engines[model, "server"], prompts_of([5, 100, 300], seed=5)
-    request = {"prompt": prompts, "max_tokens": 64, "temperature": 0, "ignore_eos": True}
-    answers = server.complete(request)
-    gap = distance(engines[f"{model}-mtp", "stock"].call(rescore, prompts, answers), answers)
-    print(f"{model}: {gap}")
+@pytest.mark.parametrize("name", SERVED)
+def test_vllm_serve(engines, name):
+    server, prompts = engines[name], prompts_of([5, 100, 300], seed=5)
+    options = {"temperature": 0, "ignore_eos": True, "logprobs": 16}
+    answers = server.complete({"prompt": prompts, "max_tokens": 64, **options})
+    # Each answer's last token again, from a prefill that no cached block serves.
+    contexts = [p + answer.tokens[:-1] for p, answer in zip(prompts, answers, strict=True)]
+    again = server.complete({"prompt": contexts, "max_tokens": 1, "cache_salt": "new", **options})
+    gap = distance(again, [Answer(a.tokens[-1:], a.logprobs[-1:]) for a in answers])
+    print(f"{name}: {gap}")
     assert gap.mean < PREFILL_GAP
     assert "verify with RecoverSSM" in server.log.read_text()

@@ -1,13 +1,13 @@
 """What --use-replayssm selects and refuses, in real configs."""
 
 import pytest
-from vllm.config import replace
+from vllm.config import KVTransferConfig, replace
 from vllm.config.utils import hash_factors
 from vllm.model_executor.layers.mamba.abstract import get_mamba_num_speculative_blocks
 from vllm.platforms import current_platform
 
 from support.configs import model_folder, vllm_config
-from vllm_overlay.recoverssm.config import select_recoverssm
+from vllm_overlay.recoverssm.config import select_recoverssm, why_pages_must_be_current
 from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
 
 
@@ -78,7 +78,7 @@ def test_refusals(as_on_nvidia, arguments, words):
 @pytest.mark.parametrize(
     ("part", "field", "value", "words"),
     [
-        ("speculative_config", "method", "draft_model", "not draft_model"),
+        ("speculative_config", "method", "dfly", "tested with .*, not dfly"),
         ("parallel_config", "enable_dbo", True, "microbatching"),
         ("parallel_config", "prefill_context_parallel_size", 2, "prefill-context-parallel"),
     ],
@@ -88,6 +88,35 @@ def test_refusals_that_a_cpu_config_cannot_reach(as_on_nvidia, part, field, valu
     setattr(getattr(config, part), field, value)
     with pytest.raises(ValueError, match=words):
         select_recoverssm(config)
+
+
+def test_a_draft_model_is_refused_only_with_recurrent_layers(as_on_nvidia):
+    config = speculating()
+    config.speculative_config.method = "draft_model"
+    config.speculative_config.draft_model_config = vllm_config("qwen3").model_config
+    assert select_recoverssm(config)
+    config.speculative_config.draft_model_config = config.model_config
+    with pytest.raises(ValueError, match="no recurrent layers"):
+        select_recoverssm(config)
+
+
+@pytest.mark.parametrize(
+    ("connector", "options", "current"),
+    [
+        ("OffloadingConnector", {}, False),
+        ("NixlConnector", {}, False),
+        ("NixlConnector", {"bidirectional_kv_xfer": True}, True),
+        ("LMCacheConnectorV1", {}, True),
+        ("MultiConnector", {"connectors": [{"kv_connector": "NixlConnector"}]}, False),
+        ("MultiConnector", {"connectors": [{"kv_connector": "SomeonesOwn"}]}, True),
+    ],
+)
+def test_which_connectors_need_current_pages(as_on_nvidia, connector, options, current):
+    config = speculating()
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector=connector, kv_role="kv_both", kv_connector_extra_config=options
+    )
+    assert bool(why_pages_must_be_current(config)) == current
 
 
 def test_an_odd_head_size_is_refused(as_on_nvidia, tmp_path):

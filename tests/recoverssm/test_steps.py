@@ -1,25 +1,26 @@
-"""vLLM's real layer, builders, conv kernels and commit coordinator, through whole steps."""
+"""vLLM's real layer, builders and commit coordinator, through whole steps."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import checkpoint, mamba_utils
-from vllm.models.qwen4_exp.common.ops.ple import ple_conv
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
 from vllm.v1.worker.utils import AttentionGroup
 
 from harness.weights import seed_weights
 from support.configs import batch_of, model_folder, one_rank, vllm_config
-from support.cpu_kernels import triton_conv
 from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
 from vllm_overlay.recoverssm.ops import reference
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Tokens
-from vllm_overlay.recoverssm.step import conv_windows
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, ShortConv, Tokens
+from vllm_overlay.recoverssm.ple_backend import short_conv
+from vllm_overlay.recoverssm.step import Launches, conv_windows
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
 
@@ -57,6 +58,7 @@ class Model:
             for group in self.groups:
                 group.create_metadata_builders(config, torch.device("cpu"))
         self.builders = [group.get_metadata_builder() for group in self.groups]
+        self.slots, self.ple_launches = self.gdn.slots, Launches(config)
 
     def bind(self):
         self.gdn.bind_kv_cache(torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8))
@@ -69,18 +71,14 @@ class Model:
         extra = {"num_accepted_tokens": stale, "num_decode_draft_tokens_cpu": torch.tensor(drafts)}
         return [builder.build(0, batch, **extra) for builder in self.builders]
 
-    def forward(self, metadata, inputs):
+    def forward(self, metadata, inputs, mode=CUDAGraphMode.NONE):
         qkv, b, a, gate, ple_input = inputs
         gdn_out, ple_out = torch.full_like(gate, torch.nan), torch.empty_like(ple_input)
-        with set_forward_context({self.gdn.prefix: metadata[0]}, self.config):
-            self.gdn._forward_core_fused_norm(qkv.clone(), b, a, gate, gdn_out)
-        ple = metadata[1]
-        ple_conv(
-            ple_input, ple_out, conv_windows(self.ple), self.ple.weights,
-            ple.spec_state_indices_tensor, None, mode="spec", dilation=DILATION,
-            query_start_loc=ple.spec_query_start_loc, num_accepted_tokens=ple.num_accepted_tokens,
-            spec_query_len=ple.spec_query_len,
-        )  # fmt: skip
+        conv = ShortConv(self.ple.weights, conv_windows(self.ple), DILATION)
+        by_layer = {self.gdn.prefix: metadata[0]}
+        with set_forward_context(by_layer, self.config, cudagraph_runtime_mode=mode):
+            self.gdn._forward_core_fused_norm(qkv, b, a, gate, gdn_out)
+            short_conv(self.ple_launches, metadata[1], conv, ple_input, ple_out, None)
         return gdn_out, ple_out
 
     def commit(self, metadata, sampled):
@@ -119,20 +117,13 @@ class Model:
         return (*self.gdn.kv_cache, *self.ple.kv_cache)
 
 
-@pytest.fixture(scope="module")
-def gpu_conv():
-    return triton_conv()
-
-
 @pytest.fixture
-def make_model(as_on_nvidia, gpu_conv, monkeypatch, tmp_path):
-    monkeypatch.setattr("vllm_overlay.recoverssm.gdn_layer.causal_conv1d_update", gpu_conv)
-
-    def make(prefix_caching=True, **options):
+def make_model(as_on_nvidia, tmp_path):
+    def make(prefix_caching=True, widest_graph=256, **options):
         torch.manual_seed(0)
         config = vllm_config(
             model_folder(tmp_path, "qwen3_5", **SMALL),
-            dtype="float16",  # The interpreter cannot run stock's bf16 conv.
+            dtype="float16",
             use_replayssm=True,
             speculative_config={"method": "ngram", "num_speculative_tokens": WINDOW - 1},
             enable_prefix_caching=prefix_caching,
@@ -140,6 +131,9 @@ def make_model(as_on_nvidia, gpu_conv, monkeypatch, tmp_path):
         config.cache_config.mamba_ssm_cache_dtype = "float32"
         # Unlike the spec's, as when another group shrinks it.
         config.cache_config.block_size = 4
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+        config.compilation_config.prefill_cudagraph_capture_token_sizes = [widest_graph]
+        config.compilation_config.max_cudagraph_capture_size = 256
         return Model(config, **options)
 
     with torch.no_grad():
@@ -158,12 +152,15 @@ def assert_near(actual, expected):
     assert (actual.double() - expected).norm() < 5e-3 * expected.norm()
 
 
-def decode(model, steps, table, history=None):
+def decode(model, steps, table, history=None, may_wait=True):
     """One request through (tokens, sampled) steps, beside a padding row. Returns its history."""
     history = history or model.inputs(0)
     caching = model.config.cache_config.enable_prefix_caching
     column = max(len(history[0]) - 1, 0) // BLOCK_SIZE
+    model.slots.remove("request")
+    model.slots.add("request", 5, may_wait=may_wait)
     for length, sampled in steps:
+        model.slots.begin_step(np.array([5]), in_prompt=np.array([sampled == 0]))
         computed, inputs = len(history[0]), model.inputs(length)
         if caching:  # vLLM's copy before the forward pass.
             for cache in model.caches():
@@ -184,11 +181,12 @@ def decode(model, steps, table, history=None):
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_outputs_follow_the_accepted_tokens(make_model, layout, prefix_caching):
     steps = [
-        (4, 4),
+        (1, 0),  # A one-token prompt chunk, which samples nothing.
+        (4, 3),
         (1, 1),  # No drafts, straight after accepted ones.
         (4, 1),  # Reaches into the next block and falls back.
         (4, 2),  # Ends on the boundary.
-        (1, 0),  # A one-token prompt chunk, which samples nothing, opens a block.
+        (1, 1),  # Opens a block.
         (4, 3),
         (3, 3),
         (4, 3),  # Crosses the boundary.
@@ -219,13 +217,45 @@ def test_a_tensor_parallel_rank_keeps_its_own_heads(make_model, monkeypatch):
     make_model()
     monkeypatch.setattr(get_tp_group(), "world_size", 2)
     model = make_model(prefix_caching=False)
-    assert model.gdn.records.updates.shape == (8, 2, WINDOW, 16)
-    assert model.gdn.records.keys.shape == (8, 1, WINDOW, 16)
+    assert model.gdn.records.updates.shape[1:] == (2, WINDOW, 16)
+    assert model.gdn.records.keys.shape[1:] == (1, WINDOW, 16)
     decode(model, [(4, 3), (4, 2)], [3])
 
 
-def test_a_mixed_batch_keeps_its_row_order(make_model):
-    model = make_model()
+@pytest.mark.parametrize("may_wait", [True, False])
+def test_only_a_page_that_nothing_reads_may_lag(make_model, may_wait):
+    model = make_model(prefix_caching=False)
+    history = decode(model, [(1, 0), (4, 4), (4, 2)], [3], may_wait=may_wait)
+    assert_near(model.gdn.kv_cache[1][3], model.expected(history)[2][0 if may_wait else -1])
+    if not may_wait:  # As streaming input does: added anew, it goes on from its page.
+        decode(model, [(4, 3)], [3], history, may_wait=False)
+
+
+def test_one_graph_serves_any_mixed_batch(make_model):
+    # A graph replays the launches of the dummy batch that it captured, on padded inputs.
+    model, lengths = make_model(prefix_caching=False), [4, 70, 1, 3]
+    captured = model.build([40, 40], [40, 40], [[0], [0]], [-1, -1])
+    histories = [model.inputs(length) for length in (9, 0, 5, 2)]
+    steps = [([9, 5, 2], [0, 2, 3], [-1] * 3), (lengths, range(4), [3, -1, 0, -1])]
+    for first, (counts, requests, drafts) in zip((True, False), steps, strict=True):
+        new = [
+            histories[i] if first else model.inputs(n)
+            for i, n in zip(requests, counts, strict=True)
+        ]
+        for i, inputs in zip(requests, new, strict=True) if not first else ():
+            histories[i] = [torch.cat(pair) for pair in zip(histories[i], inputs, strict=True)]
+        seq_lens = [len(histories[i][0]) for i in requests]
+        model.build(counts, seq_lens, [[1 + i] for i in requests], drafts)
+        padding = [tensor * torch.nan for tensor in model.inputs(80 - sum(counts))]
+        inputs = [torch.cat(parts) for parts in zip(*new, padding, strict=True)]
+        outputs = model.forward(captured, inputs, CUDAGraphMode.PIECEWISE)
+        for kind, output in enumerate(outputs):
+            for i, part in zip(requests, output[: sum(counts)].split(counts), strict=True):
+                assert_near(part, model.expected(histories[i])[kind][-len(part) :])
+
+
+def test_beyond_the_graphs_stock_gets_the_prefills(make_model):
+    model = make_model(widest_graph=16)
     # A prefill, drafts, a plain decode, no drafts, and a dummy's row that is too wide to verify.
     table = [[1, 2], [3, 4], [5, 0], [6, 0], [7, 0]]
     metadata = model.build([9, 4, 1, 1, 5], [9, 10, 3, 2, 5], table, [-1, 3, -1, 0, 4])
@@ -237,8 +267,9 @@ def test_a_mixed_batch_keeps_its_row_order(make_model):
 
 
 @pytest.mark.parametrize("lengths", [[4, 2], [4, 9], [9, 9]], ids=["verify", "mixed", "prefill"])
-def test_a_second_group_reuses_the_metadata_with_its_own_blocks(make_model, lengths):
-    model = make_model(prefix_caching=False)
+@pytest.mark.parametrize("widest_graph", [8, 256])
+def test_a_second_group_has_its_own_blocks(make_model, lengths, widest_graph):
+    model = make_model(prefix_caching=False, widest_graph=widest_graph)
     drafts = [length - 1 if length <= WINDOW else -1 for length in lengths]
     first, _ = model.build(lengths, [20, 20], [[1], [2]], drafts)
     with one_rank(model.config):
@@ -248,7 +279,9 @@ def test_a_second_group_reuses_the_metadata_with_its_own_blocks(make_model, leng
     second = builder.update_block_table(first, torch.tensor([[5], [6]], dtype=torch.int32), None)
     for metadata, blocks in ((first, [1, 2]), (second, [5, 6])):
         verifying = metadata.step.rows.blocks.tolist() if metadata.step else []
-        prefilling = metadata.prefill_state_indices.tolist() if metadata.num_prefills else []
+        prefilling = metadata.plan.prefills.rows[: metadata.num_prefills, 2].tolist()
+        if metadata.stock_prefills:
+            prefilling = metadata.prefill_state_indices.tolist()
         assert [*filter(None, verifying), *prefilling] == blocks
 
 
@@ -258,7 +291,6 @@ def test_capture_and_replay_read_the_same_addresses(make_model):
     captured = model.builders[0].build_for_cudagraph_capture(dummy)
     model.build([4, 0], [9, 0], [[5], [0]], [3, -1])
     assert captured.step.rows.blocks.tolist() == [5, 0]
-    assert captured.num_accepted_tokens.tolist() == [1, 1]
 
 
 def test_blocks_smaller_than_the_window_are_refused(make_model):

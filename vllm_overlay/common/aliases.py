@@ -46,6 +46,7 @@ NAMES: dict[str, dict[str, str]] = {
     "scale_refresh.worker": {
         name: f"common.weights.worker.{name}" for name in ("report", "refuse", "accept")
     },
+    "recoverssm.gdn_layer": {"logger": "recoverssm.slots.logger"},
     "cli.main": {
         "describe": "cli.info.describe",
         **{name: f"cli.status.{name}" for name in ("PASSED", "FAILED", "CANNOT_RUN")},

@@ -1,7 +1,6 @@
-"""The backend of Qwen4Exp's PLE short conv. Stock's kernels run; only the rollback is ours."""
+"""The backend of Qwen4Exp's PLE short conv. It plans and commits the same rows as GDN's."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -13,8 +12,10 @@ from vllm.v1.attention.backends.short_conv_attn import (
 )
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from vllm_overlay.recoverssm.ops.tensors import Rows
-from vllm_overlay.recoverssm.step import Committer, Step, StepMetadata, verified_drafts
+from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
+from vllm_overlay.recoverssm.ops.tensors import ShortConv
+from vllm_overlay.recoverssm.planning import Planner
+from vllm_overlay.recoverssm.step import Launches, StepMetadata, verified_drafts
 
 
 @dataclass
@@ -31,7 +32,7 @@ class PleRecoverSSMMetadataBuilder(PleShortConvAttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._committer = Committer(kv_cache_spec, layer_names, vllm_config, device)
+        self._planner = Planner(self.checkpoint_builder, layer_names, vllm_config, device)
 
     def build(
         self,
@@ -41,31 +42,31 @@ class PleRecoverSSMMetadataBuilder(PleShortConvAttentionMetadataBuilder):
         *,
         num_accepted_tokens: torch.Tensor | None = None,
         num_decode_draft_tokens_cpu: torch.Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> PleRecoverSSMMetadata:
         batch = common_attn_metadata
-        stock = super().build(
-            common_prefix_len,
-            batch,
-            fast_build,
-            # The commit has moved each window to the front, so the conv reads at offset 0.
-            num_accepted_tokens=torch.ones_like(batch.seq_lens),
-            num_decode_draft_tokens_cpu=verified_drafts(
-                batch, num_decode_draft_tokens_cpu, self._committer.window
-            ),
-            **kwargs,
+        drafts = verified_drafts(batch, num_decode_draft_tokens_cpu, self._planner.committer.window)
+        requests = self._planner.describe(batch, drafts)
+        return PleRecoverSSMMetadata(
+            step=self._planner.step(requests, batch.block_table_tensor, reports_column=False),
+            plan=self._planner.plan,
+            own_prefills=requests.prefilling > 0,
+            num_reqs=batch.num_reqs,
+            num_prefills=requests.prefilling,
+            num_spec_decodes=requests.verifying,
+            num_actual_tokens=batch.num_actual_tokens,
+            seq_lens=batch.seq_lens,
+            # Only stock's conv reads the rest.
+            num_prefill_tokens=0,
+            num_decodes=0,
+            num_decode_tokens=0,
+            has_initial_states_p=None,
+            query_start_loc_p=None,
+            state_indices_tensor_p=None,
+            state_indices_tensor_d=None,
+            query_start_loc_d=None,
+            num_accepted_tokens=None,
         )
-        if not stock.num_spec_decodes:
-            return PleRecoverSSMMetadata(**vars(stock))
-        blocks = stock.spec_state_indices_tensor.contiguous()
-        if stock.spec_token_indx is not None:
-            # Stock has gathered the verifying rows of a mixed batch; the commit takes every row.
-            blocks = blocks.new_zeros(batch.num_reqs).masked_scatter_(
-                stock.spec_sequence_masks, blocks
-            )
-        paging = self._committer.paging(batch.block_table_tensor, batch.seq_lens)
-        step = Step(self._committer, Rows(batch.query_start_loc, blocks), paging)
-        return PleRecoverSSMMetadata(**vars(stock), step=step)
 
 
 class PleRecoverSSMBackend(PleShortConvAttentionBackend):
@@ -76,3 +77,18 @@ class PleRecoverSSMBackend(PleShortConvAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[PleRecoverSSMMetadataBuilder]:
         return PleRecoverSSMMetadataBuilder
+
+
+def short_conv(
+    launches: Launches,
+    metadata: PleRecoverSSMMetadata,
+    conv: ShortConv,
+    inputs: torch.Tensor,
+    out: torch.Tensor,
+    residual: torch.Tensor | None,
+) -> None:
+    all_rows, prefills = launches.choose(metadata, len(inputs))
+    for rows in all_rows:
+        conv_rows(inputs, conv, rows, out, residual)
+    if prefills is not None:
+        conv_prefills(inputs, conv, prefills, out, residual)

@@ -1,11 +1,12 @@
-"""What GDN and PLE share in a step: which rows verify, and the commit after sampling."""
+"""What GDN and PLE share in a step: which rows verify, the launches, and the commit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.recoverssm_metadata import (
@@ -15,16 +16,20 @@ from vllm.v1.attention.backends.recoverssm_metadata import (
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from vllm_overlay.common import metrics
+from vllm_overlay.recoverssm.config import widest_mixed_graph
+from vllm_overlay.recoverssm.ops.batch import BatchPlan
 from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
 from vllm_overlay.recoverssm.ops.plan import Paging, Plan
-from vllm_overlay.recoverssm.ops.tensors import LayerStack, Rows
+from vllm_overlay.recoverssm.ops.tensors import LayerStack, Prefills, Rows
 
+# Verify's grid in a mixed graph. Programs loop over further rows.
+_MIXED_GRAPH_ROWS = 128
 _COMMITS = metrics.Counter(
     "vllm:recoverssm_commits", "Commits of accepted tokens: one a step and cache group."
 )
 
 
-def conv_windows(layer: Any) -> torch.Tensor:
+def conv_windows(layer: MambaBase) -> torch.Tensor:
     """The layer's conv cache as [blocks, channels, columns], in either layout."""
     return layer.kv_cache[0] if is_conv_state_dim_first() else layer.kv_cache[0].transpose(1, 2)
 
@@ -72,20 +77,29 @@ class Committer:
     def paging(self, block_table: torch.Tensor, seq_lens: torch.Tensor) -> Paging | None:
         return Paging(block_table, seq_lens, self._block_size) if self._prefix_caching else None
 
-    def commit(self, num_sampled: torch.Tensor, rows: Rows, paging: Paging | None) -> Plan:
+    def commit(
+        self,
+        num_sampled: torch.Tensor,
+        rows: Rows,
+        paging: Paging | None,
+        folded: torch.Tensor | None = None,
+    ) -> Plan:
         self._follow_cache()
         first, count = self._layers[0], len(num_sampled)
         windows = conv_windows(first)
         history = windows.shape[2] - (self.window - 1)
         commit_windows(windows, history, self._windows, num_sampled, rows, paging, self._plan)
         if self._states:
-            commit_states(first.kv_cache[1], first.records, self._states, self._plan, count)
+            states, records = first.kv_cache[1], first.records
+            commit_states(states, records, self._states, self._plan, count, rows.rings, folded)
         _COMMITS.add(1)
         return self._plan
 
     def _follow_cache(self) -> None:
         """vLLM binds a new cache after profiling, so we keep offsets and never the tensors."""
         addresses = [layer.kv_cache[0].data_ptr() for layer in self._layers]
+        if len(self._layers[0].kv_cache) > 1:
+            addresses.append(self._layers[0].records.keys.data_ptr())
         if addresses == self._addresses:
             return
         self._windows = LayerStack([layer.kv_cache[:1] for layer in self._layers])
@@ -107,6 +121,7 @@ class Step:
     paging: Paging | None
     # A request has one running column for all groups, so not every group need report it.
     reports_column: bool = True
+    folded: torch.Tensor | None = None  # For `commit_states`.
 
 
 @dataclass
@@ -114,13 +129,16 @@ class StepMetadata(RecoverSSMMetadata):
     """The part of a backend's metadata that vLLM calls after sampling."""
 
     step: Step | None = None  # None if no row verifies.
+    plan: BatchPlan | None = None
+    own_prefills: bool = False  # The batch has prefills, and our kernels run them.
+    stock_prefills: bool = False
 
     def commit_recoverssm_state(
         self, num_accepted_tokens: torch.Tensor
     ) -> RecoverSSMPostprocessMetadata | None:
         if (step := self.step) is None:
             return None
-        plan = step.committer.commit(num_accepted_tokens, step.rows, step.paging)
+        plan = step.committer.commit(num_accepted_tokens, step.rows, step.paging, step.folded)
         if step.paging is None or not step.reports_column:
             return None
         return RecoverSSMPostprocessMetadata(
@@ -130,3 +148,27 @@ class StepMetadata(RecoverSSMMetadata):
             num_computed_tokens=plan.origins,
             block_size=step.paging.block_size,
         )
+
+
+class Launches:
+    """Which of a layer's kernels a forward pass launches, and on what grids."""
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self._has_mixed_graphs = widest_mixed_graph(vllm_config) > 0
+        self._first = True
+
+    def choose(self, metadata: StepMetadata, tokens: int) -> tuple[list[Rows], Prefills | None]:
+        plan = metadata.plan
+        assert plan is not None
+        if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+            # The graph will serve any batch of so many tokens.
+            return [plan.first_rows(min(tokens, _MIXED_GRAPH_ROWS), counted=True)], plan.prefills
+        rows = [metadata.step.rows] if metadata.step else []
+        prefilling = metadata.own_prefills
+        if self._first and not metadata.stock_prefills:
+            # vLLM runs a dummy batch before it captures any, so every kernel compiles now.
+            self._first, prefilling = False, prefilling or self._has_mixed_graphs
+            rows += [
+                plan.first_rows(0, counted=counted) for counted in {False, self._has_mixed_graphs}
+            ]
+        return rows, plan.prefills if prefilling else None

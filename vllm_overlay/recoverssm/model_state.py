@@ -1,0 +1,68 @@
+"""The runner tells a model's state which requests come and go. RecoverSSM gives each a slot."""
+
+from functools import cache
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.mamba_utils import get_mamba_groups
+
+from vllm_overlay.recoverssm.slots import Slots
+
+
+class _WithSlots(MambaHybridModelState):
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        model: torch.nn.Module,
+        encoder_cache: EncoderCache | None,
+        device: torch.device,
+    ) -> None:
+        super().__init__(vllm_config, model, encoder_cache, device)
+        self.slots = Slots(vllm_config, device)
+
+    def initialize_kv_cache(
+        self, kv_cache_config: KVCacheConfig, block_tables: BlockTables
+    ) -> None:
+        super().initialize_kv_cache(kv_cache_config, block_tables)
+        self._block_tables = block_tables
+        # A request holds a block in each Mamba group, and in at least one attention group.
+        groups = len(set().union(*get_mamba_groups(kv_cache_config).values()))
+        groups += groups < len(kv_cache_config.kv_cache_groups)
+        self.slots.hold(kv_cache_config.num_blocks // groups)
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        super().add_request(req_index, new_req_data)
+        self.slots.add(
+            new_req_data.req_id,
+            req_index,
+            # Streaming input adds the request anew, and goes on from its page.
+            may_wait=not new_req_data.resumable,
+            shares=self._block_tables.redirect_writes_to_null_block,
+        )
+
+    def remove_request(self, req_id: str) -> None:
+        super().remove_request(req_id)
+        self.slots.remove(req_id)
+
+    def preprocess_state(self, input_batch: InputBatch, *args: object, **kwargs: object) -> None:
+        """The runner skips this for dummy batches."""
+        super().preprocess_state(input_batch, *args, **kwargs)
+        self.slots.begin_step(input_batch.idx_mapping_np, input_batch.is_prefilling_np)
+
+    def prepare_attn(self, *args: object, **kwargs: object) -> dict[str, object]:
+        try:
+            return super().prepare_attn(*args, **kwargs)
+        finally:
+            self.slots.end_step()
+
+
+@cache
+def with_slots(stock: type[MambaHybridModelState]) -> type[MambaHybridModelState]:
+    """A model may have a state class of its own."""
+    return type(stock.__name__, (_WithSlots, stock), {})
