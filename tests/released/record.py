@@ -12,7 +12,8 @@ from pathlib import Path
 
 def _parameters(function):
     arguments = function.args
-    return [[a.arg for a in group] for group in (arguments.args, arguments.kwonlyargs)]
+    named = [[a.arg for a in group] for group in (arguments.args, arguments.kwonlyargs)]
+    return [*named, bool(arguments.vararg)]
 
 
 def _is_kernel(function):

@@ -22,13 +22,14 @@ del NAMES["vllm_overlay.self_check.__main__"], NAMES["graft_tool.__main__"]
 ROOT = Path(__file__).parents[2]
 
 
-def accepts(function, positional, keyword_only):
+def accepts(function, positional, keyword_only, took_more):
     renamed = getattr(function, "renamed_arguments", {})
     positional = [renamed.get(n, n) for n in positional if n not in ("self", "cls")]
     keywords = dict.fromkeys(renamed.get(name, name) for name in keyword_only)
     signature = inspect.signature(function)
     today = [p for p in signature.parameters.values() if p.name not in ("self", "cls")]
-    bound = signature.replace(parameters=today).bind(*positional, **keywords)
+    signature = signature.replace(parameters=today)
+    bound = (signature.bind_partial if took_more else signature.bind)(*positional, **keywords)
     return all(name in bound.arguments and bound.arguments[name] == name for name in positional)
 
 
