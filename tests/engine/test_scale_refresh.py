@@ -1,8 +1,4 @@
-"""Warm updates of the real engine on a GPU, against a fresh load of the same checkpoint.
-
-The model is MLA with an FP8 cache. Where the host's K scale is exactly 1, its cache write skips the
-scale, while decode applies the device's: so going from 1 to 0.05 shows any stale copy.
-"""
+"""Warm updates of the real engine on a GPU, against a fresh load of the same checkpoint."""
 
 import functools
 import importlib.util
@@ -22,22 +18,7 @@ pytestmark = pytest.mark.gpu
 # With longer prompts, one bad cache entry would hide among good ones.
 PROMPTS, TOKENS = random_prompts([2] * 16), 4
 UPDATES = 12
-GRAPHS = {
-    "max_num_seqs": 16,
-    "kv_cache_memory_bytes": 2**28,
-    "compilation_config": {
-        "cudagraph_mode": "FULL_AND_PIECEWISE",
-        "prefill_cudagraph_capture_token_sizes": [64],
-        "decode_cudagraph_capture_request_sizes": [16],
-    },
-}
-MLA = {
-    **updates.ENGINE_ARGUMENTS,
-    **GRAPHS,
-    "attention_backend": "TRITON_MLA",
-    "weight_transfer_config": {"backend": "ipc"},
-    "model_class_overrides": {"DeepseekV2ForCausalLM": "support.fp8_models:DeepseekV2WithScales"},
-}
+MLA = updates.MLA_WITH_GRAPHS | {"weight_transfer_config": {"backend": "ipc"}}
 MODES = {"eager": MLA | {"enforce_eager": True, "compilation_config": {}}, "graphs": MLA}
 # The trainers' paths are named after the worker's methods.
 PATHS = ["raw", "paused", "reload", "load_layerwise", "load_tensors", "load_and_process"]

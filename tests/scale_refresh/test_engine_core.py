@@ -8,19 +8,10 @@ import torch
 from harness.decoding import generate, random_prompts
 from harness.engine import Engine, EngineError
 from support import weight_updates as updates
+from support.weight_updates import LOCAL, ON_CPU
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="runs vLLM's CPU worker")
 
-ON_CPU = updates.ENGINE_ARGUMENTS | {
-    "worker_cls": "support.cpu_worker.InterpretedWorker",
-    "enforce_eager": True,
-    "max_model_len": 64,
-    "max_num_seqs": 2,
-    "block_size": 16,
-    "kv_cache_memory_bytes": 2**20,
-    "compilation_config": {"custom_ops": ["none"]},
-}
-LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 PROMPT = random_prompts([17])  # One full block, for the prefix cache.
 
 

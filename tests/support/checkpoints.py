@@ -60,13 +60,10 @@ def _seeded(name, shape, seed):
 
 
 def _shapes(config):
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    hidden = config["hidden_size"]
     layer = {f"self_attn.{name}": shape for name, shape in _attention_shapes(config).items()} | {
         "input_layernorm": (hidden,),
         "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
     }
     shapes = {
         "model.embed_tokens": (config["vocab_size"], hidden),
@@ -74,8 +71,22 @@ def _shapes(config):
         "lm_head": (config["vocab_size"], hidden),
     }
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        parts = layer | _mlp_shapes(config, index)
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in parts.items()}
     return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _mlp_shapes(config, layer):
+    hidden = config["hidden_size"]
+    inner, blocks, shapes = config["intermediate_size"], ["mlp"], {}
+    if layer >= config.get("first_k_dense_replace", layer + 1):
+        inner, experts = config["moe_intermediate_size"], config["n_routed_experts"]
+        blocks = ["mlp.shared_experts", *(f"mlp.experts.{index}" for index in range(experts))]
+        shapes["mlp.gate"] = (experts, hidden)
+    for block in blocks:
+        shapes |= {f"{block}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
+        shapes[f"{block}.down_proj"] = (hidden, inner)
+    return shapes
 
 
 def _attention_shapes(config):

@@ -12,6 +12,30 @@ ENGINE_ARGUMENTS = {
     "kv_cache_dtype": "fp8",
     "worker_extension_cls": "support.weight_updates.Writer",
 }
+# Where the host's K scale is exactly 1, MLA's cache write skips the scale, while decode applies the
+# device's: so going from 1 to 0.05 shows any stale copy.
+MLA_WITH_GRAPHS = ENGINE_ARGUMENTS | {
+    "attention_backend": "TRITON_MLA",
+    "model_class_overrides": {"DeepseekV2ForCausalLM": "support.fp8_models:DeepseekV2WithScales"},
+    "max_num_seqs": 16,
+    "kv_cache_memory_bytes": 2**28,
+    "compilation_config": {
+        "cudagraph_mode": "FULL_AND_PIECEWISE",
+        "prefill_cudagraph_capture_token_sizes": [64],
+        "decode_cudagraph_capture_request_sizes": [16],
+    },
+}
+ON_CPU = ENGINE_ARGUMENTS | {
+    "worker_cls": "support.cpu_worker.InterpretedWorker",
+    "enforce_eager": True,
+    "max_model_len": 64,
+    "max_num_seqs": 2,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 2**20,
+    "compilation_config": {"custom_ops": ["none"]},
+}
+HEARD = "The listener has heard of new weights."
+LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 class Writer(WorkerExtension):
@@ -81,6 +105,7 @@ class Writer(WorkerExtension):
         from vllm_overlay.common import weights
 
         def hear(worker):
+            print(HEARD, flush=True)  # A server returns only its first engine's results.
             if worker.objection:
                 raise ValueError(worker.objection)
             worker.heard.append(len(worker.model_runner.req_states.req_id_to_index))
@@ -96,6 +121,12 @@ class Writer(WorkerExtension):
     def object_to_weights(self, objection, rank=0):
         self.objection = objection if self.rank == rank else None
 
+    def write_scale_on(self, rank, name, value):
+        """On one rank of all the engines. JSON has no NaN, so the value may be a string."""
+        parallel = self.parallel_config
+        if parallel.data_parallel_index * parallel.world_size + self.rank == rank:
+            self.write_scale(name, float(value))
+
     def nudge_weight(self, layer):
         """The lowest bit of one element."""
         for name, tensor in self.get_model().named_parameters():
@@ -110,6 +141,12 @@ class Writer(WorkerExtension):
         from vllm.compilation.counter import compilation_counter
 
         return compilation_counter.num_gpu_runner_capture_triggers
+
+    def meet_at_each_sync(self):
+        """For a lockstep engine in this process: not only after 1,024 steps."""
+        from vllm_overlay.common.weights import engine
+
+        engine._MEETING_STEPS = 1
 
     def memory(self):
         return [torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]
