@@ -196,6 +196,8 @@ def test_discarded_parameters_are_no_update(engine, checkpoints):
         from vllm_overlay.common import weights
 
         weights.before_sleep(worker, 2)
+        with pytest.raises(weights.WeightsError, match="weights are asleep"):
+            worker.refresh_host_scales()
         for tensor in worker.get_model().parameters():
             tensor.data.zero_()
         weights.after_wake_up(worker, None)

@@ -49,7 +49,7 @@ class ParameterWatch:
     def keep(self) -> None:
         """A level-2 sleep loses the parameters, and the next update need not hold any scale."""
         tensors = [t for layer in self._layers.values() for t in _tensors(layer, _PARAMETERS)]
-        self._kept = [(t, t.detach().to("cpu", copy=True)) for t in tensors if not t.is_meta]
+        self._kept = [(t, t.detach().to("cpu", copy=True)) for t in tensors]
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -90,4 +90,4 @@ def _has_parameters(layer: nn.Module) -> bool:
 
 def _tensors(layer: nn.Module, names: tuple[str, ...]) -> list[torch.Tensor]:
     found = (getattr(layer, name, None) for name in names)
-    return [tensor for tensor in found if isinstance(tensor, torch.Tensor)]
+    return [tensor for tensor in found if isinstance(tensor, torch.Tensor) and not tensor.is_meta]

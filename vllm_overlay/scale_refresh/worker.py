@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 
 from vllm_overlay.common import aliases
 from vllm_overlay.common.weights.listener import Verdict
-from vllm_overlay.common.weights.worker import add_listener, models
+from vllm_overlay.common.weights.worker import ASLEEP, add_listener, models, weights_are_asleep
 from vllm_overlay.scale_refresh.draft import follow_target_scales
 from vllm_overlay.scale_refresh.listener import ScaleListener
 from vllm_overlay.scale_refresh.receive import finish_receive
@@ -65,6 +65,8 @@ def overwrites_weights(method: Callable[..., None]) -> Callable[..., None]:
 
 def finish_outside_write(worker: "Worker") -> list[dict[str, Any]]:
     """The RPC for those who write the tensors themselves. Returns the target's changes."""
+    if weights_are_asleep(worker):
+        raise ScaleError(ASLEEP)
     listener, model = _listener(worker), worker.get_model()
     before = _host_floats(model)
     try:

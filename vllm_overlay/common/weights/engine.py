@@ -32,9 +32,11 @@ _MEETING_STEPS = 1024
 
 def guard_steps(engine: "EngineCore", step: Step) -> Step:
     """At the end of start-up. With no listener, this returns the step as it is."""
-    if not any(
-        reply is True for reply in engine.model_executor.collective_rpc(worker.is_listening)
-    ):
+    from vllm.v1.executor.abstract import Executor
+
+    executor = engine.model_executor
+    # Upstream's tests start engines on fake executors.
+    if not (isinstance(executor, Executor) and any(executor.collective_rpc(worker.is_listening))):
         return step
     watch = engine._weight_watch = Watch(engine, step)
     return watch.step
@@ -57,7 +59,7 @@ def watches_rpcs(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
                 watch.settle_alone()
             return send()
         if method == "refresh_host_scales" and "weights" in engine.model_executor.sleeping_tags:
-            raise WeightsError('The weights are asleep. Call wake_up(tags=["weights"]) first.')
+            raise WeightsError(worker.ASLEEP)
 
         watch.doubt()
         try:

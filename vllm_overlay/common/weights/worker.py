@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm." + __name__)
 
+ASLEEP = 'The weights are asleep. Call wake_up(tags=["weights"]) first.'
 # Our entry in Worker._incomplete_weight_updates, which the readiness probe reads.
 _INCOMPLETE = "refused"
 _NOTHING = Verdict()
@@ -60,10 +61,14 @@ def after_wake_up(worker: "Worker", tags: list[str] | None) -> None:
             listener.after_discard(worker)
 
 
+def weights_are_asleep(worker: "Worker") -> bool:
+    return "weights" in _state(worker).asleep
+
+
 def look(worker: "Worker", due: Verdict = _NOTHING) -> Verdict:
     """This rank's verdict, on top of what is due. Only a look at the weights ends a failure."""
     state = _state(worker)
-    if "weights" in state.asleep or getattr(worker, "_weight_update_active", False):
+    if weights_are_asleep(worker) or getattr(worker, "_weight_update_active", False):
         return replace(due, blocked=True)
     if _is_half_loaded(worker):
         failure = "A weight update is unfinished: some layers wait for finalize_layerwise_reload."
