@@ -22,6 +22,7 @@ def started(tmp_path_factory):
     arguments = updates.ON_CPU | {"data_parallel_size": 2, "dp_sync_interval": 2}
     arguments |= {"api_server_count": 1, "distributed_executor_backend": "uni"}
     environment = updates.LOCAL | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment["VLLM_CPU_SIM_MULTI_NUMA"] = "1"  # Or each engine wants a NUMA node of its own.
     with UpdatedServer(model, environment=environment, **arguments) as server:
         server.rpc("listen")
         yield server, model
