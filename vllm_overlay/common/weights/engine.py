@@ -106,6 +106,7 @@ def check_serving(client: "EngineCoreClient") -> None:
     """Before a request to an engine in the caller's process, which can get the reason at once."""
     engine = getattr(client, "engine_core", None)
     if engine is not None and (watch := _watch(engine)):
+        watch.share_doubt()
         watch.settle_alone()
         watch.check()
 

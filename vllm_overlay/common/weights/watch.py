@@ -45,6 +45,7 @@ class Watch:
         # As under torchrun: one program drives a data-parallel engine on each rank.
         parallel = engine.vllm_config.parallel_config
         self.is_one_of_many = parallel.data_parallel_size > 1 and not hasattr(engine, "input_queue")
+        self._is_launched = parallel.distributed_executor_backend == "external_launcher"
 
         self._busy = False  # Whether a step has anything to do here. It is all that serving reads.
         self._in_doubt = False
@@ -67,6 +68,12 @@ class Watch:
     def doubt(self) -> None:
         self._in_doubt = self._busy = True
         self._steps_to_wait = QUIET_STEPS if self._engine.scheduler.has_unfinished_requests() else 0
+
+    def share_doubt(self) -> None:
+        """Under torchrun each rank has an engine, and an RPC may have gone to only one."""
+        idle = self._is_launched and not self._engine.scheduler.has_unfinished_requests()
+        if idle and self._ask(worker.on_any_rank, self._in_doubt):
+            self.doubt()
 
     def step(self) -> tuple[Outputs | None, bool]:
         if not (self._busy and self._will_run_the_model()):

@@ -94,6 +94,10 @@ def report(worker: "Worker", across_engines: bool, due: Verdict = _NOTHING) -> V
     return _agree(look(worker, due), across_engines)
 
 
+def on_any_rank(worker: "Worker", here: bool) -> bool:
+    return _agree(Verdict(blocked=here), across_engines=False).blocked
+
+
 def accept(worker: "Worker", verdict: Verdict = _NOTHING) -> None:
     for listener in _state(worker).listeners:
         listener.accept(worker, verdict)
