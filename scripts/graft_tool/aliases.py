@@ -28,7 +28,7 @@ MODULES = {
     "libraries": ["names.libraries"],
     "manifest": ["package.manifest"],
     "merge": ["rebase.merge"],
-    "patch": ["series.patch"],
+    "patch": ["series.patch", "series.areas", "series.messages"],
     "patched": ["names.patched_source"],
     "pip_settings": ["releases.pip_settings"],
     "plan": ["rebase.plan"],
@@ -37,9 +37,9 @@ MODULES = {
     "report": ["rebase.report"],
     "series": ["series.listing"],
     "source": ["series.applying", "releases.sdist"],
-    "tree": ["worktree.tree"],
+    "tree": ["worktree.tree", "worktree.user_work"],
     "upgrade": ["rebase.two_releases"],
-    "wheel": ["package.wheel"],
+    "wheel": ["package.wheel", "package.metadata"],
 }
 
 

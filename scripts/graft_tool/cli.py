@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graft_tool import commands
 from graft_tool.errors import GraftError, say
-from graft_tool.package.container_engines import ENGINES
+from graft_tool.package.container_engines import ENGINES, PLATFORMS
 from graft_tool.project import Project
 from graft_tool.releases.pins import ARCHITECTURES
 
@@ -18,6 +18,13 @@ _Parser = argparse.ArgumentParser
 def _features(text: str) -> list[str]:
     if not (names := text.replace(",", " ").split()):
         raise argparse.ArgumentTypeError("name at least one feature")
+    return names
+
+
+def _platforms(text: str) -> list[str]:
+    names = [name.removesuffix("/v8") for name in text.replace(",", " ").split()]
+    if not names or not {*names} <= {*PLATFORMS.values()}:
+        raise argparse.ArgumentTypeError(f"name one or both of {','.join(PLATFORMS.values())}")
     return names
 
 
@@ -54,10 +61,24 @@ def _json(parser: _Parser) -> None:
 
 
 def _build(parser: _Parser) -> None:
-    parser.add_argument("product", nargs="?", choices=("wheel", "image"), default="wheel")
+    parser.add_argument(
+        "product",
+        nargs="?",
+        choices=("wheel", "source", "image"),
+        default="wheel",
+        help="source is the patched tree with the overlay, as an sdist",
+    )
     wheel = parser.add_argument_group("for a wheel")
     wheel.add_argument("--arch", choices=ARCHITECTURES, help="default: this machine's")
     wheel.add_argument(
+        "--from-source", action="store_true", help="compile it, by upstream's own build"
+    )
+    wheel.add_argument(
+        "--no-build-isolation",
+        action="store_true",
+        help="with --from-source: use this Python's torch and build tools",
+    )
+    parser.add_argument_group("for a wheel or the source").add_argument(
         "--out",
         type=Path,
         metavar="DIR",
@@ -72,6 +93,28 @@ def _build(parser: _Parser) -> None:
         "--oci-archive", type=Path, metavar="FILE", help="also write the image there"
     )
     image.add_argument("--engine", choices=ENGINES, help="default: the first of these on PATH")
+    image.add_argument(
+        "--platform",
+        type=_platforms,
+        action="extend",
+        metavar="linux/amd64,linux/arm64",
+        help="for both, the tag names a manifest of two images (default: this machine's)",
+    )
+    image.add_argument(
+        "--push", action="store_true", help="push it to --tag, and print its name by digest"
+    )
+    image.add_argument(
+        "--insecure", action="store_true", help="pull and push without TLS, or without checking it"
+    )
+    image.add_argument(
+        "--source-url", metavar="URL", help="for the source label (default: git's origin)"
+    )
+    image.add_argument(
+        "--wheelhouse",
+        type=Path,
+        metavar="DIR",
+        help="install new requirements from this folder (default: pip's indexes)",
+    )
 
 
 def _export(parser: _Parser) -> None:
@@ -89,9 +132,27 @@ def _import(parser: _Parser) -> None:
     )
 
 
+def _base(parser: _Parser) -> argparse._MutuallyExclusiveGroup:
+    """Returns the group of which exactly one must be given."""
+    choice = parser.add_mutually_exclusive_group(required=True)
+    choice.add_argument("release", nargs="?", metavar="RELEASE", help="such as 0.36.0, or latest")
+    choice.add_argument(
+        "--wheel",
+        action="append",
+        metavar="FILE|URL",
+        help="any build of vLLM; repeat it for another architecture",
+    )
+    parser.add_argument(
+        "--source",
+        dest="wheel_source",
+        metavar="FILE|URL",
+        help="the tar archive that --wheel was built from (default: its release's sdist)",
+    )
+    return choice
+
+
 def _rebase(parser: _Parser) -> None:
-    step = parser.add_mutually_exclusive_group(required=True)
-    step.add_argument("release", nargs="?", metavar="RELEASE", help="such as 0.36.0, or latest")
+    step = _base(parser)
     step.add_argument(
         "--from", dest="source", metavar="RELEASE", help="carry features that --only left there"
     )
@@ -122,12 +183,13 @@ def _test_upstream(parser: _Parser) -> None:
 
 
 _COMMANDS = {
-    "build": (commands.build, "make the wheel or an image", (_build, _only, _sources)),
+    "build": (commands.build, "make the wheel, its source or an image", (_build, _only, _sources)),
     "checkout": (commands.checkout, "make a git tree of the patches", (_only, _sources, _tree)),
     "export": (commands.export, "write its commits to patches/", (_export, _tree)),
     "import": (commands.import_, "add patch files to the series", (_import, _sources)),
     "status": (commands.status, "list the patches", (_json,)),
     "check": (commands.check, "lint the series and check our names", (_only, _json, _sources)),
+    "pin": (commands.pin, "build on another base that the patches fit", (_base, _sources)),
     "rebase": (commands.rebase, "move to another vLLM", (_rebase, _only, _json, _sources, _tree)),
     "test-upstream": (
         commands.test_upstream,
@@ -157,18 +219,27 @@ def _check_usage(args: argparse.Namespace) -> None:
             if getattr(args, name):
                 args.usage_error(f"--{name.replace('_', '-')} is not for {form}")
 
+    for_image = ["base", "tag", "oci_archive", "engine", "platform"]
+    for_image += ["push", "insecure", "source_url", "wheelhouse"]
+    for_wheel = ("arch", "from_source", "no_build_isolation")
+    if args.command in ("pin", "rebase") and args.wheel_source and not args.wheel:
+        args.usage_error("--source needs --wheel")
     if args.command == "build" and args.product == "wheel":
-        refuse("a wheel", "base", "tag", "oci_archive", "engine")
+        refuse("a wheel", *for_image)
+        if args.from_source:
+            refuse("--from-source, which builds for this machine", "arch")
+        else:
+            refuse("a build without --from-source", "no_build_isolation")
+    elif args.command == "build" and args.product == "source":
+        refuse("the source", *for_image, *for_wheel)
     elif args.command == "build":
-        refuse("an image", "arch", "out")
+        refuse("an image", "out", *for_wheel)
+        if args.push and not args.tag:
+            args.usage_error("--push needs --tag, with the registry's name in it")
     elif args.command == "rebase" and (args.resume or args.abort):
         refuse("--continue or --abort", "dry_run", "fresh", "only")
     elif args.command == "rebase":
         refuse("the start of a rebase", "force")
-        if args.source and not args.only:
-            args.usage_error(
-                "--from needs --only, with the features that are still on that release"
-            )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

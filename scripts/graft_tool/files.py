@@ -2,7 +2,9 @@
 
 import fcntl
 import hashlib
+import json
 import os
+import signal
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,27 +13,48 @@ from typing import BinaryIO
 
 from graft_tool.errors import GraftError
 
+ROOT = Path(__file__).resolve().parents[2]
+_PARTIAL = f".{'[0-9a-f]' * 32}.partial"
+
+
+def decode(data: bytes, encoding: str | None = None) -> str:
+    """By default as its byte-order mark says. A byte that is no UTF-8 is kept, for `encode`."""
+    return data.decode(encoding or json.detect_encoding(data), "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def decode_file(data: bytes, name: object) -> str:
+    try:
+        return decode(data)
+    except UnicodeDecodeError as error:
+        raise GraftError(f"{name} is not text ({error}). Save it as UTF-8.") from None
+
 
 def read_lines(path: Path) -> list[str]:
     """The lines of a text file, whatever its line ends and byte-order mark."""
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return data.decode("utf-16" if utf16 else "utf-8-sig").splitlines()
+        return decode_file(path.read_bytes(), path).splitlines()
     except FileNotFoundError:
         raise GraftError(f"{path} is missing. Restore it from git.") from None
-    except UnicodeDecodeError as error:
-        raise GraftError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
 def without_comment(line: str) -> str:
     return line.partition("#")[0].strip()
 
 
-def replacing_entries(path: Path, entries: Iterable[str]) -> bytes:
-    """A new text for a file that people edit: its comment lines, then these entries."""
+def replacing_entries(
+    path: Path, entries: Iterable[str], *, entry_mark: str | None = None
+) -> bytes:
+    """A new text for a file that people edit: its comment lines, then these entries.
+
+    A comment that begins with entry_mark is part of an old entry.
+    """
     comments = [line for line in read_lines(path) if line.lstrip().startswith("#")]
-    return "".join(f"{line}\n" for line in (*comments, *entries)).encode()
+    kept = [line for line in comments if not (entry_mark and line.lstrip().startswith(entry_mark))]
+    return encode("".join(f"{line}\n" for line in (*kept, *entries)))
 
 
 def leaves_tree(path: str) -> bool:
@@ -55,8 +78,18 @@ def digest_of(files: Iterable[tuple[str, bytes]]) -> str:
     """One sha256 over names, contents and their order."""
     digest = hashlib.sha256()
     for name, data in files:
-        digest.update(f"{name}\0{len(data)}\0".encode() + data)
+        digest.update(encode(f"{name}\0{len(data)}\0") + data)
     return digest.hexdigest()
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Ctrl-C waits for the end of the block, in its child processes too."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager
@@ -64,6 +97,8 @@ def locked(folder: Path) -> Iterator[None]:
     """Wait for other processes that hold this folder. The lock ends with its process."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
+        # A git that outlives a killed command is still at work, and keeps the lock.
+        os.set_inheritable(descriptor, True)
         with suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
@@ -71,16 +106,38 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Those of killed commands. A writer that is alive holds a lock on its own."""
+    for partial in folder.glob(_PARTIAL):
+        with suppress(OSError), partial.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()
+
+
+@contextmanager
+def partial_file(folder: Path) -> Iterator[Path]:
+    """A hidden, empty file. It is removed at the end, unless it has been given a name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_partial_files(folder)
+    while True:
+        partial = folder / f".{uuid.uuid4().hex}.partial"
+        try:
+            with partial.open("xb") as file:
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if partial.exists():  # Or another command removed it before it was locked.
+                    yield partial
+                    return
+        finally:
+            partial.unlink(missing_ok=True)
+
+
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A place for a file that takes its name only if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with partial_file(path.parent) as partial:
         yield partial
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """Where a Graft checkout keeps its inputs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from graft_tool.errors import GraftError
-from graft_tool.files import is_litter, replacing_entries
-from graft_tool.releases.pins import PINS_FILE, Pins, Version
+from graft_tool.errors import GraftError, say
+from graft_tool.files import ROOT, is_litter, replacing_entries, signals_deferred
+from graft_tool.releases.left_behind import LEFT_BEHIND_FILE, left_behind_text, read_left_behind
+from graft_tool.releases.pins import LOCATION_MARK, PINS_FILE, Pins, Version
 from graft_tool.series.contents import HOST_COPY_TABLE, Contents
 from graft_tool.series.listing import read_series, series_files
 from graft_tool.series.patch import Patch
@@ -16,7 +17,7 @@ from graft_tool.transaction import recover, replace_files
 
 @dataclass(frozen=True)
 class Project:
-    root: Path = Path(__file__).resolve().parents[2]
+    root: Path = ROOT
 
     @classmethod
     def open(cls) -> Self:
@@ -45,9 +46,27 @@ class Project:
             files.setdefault(HOST_COPY_TABLE.replace(".toml", ".py"), scanner.read_bytes())
         return files
 
+    def left_behind(self) -> dict[str, Pins]:
+        """The features that are still on another base."""
+        return read_left_behind(self.root)
+
+    def all_contents(self) -> Contents:
+        return Contents(self.patches(), self.overlay())
+
     def contents(self, only: Collection[str] | None = None) -> Contents:
-        everything = Contents(self.patches(), self.overlay())
-        return everything if only is None else everything.only(only)
+        """What fits the pinned base: all but the features that were left behind."""
+        everything, behind = self.all_contents(), self.left_behind()
+        for feature, base in behind.items():
+            if feature not in everything.features:
+                raise GraftError(
+                    f"{LEFT_BEHIND_FILE} names {feature}, which is no feature. Remove it."
+                )
+            if feature in (only or ()):
+                raise GraftError(
+                    f"a rebase left {feature} on vLLM {base.release}. "
+                    f"Carry it with scripts/graft rebase --from {base.release} --only {feature}."
+                )
+        return everything.only(set(everything.features) - set(behind) if only is None else only)
 
     def patches_besides(self, patches: Sequence[Patch]) -> list[str]:
         """The names of the series' other patches."""
@@ -55,16 +74,32 @@ class Project:
         return [patch.name for patch in self.patches() if patch.name not in names]
 
     def write(
-        self, patches: Sequence[Patch], *, untouched: Collection[str] = (), pins: Pins | None = None
+        self,
+        patches: Sequence[Patch],
+        *,
+        untouched: Collection[str] = (),
+        pins: Pins | None = None,
+        left_behind: Mapping[str, Pins] | None = None,
     ) -> None:
         """Replace the series and, with pins, move to their release. All of it happens, or none."""
         series = series_files(self.patch_folder, patches, untouched)
         files = {f"patches/{name}": data for name, data in series.items()}
+        recorded = self.left_behind()
+        behind = dict(recorded if left_behind is None else left_behind)
         if pins:
-            version = Version(pins.release, revision=1)
-            files[PINS_FILE] = replacing_entries(self.root / PINS_FILE, map(str, pins.files))
-            files["VERSION"] = replacing_entries(self.root / "VERSION", [str(version)])
-        replace_files(self.root, files)
+            path = self.root / PINS_FILE
+            files[PINS_FILE] = replacing_entries(path, pins.lines(), entry_mark=LOCATION_MARK)
+            if pins.release != self.version().upstream:
+                version = Version(pins.release, revision=1)
+                files["VERSION"] = replacing_entries(self.root / "VERSION", [str(version)])
+            source = pins.sdist().sha256
+            behind = {name: base for name, base in behind.items() if base.sdist().sha256 != source}
+        if behind != recorded:
+            files[LEFT_BEHIND_FILE] = left_behind_text(behind)
+        with signals_deferred():
+            replace_files(self.root, files)
+            for name in (name for name, data in series.items() if data is None):
+                say(f"removed patches/{name}")
 
     def files_in(self, folder: str) -> dict[str, bytes]:
         """Contents by path from the root, in sorted order."""

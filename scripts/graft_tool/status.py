@@ -1,11 +1,11 @@
 """The series at a glance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from graft_tool.series.contents import Contents
+from graft_tool.series.contents import GRAFT_FOLDERS, Contents
 
-# Every patched line is a future conflict.
+# Every patched line is a future conflict. The budget is for Graft's own patches.
 LINE_BUDGET = 300
 
 
@@ -18,12 +18,16 @@ def summary(contents: Contents) -> list[dict[str, Any]]:
             "added": sum(edit.added for edit in patch.edits),
             "removed": sum(edit.removed for edit in patch.edits),
             "status": patch.status,
+            "in_budget": patch.folder in GRAFT_FOLDERS,
         }
         for patch in contents.patches
     ]
 
 
-def table(rows: list[dict[str, Any]]) -> Iterator[str]:
+def table(
+    rows: list[dict[str, Any]], left_behind: Mapping[str, str] | None = None
+) -> Iterator[str]:
+    """`left_behind` has the release of each feature that is not on the pinned one."""
     cells = [("PATCH", "FEATURE", "LINES", "STATUS", "FILES")]
     for row in rows:
         first, *others = row["files"]
@@ -36,4 +40,10 @@ def table(rows: list[dict[str, Any]]) -> Iterator[str]:
     files = {path for row in rows for path in row["files"]}
     added = sum(row["added"] for row in rows)
     total = f"{len(rows)} patches add or change {added} lines in {len(files)} files"
-    yield f"{total}; the budget is {LINE_BUDGET}"
+    counted = sum(row["added"] for row in rows if row["in_budget"])
+    yield f"{total}; Graft's own take {counted} of their budget of {LINE_BUDGET}"
+    for feature, release in (left_behind or {}).items():
+        yield (
+            f"{feature} is left behind on vLLM {release}, and builds leave it out. "
+            f"To carry it: scripts/graft rebase --from {release} --only {feature}"
+        )

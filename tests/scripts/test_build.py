@@ -1,15 +1,18 @@
 """What goes into a wheel, and what stops a build, on a small upstream."""
 
 import os
+import signal
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
 
 from graft_tool.releases import pins
 from support.projects import CORE_DIFF, HEADER, git, new_file_diff, one_line_diff
+from support.signals import stopped_at_first_write
 
 
 def test_patches_add_change_rename_and_delete(small):
@@ -35,6 +38,27 @@ def test_version_follows_patches_and_overlay_and_dist_keeps_one_wheel(small):
     third = small.build()
     assert len({first.name, second.name, third.name}) == 3
     assert list(third.parent.iterdir()) == [third]
+
+
+def test_two_builds_at_once_both_keep_their_wheels(small):
+    for feature in ("demo", "extra"):
+        small.write(f"vllm_overlay/{feature}/logic.py", "")
+    earlier = small.build()
+    # The first build stops just before its wheel takes its name, and a second runs meanwhile.
+    with stopped_at_first_write(small, "build", "--only", "demo") as first:
+        second = small.build("--only", "extra")
+        first.send_signal(signal.SIGCONT)
+        printed = Path(first.stdout.read().strip())
+    assert sorted(earlier.parent.iterdir()) == sorted([printed, second])
+
+
+def test_the_next_build_removes_what_a_killed_one_left(small):
+    with stopped_at_first_write(small, "build") as killed:
+        killed.kill()
+    (left,) = (small.root / "dist").iterdir()
+    small.write("dist/.mine.partial", "the user's")
+    assert left.name.endswith(".partial")
+    assert [path.name for path in small.build().parent.glob(".*")] == [".mine.partial"]
 
 
 def test_litter_times_and_modes_do_not_change_the_bytes(small):
@@ -83,7 +107,17 @@ def test_only_builds_while_another_feature_does_not_apply(small):
     assert small.build("--only", "demo").exists()
 
 
-@pytest.mark.parametrize("arguments", [["--tag", "x"], ["image", "--arch", "x86_64"], ["--only="]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--tag", "x"],
+        ["image", "--arch", "x86_64"],
+        ["--only="],
+        ["image", "--push"],
+        ["source", "--from-source"],
+        ["--no-build-isolation"],
+    ],
+)
 def test_an_option_that_would_do_nothing_is_refused(small, arguments):
     assert small.run("build.sh", *arguments).returncode == 2
 
@@ -119,9 +153,9 @@ def test_an_all_digit_digest_survives_normalisation():
     [
         (one_line_diff("vllm/other.py", "other = 2"), ["does not apply", "vllm/other.py:1"]),
         (one_line_diff("vllm/gone.py", "x"), ["does not apply", "vllm/gone.py"]),
-        (one_line_diff("csrc/kernel.cu", "kernel"), ["csrc/kernel.cu", "compiled code"]),
+        (one_line_diff("csrc/kernel.cu", "kernel"), ["csrc/kernel.cu", "--from-source"]),
         (new_file_diff("vllm/_C.abi3.so"), ["_C.abi3.so", "compiled code"]),
-        (one_line_diff("requirements/common.txt", "numpy"), ["common.txt", "requirements"]),
+        (new_file_diff("site_plugin/new.py"), ["site_plugin/new.py", "no wheel would hold"]),
         (new_file_diff("setup.py"), ["setup.py", "packaging"]),
         (one_line_diff("vllm/_version.py", "x"), ["_version.py", "VERSION"]),
         (new_file_diff("vllm/../../outside.py"), ["outside.py", "leaves the tree"]),

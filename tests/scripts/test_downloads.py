@@ -1,6 +1,7 @@
 """Downloads, from an index on loopback."""
 
 import base64
+import json
 import shutil
 import site
 import threading
@@ -9,8 +10,10 @@ from importlib import metadata
 
 import pytest
 
+from graft_tool.files import sha256_of
 from graft_tool.names.libraries import library_pins
 from graft_tool.releases.downloads import Downloads
+from support.projects import TAGS
 
 SDIST = "vllm-1.0.0.tar.gz"
 
@@ -21,13 +24,28 @@ class Handler(BaseHTTPRequestHandler):
         server.requests.append(self.path)
         if self.headers["Authorization"] != server.authorization:
             return self.send_error(401)
-        if self.path.startswith("/simple/"):
+        if refusals := server.refusals.get(self.path.split("/")[1]):
+            self.send_response(refusals.pop())
+            self.send_header("Retry-After", server.retry_after)
+            return self.end_headers()
+        kind = "text/html"
+        if self.path.startswith("/simple/") and server.json_only:
+            if (kind := "application/vnd.pypi.simple.v1+json") not in self.headers["Accept"]:
+                return self.send_error(406)
+            files = [
+                {"url": f"../../files/{path.name}", "hashes": {"sha256": sha256_of(path)}}
+                | {"filename": path.name, "yanked": "1.2.0" in path.name and "It was broken."}
+                for path in server.folder.iterdir()
+            ]
+            body = json.dumps({"meta": {"api-version": "1.0"}, "files": files}).encode()
+        elif self.path.startswith("/simple/"):
             names = [path.name for path in server.folder.iterdir()]
             links = (f'<a href="../../files/{n}#{server.tails.get(n, "x")}">{n}</a>' for n in names)
             body = "".join(links).encode()
         else:
             body = (server.folder / self.path.removeprefix("/files/")).read_bytes()
         self.send_response(200)
+        self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.path.startswith("/files/") and server.cuts:
@@ -44,6 +62,7 @@ def index(small, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.requests = tmp_path / "releases", []
         server.authorization, server.cuts, server.tails = None, 0, {}
+        server.refusals, server.retry_after, server.json_only = {}, "0", False
         server.url = f"http://127.0.0.1:{server.server_port}/simple"
         del small.environment["GRAFT_UPSTREAM_DIR"], small.environment["PIP_NO_INDEX"]
         small.environment |= {"PIP_INDEX_URL": server.url, "no_proxy": "127.0.0.1"}
@@ -77,6 +96,50 @@ def test_find_links_with_no_index(small, index):
     small.environment |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index.folder)}
     assert small.build().exists()
     assert index.requests == []
+
+
+@pytest.mark.parametrize("retry_after", ["0", "Wed, 21 Oct 2015 07:28:00 GMT"])
+def test_a_busy_index_is_asked_again_when_it_says(small, index, retry_after):
+    index.refusals, index.retry_after = {"simple": [429, 503], "files": [503]}, retry_after
+    result = small.run("build.sh")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("trying again in 0.0 s") == 3
+
+
+def test_an_index_that_stays_busy_is_not_said_to_lack_the_file(small, index):
+    index.refusals, small.environment["PIP_RETRIES"] = {"simple": [429] * 9}, "2"
+    error = small.error_of("build")
+    assert "could not be looked up" in error
+    assert "429" in error
+    assert len(index.requests) == 3
+
+
+def test_an_index_that_serves_only_json(small, index):
+    index.json_only = True
+    assert small.build().exists()
+    pins = small.publish("1.1.0", {})
+    small.publish("1.2.0", {})
+    small.graft("rebase", "latest")
+    written = (small.root / "patches/upstream.sha256").read_text()
+    assert sorted(written.splitlines()) == sorted(pins.splitlines())
+
+
+def test_a_base_by_url_is_fetched_from_there_by_a_fresh_cache(small, index, tmp_path):
+    index.authorization = "Basic " + base64.b64encode(b"me:secret").decode()
+    small.publish("1.1.0.dev5", {})
+    files = index.url.replace("/simple", "/files").replace("//", "//me:secret@")
+    wheel, source = f"{files}/vllm-1.1.0.dev5-{TAGS.format('x86_64')}", "vllm-1.1.0.dev5.tar.gz"
+    assert "its URL pins" in small.error_of("pin", "--wheel", f"{wheel}#sha256={'0' * 64}")
+    small.graft("pin", "--wheel", wheel, "--source", f"{files}/{source}")
+    assert "secret" not in (small.root / "patches/upstream.sha256").read_text()
+    built = small.build().read_bytes()
+    shutil.rmtree(tmp_path / "cache")
+    assert "may not be downloaded" in small.error_of("build", "--offline")
+    assert small.build("--upstream-dir", index.folder).read_bytes() == built
+    (netrc := tmp_path / "netrc").write_text("machine 127.0.0.1 login me password secret\n")
+    small.environment["NETRC"] = str(netrc)
+    assert small.build().read_bytes() == built
+    assert not [path for path in index.requests if path.startswith("/simple")]
 
 
 def test_a_cut_download_is_tried_again(small, index):

@@ -7,10 +7,12 @@ import os
 import platform
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
 import tarfile
+import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -21,12 +23,21 @@ import pytest
 from graft_tool.package.build import wheel_version
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
-from support.projects import HEADER, SOURCE, TAGS, Checkout, git, publish
+from support.projects import (
+    HEADER,
+    SOURCE,
+    TAGS,
+    Checkout,
+    git,
+    publish,
+    write_wheel,
+)
 
 pytestmark = pytest.mark.skipif(not shutil.which("buildah"), reason="needs buildah")
 
 PYTHON = Path(sys._base_executable).resolve()
 SITE = "/opt/site"
+PLAIN = ("--quiet", "--tls-verify=false")
 
 
 @dataclass
@@ -146,6 +157,7 @@ def test_the_layer_is_thin_reproducible_and_labelled(store, small, tmp_path):
     git(small.root, "init", "--quiet")
     git(small.root, "add", ".")
     git(small.root, "commit", "--quiet", "--message=All")
+    git(small.root, "remote", "add", "origin", "https://me:token@example.com/team/graft.git")
     version = small.build().name.split("-")[1]
     archive = tmp_path / "out: 1/image.tar"
     result = store.build(small, base, "--oci-archive", archive)
@@ -172,6 +184,7 @@ def test_the_layer_is_thin_reproducible_and_labelled(store, small, tmp_path):
     assert labels["version"] == version
     assert labels["base.digest"] == store.inspect(base)["FromImageDigest"]
     assert labels["revision"] == git(small.root, "rev-parse", "HEAD")
+    assert labels["source"] == "https://example.com/team/graft"
     assert labels["graft.patches"] == "demo/core.patch,move.patch"
     # pip removes exactly what RECORD lists.
     script = (
@@ -199,6 +212,106 @@ def test_a_base_with_other_files_is_refused(store, small, tmp_path, release):
 def test_a_base_without_vllm_and_one_that_does_not_exist(store, small, tmp_path):
     assert "0 installs of vLLM" in store.build(small, "python").stderr
     assert "pull failed" in store.build(small, f"oci-archive:{tmp_path}/none.tar").stderr
+
+
+def test_new_requirements_and_commands_are_installed_or_refused(store, tmp_path):
+    small = Checkout.small(tmp_path, SOURCE | {"requirements/common.txt": "held==1\n"}, ["held==1"])
+    base = store.base(small_wheel(tmp_path, "1.0.0"), "requiring")
+    fix = "--- a/requirements/common.txt\n+++ b/requirements/common.txt\n"
+    small.add_patch("fix.patch", f"{HEADER}{fix}@@ -1 +1,2 @@\n held==1\n+fixed>=2\n")
+    small.write("vllm_overlay/demo/feature.toml", '[scripts]\nmine = "vllm_overlay.demo.tool:main"')
+    small.write("vllm_overlay/demo/tool.py", "import fixed\ndef main(): print(fixed.number)\n")
+    wheels = tmp_path / "wheels"
+
+    def offer(name, number, *requires):
+        tag = {f"{name}-{number}.dist-info/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\n"}
+        files = tag | {f"{name}/__init__.py": f"number = {number}\n".encode()}
+        write_wheel(wheels / f"{name}-{number}-py3-none-any.whl", files, requires)
+
+    # This one would move a package that vLLM pins.
+    offer("fixed", 3, "held==2")
+    offer("held", 2)
+    result = store.build(small, base, "--tag=required", "--wheelhouse", wheels)
+    assert "fixed>=2 cannot be installed" in result.stderr
+    assert "required" not in store("images")
+    offer("fixed", 2)
+    result = store.build(small, base, "--tag=required", "--wheelhouse", wheels)
+    assert result.returncode == 0, result.stderr
+    assert store.run("required", "mine") == "2"
+
+
+@pytest.fixture
+def registry(tmp_path):
+    """The address of a registry on loopback, without TLS."""
+    if not shutil.which("docker-registry"):
+        pytest.skip("needs docker-registry")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
+    settings = {"version": 0.1, "storage": storage, "http": {"addr": address}}
+    settings["log"] = {"level": "info", "accesslog": {"disabled": True}}
+    (config := tmp_path / "registry.yml").write_text(json.dumps(settings))
+    with (log := tmp_path / "registry.log").open("w") as output:
+        server = subprocess.Popen(["docker-registry", "serve", config], stderr=output)
+    try:
+        while "listening on" not in log.read_text():
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.wait(0.05)
+        yield address
+    finally:
+        server.kill()
+        server.wait()
+
+
+def from_registry(name, kind="manifests"):
+    address, _, rest = name.partition("/")
+    url = f"http://{address}/v2/{rest.replace('@', f'/{kind}/')}"
+    types = (f"application/vnd.oci.image.{each}.v1+json" for each in ("index", "manifest"))
+    request = urllib.request.Request(url, headers={"Accept": ", ".join(types)})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return json.load(response)
+
+
+def test_both_platforms_are_pushed_under_one_digest(store, registry, small, tmp_path):
+    # Both stand-ins hold this machine's Python, so neither needs an emulator.
+    store("manifest", "create", "bases")
+    for machine in ("amd64", "arm64"):
+        name = store.base(small_wheel(tmp_path, "1.0.0"), f"base-{machine}", f"--arch={machine}")
+        store("manifest", "add", "bases", f"containers-storage:localhost/{name}")
+    store("manifest", "push", *PLAIN, "--all", "bases", f"docker://{registry}/stock:1")
+    options = [f"--tag={registry}/ours:1", "--push", "--source-url=https://example.com/fork"]
+
+    def push(*more):
+        result = store.build(small, f"{registry}/stock:1", "--insecure", *options, *more)
+        assert result.returncode == 0, result.stderr
+        assert re.fullmatch(rf"{registry}/ours@sha256:\w{{64}}\n", result.stdout)
+        return result.stdout.strip()
+
+    single = push("--platform=linux/arm64")
+    both = push("--platform=linux/amd64,linux/arm64")
+    listed = {m["platform"]["architecture"]: m["digest"] for m in from_registry(both)["manifests"]}
+    assert listed["arm64"] == single.partition("@")[2]
+    bases = set()
+    for machine in ("amd64", "arm64"):
+        digest = from_registry(f"{registry}/ours@{listed[machine]}")["config"]["digest"]
+        config = from_registry(f"{registry}/ours@{digest}", "blobs")
+        assert config["architecture"] == machine
+        labels = config["config"]["Labels"]
+        assert labels["org.opencontainers.image.source"] == "https://example.com/fork"
+        bases.add(labels["org.opencontainers.image.base.digest"])
+    assert len(bases) == 2
+    store("pull", *PLAIN, both)
+    assert store.python(both, "-c", "import vllm.core; print(vllm.core.line_5)") == "patched"
+    assert push("--platform=linux/amd64", "--platform=linux/arm64") == both
+
+    assert (
+        "needs --insecure"
+        in store.build(small, "base-amd64", "--platform=linux/amd64", *options).stderr
+    )
+
+    store("push", *PLAIN, "base-amd64", f"docker://{registry}/stock:amd64")
+    result = store.build(small, f"{registry}/stock:amd64", "--insecure", "--platform=linux/arm64")
+    assert "is for linux/amd64, and not for linux/arm64" in result.stderr
 
 
 def test_our_series_on_the_official_wheel(store, tmp_path):

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from support.projects import CORE_DIFF, NUMBERS, SOURCE, git, new_file_diff, one_line_diff
+from support.projects import (
+    CORE_DIFF,
+    HEADER,
+    NUMBERS,
+    SOURCE,
+    Checkout,
+    git,
+    new_file_diff,
+    one_line_diff,
+)
 
 SUBJECT = "[Bugfix] Mend the other, with a subject that is long enough to be folded in a mail"
 
@@ -68,7 +77,7 @@ def test_a_pull_request_may_also_go_into_the_series_as_it_is(small, pull_request
     ("text", "words"),
     [
         (one_line_diff("vllm/other.py", "other = 7"), "bad.patch does not apply"),
-        (one_line_diff("csrc/kernel.cu", "kernel"), "compiled code"),
+        (new_file_diff("vllm/_C.abi3.so"), "compiled code"),
         (one_line_diff("tests/test_core.py", "test"), "nothing there changes a file under vllm/"),
         ("<html>Sign in</html>", "holds no diff"),
     ],
@@ -119,8 +128,10 @@ def test_status_shows_each_patch(small):
     _, first, second, total = small.graft("status").splitlines()
     assert first.split() == ["demo/core.patch", "demo", "+1", "-1", "Pending", "vllm/core.py"]
     assert second.split() == ["mine.patch", "-", "+1", "-0", "Denied", "vllm/new.py"]
-    assert total.startswith("2 patches add or change 2 lines in 2 files")
-    assert [patch["feature"] for patch in small.report("status")["patches"]] == ["demo", None]
+    assert total.startswith("2 patches add or change 2 lines in 2 files; Graft's own take 0 of")
+    small.add_patch("common/new.patch", new_file_diff("vllm/shared.py"))
+    assert "3 lines in 3 files; Graft's own take 1 of" in small.graft("status")
+    assert [patch["feature"] for patch in small.report("status")["patches"]] == ["demo", None, None]
 
 
 def test_check_lints_the_series(small):
@@ -135,3 +146,33 @@ def test_check_lints_the_series(small):
     words = ["why it exists", "upstream status", "has no effect", "late needs another feature's"]
     assert report["exit"] == 3
     assert all(word in fault for word, fault in zip(words, report["faults"], strict=True))
+
+
+def test_check_reports_each_importer_of_what_a_patch_takes_away(tmp_path):
+    importers = {
+        "vllm/a.py": "from vllm.other import other\n",
+        "vllm/b.py": "def f():\n    from . import other\n",
+        "vllm/c.py": "import vllm.other as renamed\n",
+        "vllm/d.py": "from vllm import core\nprint(core.line_20)\n",
+        "vllm/e.py": "BACKEND = 'vllm.other.other'\n",
+        "vllm/sound.py": "from vllm.core import line_1 as other\n",
+    }
+    small = Checkout.small(tmp_path, SOURCE | importers)
+    move = "diff --git a/vllm/other.py b/vllm/moved.py\nrename from vllm/other.py\n"
+    drop = "--- a/vllm/core.py\n+++ b/vllm/core.py\n@@ -19,2 +19 @@\n line_19 = 19\n-line_20 = 20\n"
+    small.add_patch("move.patch", f"{HEADER}{move}rename to vllm/moved.py\n")
+    small.add_patch("drop.patch", HEADER + drop)
+    report = small.report("check")
+    places = {
+        (finding["name"], place["path"], place["line"])
+        for finding in report["findings"]
+        for place in finding["places"]
+    }
+    assert report["exit"] == 3
+    assert places == {
+        ("vllm.other.other", "vllm/a.py", 1),
+        ("vllm.other", "vllm/b.py", 2),
+        ("vllm.other", "vllm/c.py", 1),
+        ("vllm.core.line_20", "vllm/d.py", 2),
+        ("vllm.other.other", "vllm/e.py", 1),
+    }

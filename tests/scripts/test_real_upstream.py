@@ -26,7 +26,7 @@ from graft_tool.releases.catalog import Catalog
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.sdist import read_sdist
 from graft_tool.series.applying import apply_series, touched_by
-from graft_tool.series.patch import in_wheel
+from graft_tool.series.areas import in_wheel
 from graft_tool.status import LINE_BUDGET
 from support.projects import Checkout, git, record_hash, snapshot
 from support.sites import lay_out
@@ -60,13 +60,13 @@ def test_the_wheel_is_the_official_one_plus_ours(wheel):
         {without_version(member.filename): member for member in zipfile.ZipFile(path).infolist()}
         for path in (official, wheel)
     )
-    assert set(ours) == set(stock) | {*project.overlay(), MANIFEST}
+    assert set(ours) == set(stock) | {*project.contents().overlay, MANIFEST}
     assert all(ours[name].external_attr == member.external_attr for name, member in stock.items())
     changed = {name for name, member in stock.items() if ours[name].CRC != member.CRC}
     stamped = {"vllm/_version.py"} | {
         f"dist-info/{n}" for n in ("METADATA", "RECORD", "entry_points.txt", "top_level.txt")
     }
-    assert changed == stamped | set(filter(in_wheel, touched_by(project.patches())))
+    assert changed == stamped | set(filter(in_wheel, touched_by(project.contents().patches)))
 
 
 def test_the_record_is_valid(wheel):
@@ -103,7 +103,7 @@ def test_pip_builds_the_same_bytes_from_a_git_url_and_installs_them(checkout, wh
 
 
 def test_checkout_then_export_changes_nothing(checkout, tree):
-    patches = Project().patches()
+    patches = Project().contents().patches
     subjects = git(tree, "log", "--reverse", "--format=%s").splitlines()[1:]
     assert subjects == [patch.description.splitlines()[0] for patch in patches]
     before = snapshot(checkout.root / "patches")
@@ -119,7 +119,7 @@ def test_quilt_gives_the_same_tree(checkout, tree):
     folder.mkdir()
     sdist = Downloads.from_environment().fetch(Project().pins().sdist())
     subprocess.run(["tar", "-xf", sdist, "--strip-components=1"], cwd=folder, check=True)
-    if Project().patches():
+    if Project().contents().patches:
         environment = os.environ | {"QUILT_PATCHES": str(checkout.root / "patches")}
         quilt = ["quilt", "--quiltrc=-", "push", "-a", "--fuzz=0"]
         subprocess.run(quilt, cwd=folder, env=environment, check=True)
@@ -129,7 +129,8 @@ def test_quilt_gives_the_same_tree(checkout, tree):
 
 def test_the_series_is_sound_and_within_its_budget(checkout):
     assert checkout.report("check") == {"faults": [], "findings": [], "exit": 0}
-    assert sum(patch["added"] for patch in checkout.report("status")["patches"]) < LINE_BUDGET
+    counted = [patch for patch in checkout.report("status")["patches"] if patch["in_budget"]]
+    assert 0 < sum(patch["added"] for patch in counted) < LINE_BUDGET
 
 
 def import_alone(checkout, site, feature):
@@ -185,7 +186,7 @@ def test_a_dry_run_to_the_release_before(tmp_path):
     assert module in [finding["name"] for finding in report["findings"] if finding["breaks"]]
     assert checkout.inputs() == before
     # A patch that alone changes its files is clean exactly if it applies as it is.
-    patches = project.patches()
+    patches = project.contents().patches
     for patch, outcome in zip(patches, report["patches"], strict=True):
         assert bool(outcome["conflicts"]) == (outcome["status"] == "conflicting")
         if not touched_by([other for other in patches if other != patch]) & set(patch.paths):

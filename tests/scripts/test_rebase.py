@@ -1,6 +1,8 @@
 """Carrying the series to another release: each outcome, on small trees."""
 
-import signal
+import os
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,7 +12,6 @@ from support.projects import (
     CORE_DIFF,
     HEADER,
     NUMBERS,
-    Checkout,
     git,
     new_file_diff,
     one_line_diff,
@@ -234,20 +235,95 @@ def test_a_feature_is_left_behind_and_catches_up_later(small):
     series = (small.root / "patches/series").read_text()
     small.graft("rebase", "1.1.0", "--only", "easy")
     assert (small.root / "patches/demo/core.patch").read_text() == HEADER + CORE_DIFF
-    assert shipped(small, "vllm/other.py", "--only", "easy") == "other = 2\n"
-    assert "demo/core.patch does not apply" in small.error_of("build")
-    # The others can be edited meanwhile.
-    tree = Path(small.graft("checkout", "--only", "easy"))
+    assert small.build() == small.build("--only", "easy")
+    assert "vllm_overlay/demo/logic.py" not in small.shipped()
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--quiet",
+        "--no-deps",
+        "--wheel-dir=../by-pip",
+        ".",
+    ]
+    subprocess.run(pip, cwd=small.root, env=small.environment, check=True)
+    assert os.listdir(small.root.parent / "by-pip") == [small.build().name]
+    assert "leaving out demo" in small.run("build.sh").stderr
+    assert "rebase --from 1.0.0 --only demo" in small.error_of("build", "--only", "demo")
+    assert "demo is left behind on vLLM 1.0.0" in small.graft("status")
+    # It stays where it was through an import and another rebase, and the others can be edited.
+    (fix := small.root.parent / "fix.patch").write_text(new_file_diff("vllm/fix.txt"))
+    series += f"local/{Path(small.graft('import', fix)).name}\n"
+    small.publish("1.2.0", CONFLICT | {"vllm/fresh.py": "edited = False\n"})
+    small.graft("rebase", "1.2.0")
+    assert small.report("status")["left_behind"] == {"demo": "1.0.0"}
+    assert "see scripts/graft status" in small.error_of("rebase", "--from", "1.1.0").lower()
+    tree = Path(small.graft("checkout"))
     small.write("upstream/vllm/fresh.py", "edited = True\n")
     git(tree, "commit", "--quiet", "--all", "--amend", "--no-edit")
     small.graft("export")
 
-    assert statuses(small.report("rebase", "--from", "1.0.0", "--only", "demo")) == ["conflicting"]
+    assert statuses(small.report("rebase", "--from", "1.0.0")) == ["conflicting"]
     (tree / "vllm/core.py").write_text(RESOLVED)
     small.graft("rebase", "--continue")
     assert shipped(small, "vllm/core.py") == RESOLVED
     assert shipped(small, "vllm/fresh.py") == "edited = True\n"
     assert (small.root / "patches/series").read_text() == series
+    assert not (small.root / "patches/left-behind").exists()
+
+
+def test_a_feature_that_was_left_behind_with_no_record_catches_up(small):
+    for feature in ("demo", "easy"):
+        small.write(f"vllm_overlay/{feature}/logic.py", "")
+    small.publish("1.1.0", {"vllm/core.py": NUMBERS.replace("= 2\n", "= -2\n")})
+    small.graft("rebase", "1.1.0", "--only", "easy")
+    (small.root / "patches/left-behind").unlink()
+    assert statuses(small.report("rebase", "--from", "1.0.0", "--only", "demo")) == ["merged"]
+    assert "patched" in shipped(small, "vllm/core.py")
+
+
+def test_abort_keeps_what_the_user_did_at_the_stop(small, stopped):
+    (stopped / "vllm/core.py").write_text(RESOLVED)
+    git(stopped, "commit", "-qam", "Mine")
+    (stopped / "vllm/other.py").write_text("edited = 1\n")
+    (stopped / "notes.txt").write_text("notes")
+    assert "graft-kept-1" in small.run("scripts/graft", "rebase", "--abort").stderr
+    assert git(stopped, "show", "graft-kept-1:vllm/other.py") == "edited = 1"
+    assert git(stopped, "log", "-1", "--format=%s", "graft-kept-1^") == "Mine"
+    assert (stopped / "notes.txt").read_text() == "notes"
+
+
+def test_a_resolution_on_the_users_own_branch_leaves_that_branch(small, stopped):
+    (stopped / "vllm/core.py").write_text(RESOLVED)
+    git(stopped, "commit", "-qam", "Mine")
+    git(stopped, "switch", "--quiet", "--create", "mine")
+    small.graft("rebase", "--continue")
+    assert git(stopped, "log", "-1", "--format=%s", "mine") == "Mine"
+    assert shipped(small, "vllm/core.py") == RESOLVED
+
+
+def test_a_conflict_in_compiled_code_or_requirements_needs_the_user(small):
+    small.add_patch("kernel.patch", one_line_diff("csrc/kernel.cu", "kernel"))
+    small.add_patch("pin.patch", one_line_diff("requirements/common.txt", "numpy", "numpy>=2"))
+    small.publish("1.1.0", {"csrc/kernel.cu": "theirs\n", "requirements/common.txt": "numpy<2\n"})
+    report = small.report("rebase", "1.1.0", "--dry-run")
+    assert statuses(report) == ["clean", "conflicting", "conflicting"]
+
+
+def test_the_repositorys_settings_and_its_owner_do_not_matter(small):
+    tree = Path(small.graft("checkout"))
+    settings = {"commit.gpgsign": "true", "gpg.program": "false", "log.showSignature": "true"}
+    for key, value in (settings | {"i18n.logOutputEncoding": "UTF-16"}).items():
+        git(tree, "config", key, value)
+    small.write("upstream/.git/hooks/post-checkout", "#!/bin/sh\nexit 1\n")
+    (tree / ".git/hooks/post-checkout").chmod(0o755)
+    if os.geteuid() == 0:
+        subprocess.run(["chown", "-R", "2000", small.root], check=True)
+    small.publish("1.1.0", {"vllm/core.py": "top = 0\n" + NUMBERS})
+    small.graft("rebase", "1.1.0")
+    small.graft("export")
+    assert (small.root / "patches/demo/core.patch").read_text().startswith(HEADER)
 
 
 def test_a_conflict_outside_the_wheel_is_no_work(small):
@@ -263,49 +339,3 @@ def test_a_conflict_outside_the_wheel_is_no_work(small):
 )
 def test_an_unknown_release_is_named(small, release, words):
     assert words in small.error_of("rebase", release)
-
-
-# Sends a signal at the tool's nth rename: each is a saved step, or a file of the project.
-SABOTEUR = """
-import os, signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs start deaf to it.
-number, count = map(int, os.environ["SABOTAGE"].split())
-def hook(event, arguments):
-    global count
-    if event == "os.rename" and "__pycache__" not in str(arguments[1]):
-        count -= 1
-        if count == 0:
-            os.kill(os.getpid(), number)
-sys.addaudithook(hook)
-"""
-
-
-def sabotaged_rebase(small, tmp_path, number, step):
-    (tmp_path / "sitecustomize.py").write_text(SABOTEUR)
-    path = f"{tmp_path}:{small.environment['PYTHONPATH']}"
-    environment = small.environment | {"PYTHONPATH": path, "SABOTAGE": f"{number} {step}"}
-    return Checkout(small.root, environment).run("scripts/graft", "rebase", "1.1.0")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-def test_a_signal_at_any_step_leaves_all_old_or_all_new(small, tmp_path, number):
-    small.publish("1.1.0", {"vllm/core.py": "top = 0\n" + NUMBERS})
-    before = small.inputs()
-    for step in range(1, 20):
-        result = sabotaged_rebase(small, tmp_path, number, step)
-        assert "Traceback" not in result.stderr
-        small.run("scripts/graft", "rebase", "--abort")
-        if small.inputs() != before:
-            break
-        assert result.returncode != 0
-    # A kill was tried between the writes of the patch, the pins and VERSION. Ctrl-C waits for them.
-    assert step == (8 if number == signal.SIGKILL else 4)
-    assert shipped(small, "vllm/core.py").startswith("top = 0")
-
-
-def test_a_killed_rebase_can_go_on(small, tmp_path):
-    small.publish("1.1.0", {"vllm/core.py": "top = 0\n" + NUMBERS})
-    assert sabotaged_rebase(small, tmp_path, signal.SIGKILL, 2).returncode == -signal.SIGKILL
-    (small.root / "upstream/.git/index.lock").touch()
-    assert statuses(small.report("rebase", "--continue")) == ["clean"]
-    assert "patched" in shipped(small, "vllm/core.py")

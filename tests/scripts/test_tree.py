@@ -38,8 +38,43 @@ def test_an_amended_commit_and_a_new_one_reach_the_wheel(small, tree):
 def test_a_dropped_commit_removes_its_patch(small, tree):
     git(tree, "reset", "--quiet", "--hard", "HEAD^")
     assert "not exported" in small.error_of("checkout")
-    small.graft("export")
+    assert "removed patches/demo/core.patch" in small.run("scripts/graft", "export").stderr
     assert set(snapshot(small.root / "patches")) == {"series", "upstream.sha256"}
+
+
+@pytest.mark.parametrize("place", [["--detach"], ["--create", "look"]], ids=["detached", "branch"])
+def test_export_from_an_earlier_commit_is_refused(small, tree, place):
+    before = small.inputs()
+    git(tree, "switch", "--quiet", *place, "HEAD^")
+    for options in ([], ["--force"]):
+        assert "would delete patches/demo/core.patch" in small.error_of("export", *options)
+    assert small.inputs() == before
+    small.graft("checkout")
+
+
+def test_work_that_was_exported_from_another_branch_does_not_hold_up_checkout(small, tree):
+    git(tree, "switch", "--quiet", "--create", "side")
+    commit(tree)
+    small.graft("export")
+    small.graft("checkout")
+    assert (tree / "vllm/other.py").read_text() == "other = 2\n"
+
+
+def test_export_overwrites_no_file_outside_the_series(small, tree):
+    small.write("patches/README", "mine")
+    commit(tree, message=f"{MESSAGE}\nGraft-Patch: README")
+    assert "patches/README exists" in small.error_of("export")
+    assert (small.root / "patches/README").read_text() == "mine"
+
+
+def test_squashed_commits_keep_the_first_name(small, tree):
+    first = git(tree, "log", "-1", "--format=%B")
+    prose = "Its line\nGraft-Patch: is a trailer only\nin a block\nof trailers,\nunlike here."
+    git(tree, "commit", "--amend", "-qm", f"{first}\n\n{prose}\n\n{MESSAGE}\nGraft-Patch: b.patch")
+    small.graft("export")
+    text = (small.root / "patches/demo/core.patch").read_text()
+    assert text.count("Graft-Patch") == 1
+    assert prose in text
 
 
 def test_a_patch_in_another_form_keeps_its_bytes(small):
@@ -99,7 +134,7 @@ def test_export_does_not_undo_a_change_to_patches(small, tree):
         ("vllm/other.py", "fixup! demo: Change a line", "autosquash"),
         ("vllm/other.py", MESSAGE + "\nGraft-Patch: demo/core.patch", "two commits"),
         ("vllm/other.py", MESSAGE + "\nGraft-Patch: ../x.patch", "../x.patch"),
-        ("csrc/kernel.cu", MESSAGE, "compiled code"),
+        ("vllm/_version.py", MESSAGE, "writes from VERSION"),
     ],
 )
 def test_export_refuses_a_bad_commit_and_writes_nothing(small, tree, path, message, words):

@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -62,35 +63,50 @@ def record_hash(data):
     return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
 
 
-def publish(folder, release, source=SOURCE):
+def write_archive(path, top, files):
+    with tarfile.open(path, "w:gz") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(f"{top}/{name}")
+            member.size, member.mtime = len(data), 10**9  # To diff, time zero means no file.
+            archive.addfile(member, io.BytesIO(data))
+    return path
+
+
+def write_wheel(path, files, requires=()):
+    """The path's name gives the project and its version."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    name, version, *_ = path.name.split("-")
+    info = f"{name}-{version}.dist-info"
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    metadata += [f"Requires-Dist: {line}" for line in requires]
+    files = {
+        f"{info}/METADATA": "".join(f"{line}\n" for line in metadata).encode(),
+        f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: cp38-abi3-linux\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}.core:main\n".encode(),
+        f"{info}/top_level.txt": f"{name}\n".encode(),
+    } | files
+    rows = [f"{entry},{record_hash(data)},{len(data)}\n" for entry, data in files.items()]
+    files[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
+    with zipfile.ZipFile(path, "w") as wheel:
+        for entry, data in files.items():
+            member = zipfile.ZipInfo(entry)
+            member.external_attr = (0o100755 if entry.endswith(".so") else 0o100644) << 16
+            wheel.writestr(member, data, zipfile.ZIP_DEFLATED)
+    return path
+
+
+def publish(folder, release, source=SOURCE, requires=()):
     """Write a small release's sdist and wheels; return the text of their pins."""
     folder.mkdir(parents=True, exist_ok=True)
     files = {path: text.replace("{release}", release).encode() for path, text in source.items()}
-    with tarfile.open(folder / f"vllm-{release}.tar.gz", "w:gz") as sdist:
-        for path, data in files.items():
-            member = tarfile.TarInfo(f"vllm-{release}/{path}")
-            member.size, member.mtime = len(data), 10**9  # To diff, time zero means no file.
-            sdist.addfile(member, io.BytesIO(data))
-    info = f"vllm-{release}.dist-info"
+    written = [write_archive(folder / f"vllm-{release}.tar.gz", f"vllm-{release}", files)]
     for machine in ("x86_64", "aarch64"):
-        shipped = {path: data for path, data in files.items() if path.startswith("vllm/")} | {
-            "vllm/_C.abi3.so": machine.encode(),
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: vllm\nVersion: {release}\n".encode(),
-            f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: false\n"
-            + f"Tag: cp38-abi3-linux_{machine}\n".encode(),
-            f"{info}/entry_points.txt": b"[console_scripts]\nvllm = vllm.core:main\n",
-            f"{info}/top_level.txt": b"vllm\n",
-        }
-        rows = [f"{path},{record_hash(data)},{len(data)}\n" for path, data in shipped.items()]
-        shipped[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
-        with zipfile.ZipFile(folder / f"vllm-{release}-{TAGS.format(machine)}", "w") as wheel:
-            for path, data in shipped.items():
-                member = zipfile.ZipInfo(path)
-                member.external_attr = (0o100755 if path.endswith(".so") else 0o100644) << 16
-                wheel.writestr(member, data, zipfile.ZIP_DEFLATED)
+        shipped = {path: data for path, data in files.items() if path.startswith("vllm/")}
+        shipped["vllm/_C.abi3.so"] = machine.encode()
+        wheel = folder / f"vllm-{release}-{TAGS.format(machine)}"
+        written.append(write_wheel(wheel, shipped, requires))
     return "".join(
-        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
-        for path in sorted(folder.glob(f"vllm-{release}[.-]*"))
+        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in written
     )
 
 
@@ -142,7 +158,7 @@ class Checkout:
         return cls._with(root, ("VERSION", "patches", "vllm_overlay"), dict(os.environ))
 
     @classmethod
-    def small(cls, folder, source=SOURCE):
+    def small(cls, folder, source=SOURCE, requires=()):
         """One patch and one overlay file on a small release, which lies in folder/releases."""
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "GRAFT_"))}
         environment |= {
@@ -154,7 +170,8 @@ class Checkout:
         }
         checkout = cls._with(folder / "a checkout", (), environment)
         checkout.write("VERSION", "1.0.0+graft.1\n")
-        checkout.write("patches/upstream.sha256", publish(folder / "releases", "1.0.0", source))
+        pins = publish(folder / "releases", "1.0.0", source, requires)
+        checkout.write("patches/upstream.sha256", pins)
         checkout.write("patches/series", "# The top.\n")
         checkout.write("vllm_overlay/__init__.py", "overlay = True\n")
         checkout.add_patch("demo/core.patch", HEADER + CORE_DIFF)
@@ -192,6 +209,11 @@ class Checkout:
         result = self.run("build.sh", *arguments)
         assert result.returncode == 0, result.stderr
         return Path(result.stdout.strip())
+
+    def shipped(self, *arguments):
+        """A new wheel's files, with the folder of its metadata as info/."""
+        with zipfile.ZipFile(self.build(*arguments)) as wheel:
+            return {re.sub(r".*dist-info/", "info/", n): wheel.read(n) for n in wheel.namelist()}
 
     def report(self, *arguments):
         """The JSON of a command whose exit status says whether work is needed."""

@@ -49,7 +49,7 @@ def _value(node: ast.expr, variables: Mapping[str, str]) -> Any:
         case ast.Tuple(items) | ast.List(items):
             return [_value(item, variables) for item in items]
         case ast.Dict(keys, values):
-            entries = {}
+            entries: dict[str, Any] = {}
             for key, value in zip(keys, values, strict=True):
                 found = _value(value, variables)
                 entries |= {_value(key, variables): found} if key else found

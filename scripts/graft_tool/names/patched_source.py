@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Self
 
-from graft_tool.series.applying import SourceFile, apply_series
+from graft_tool.series.applying import SourceFile, apply_series, python_text
+from graft_tool.series.areas import in_wheel
 from graft_tool.series.contents import HOST_COPY_TABLE, Contents
-from graft_tool.series.patch import in_wheel
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _owners(
 
 def _python_text(files: Mapping[str, SourceFile]) -> dict[str, str]:
     return {
-        path: file.data.decode("utf-8-sig", errors="replace")
+        path: python_text(path, file.data)
         for path, file in files.items()
         if path.endswith(".py") and (in_wheel(path) or path.startswith("vllm_overlay/"))
     }

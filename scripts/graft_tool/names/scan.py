@@ -8,10 +8,12 @@ from dataclasses import replace
 import griffe
 
 from graft_tool.errors import GraftError
+from graft_tool.files import decode
 from graft_tool.names.api import OUTSIDE, Api
 from graft_tool.names.compare import Comparison, look_up
 from graft_tool.names.findings import Finding, Kind, Place
 from graft_tool.names.host_copies import read_reviews, unknown_host_copies
+from graft_tool.names.importers import broken_importers
 from graft_tool.names.patched_source import PatchedSource
 from graft_tool.names.uses import Reference, Use, uses_in
 from graft_tool.series.contents import HOST_COPY_TABLE
@@ -43,6 +45,7 @@ def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ())
             if not _is_added_by(unmerged, use, old_api, old)
         ]
         found += _host_copies(new)
+        found += broken_importers(new, Api(new.patched))
     except SyntaxError as error:
         raise GraftError(
             f"Python {sys.version.split()[0]} cannot read upstream's {error.filename}: "
@@ -102,7 +105,7 @@ def _host_copies(source: PatchedSource) -> Iterator[tuple[Finding, Place]]:
     if source.host_copy_table is None:
         return
     try:
-        reviews = read_reviews(source.host_copy_table.decode("utf-8-sig"))
+        reviews = read_reviews(decode(source.host_copy_table))
     except (ValueError, KeyError, TypeError) as error:
         raise GraftError(
             f"{HOST_COPY_TABLE} cannot be read ({error}). "

@@ -7,14 +7,17 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from graft_tool.errors import GraftError, say
-from graft_tool.files import sha256_of
+from graft_tool.files import decode, encode, sha256_of
+from graft_tool.package.image_packages import PackageSource
+from graft_tool.package.metadata import SCRIPTS, MetadataEdits, requirements_of
+from graft_tool.package.requirements import Requirement
 from graft_tool.package.wheel import (
-    COMMAND,
-    COMMAND_MODULE,
     read_record,
     record_row,
     stamped_files,
@@ -32,6 +35,8 @@ def pack(
     version: str,
     hashes: Mapping[str, str],
     changes: Mapping[str, Change],
+    edits: MetadataEdits | None = None,
+    packages: PackageSource | None = None,
 ) -> None:
     """Fill a build context. hashes are those that the base's own files must have."""
     tool = Path(__file__).parents[1]
@@ -43,7 +48,14 @@ def pack(
         if change.after:
             (folder / "files" / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / "files" / path).write_bytes(change.after.data)
-    manifest = {"release": release, "version": version, "hashes": hashes, "modes": modes}
+    manifest: dict[str, Any] = {
+        "release": release,
+        "version": version,
+        "hashes": hashes,
+        "modes": modes,
+    }
+    manifest["edits"] = asdict(edits or MetadataEdits())
+    manifest["packages"] = packages.options if packages else ()
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
@@ -53,10 +65,16 @@ def main() -> None:
     os.umask(0o022)
     try:
         info = _stock_metadata(manifest["release"], manifest["hashes"], manifest["modes"])
-        _install(context / "files", manifest["modes"], info, manifest["version"])
+        edits, before = MetadataEdits(**manifest["edits"]), _requirements(info)
+        info = _install(context / "files", manifest["modes"], info, manifest["version"], edits)
+        PackageSource(manifest["packages"]).install(context, before, _requirements(info))
     except GraftError as error:
         say(f"error: {error}")
         sys.exit(1)
+
+
+def _requirements(info: Path) -> list[Requirement]:
+    return requirements_of(decode((info / "METADATA").read_bytes()))
 
 
 def _stock_metadata(release: str, hashes: Mapping[str, str], ours: Iterable[str]) -> Path:
@@ -82,7 +100,14 @@ def _stock_metadata(release: str, hashes: Mapping[str, str], ours: Iterable[str]
     return info
 
 
-def _install(source: Path, modes: Mapping[str, int | None], old_info: Path, version: str) -> None:
+def _install(
+    source: Path,
+    modes: Mapping[str, int | None],
+    old_info: Path,
+    version: str,
+    edits: MetadataEdits,
+) -> Path:
+    """Returns the new dist-info folder."""
     site, info = old_info.parent, f"vllm-{version}.dist-info"
     record = {row[0]: row for row in read_record((old_info / "RECORD").read_bytes())}
     # Copied, because an overlay file system cannot rename a folder of a lower layer.
@@ -91,7 +116,7 @@ def _install(source: Path, modes: Mapping[str, int | None], old_info: Path, vers
     written = [path for path in (site / info).rglob("*") if path.is_file()]
 
     files = {path: (source / path).read_bytes() if mode else None for path, mode in modes.items()}
-    stamped = stamped_files(lambda path: (site / path).read_bytes(), f"{info}/", version)
+    stamped = stamped_files(lambda path: (site / path).read_bytes(), f"{info}/", version, edits)
     files |= {path: file.data for path, file in stamped.items()}
     removed = [old_info]
     for name, data in files.items():
@@ -103,7 +128,11 @@ def _install(source: Path, modes: Mapping[str, int | None], old_info: Path, vers
         if data is not None:
             written += _write(path, data, modes.get(name) or 0o644)
 
-    written.append(command := _install_command())
+    # Beside `vllm`, they are on the image's PATH.
+    stock = shutil.which("vllm")
+    commands = Path(stock).parent if stock else Path(sysconfig.get_path("scripts"))
+    for name, target in edits.entry_points[SCRIPTS].items():
+        written += _write(commands / name, _launcher(target), 0o755)
 
     gone = {str(path.relative_to(site)) for path in removed}
     rows = {name: row for name, row in record.items() if not {name, name.partition("/")[0]} & gone}
@@ -114,17 +143,16 @@ def _install(source: Path, modes: Mapping[str, int | None], old_info: Path, vers
     written += _write(site / info / "RECORD", write_record(sorted(rows.values())), 0o644)
     # So that the layer is the same whenever it is built.
     for path in {parent for entry in written + removed for parent in (entry, *entry.parents)}:
-        if (path.is_relative_to(site) or path.is_relative_to(command.parent)) and path.exists():
+        if (path.is_relative_to(site) or path.is_relative_to(commands)) and path.exists():
             os.utime(path, (0, 0))
+    return site / info
 
 
-def _install_command() -> Path:
-    """What an installer makes of our entry point. Beside `vllm`, it is on the image's PATH."""
-    stock = shutil.which("vllm")
-    path = Path(Path(stock).parent if stock else sysconfig.get_path("scripts"), COMMAND)
-    script = f"#!{sys.executable}\nfrom {COMMAND_MODULE} import main\nraise SystemExit(main())\n"
-    _write(path, script.encode(), 0o755)
-    return path
+def _launcher(target: str) -> bytes:
+    """What an installer makes of an entry point."""
+    module, _, function = target.partition(":")
+    lines = [f"#!{sys.executable}", f"from {module} import {function.partition('.')[0]}"]
+    return encode("\n".join([*lines, f"raise SystemExit({function}())\n"]))
 
 
 def _write(path: Path, data: bytes, mode: int) -> list[Path]:

@@ -11,25 +11,33 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from graft_tool.errors import GraftError
-from graft_tool.files import atomic_write
+from graft_tool.files import atomic_write, decode, encode
+from graft_tool.package.metadata import MetadataEdits
 from graft_tool.package.zip_writer import ZipWriter
+from graft_tool.releases.own_base import wheel_info
 from graft_tool.series.applying import Change, SourceFile
 
-COMMAND, COMMAND_MODULE = "vllm-graft", "vllm_overlay.cli.main"
+VERSION_MODULE = "vllm/_version.py"
 
 
-def repack(official: Path, changes: Mapping[str, Change], version: str, folder: Path) -> Path:
+def repack(
+    official: Path,
+    changes: Mapping[str, Change],
+    version: str,
+    folder: Path,
+    edits: MetadataEdits | None = None,
+) -> Path:
     """Write the official wheel with these changes and this version into the folder."""
     # The tags come from the file's name: upstream's WHEEL file says only linux_x86_64.
-    project, release, tags = official.name.split("-", 2)
-    old_info, new_info = f"{project}-{release}.dist-info/", f"{project}-{version}.dist-info/"
+    project, _, tags = official.name.split("-", 2)
     target = folder / f"{project}-{version}-{tags}"
 
     with official.open("rb") as source, zipfile.ZipFile(source) as stock:
+        old_info, new_info = wheel_info(stock), f"{project}-{version}.dist-info/"
         members = {member.filename: member for member in stock.infolist() if not member.is_dir()}
         _check_matches_source(stock, official, changes)
         ours = {path: change.after for path, change in changes.items()}
-        ours |= stamped_files(stock.read, old_info, version)
+        ours |= stamped_files(stock.read, old_info, version, edits)
         record = {row[0]: row[1:] for row in read_record(stock.read(f"{old_info}RECORD"))}
         # Installers expect the metadata last.
         paths = sorted({*members, *ours}, key=lambda path: (path.startswith(old_info), path))
@@ -66,24 +74,45 @@ def _check_matches_source(
             )
 
 
-def stamped_files(read: Callable[[str], bytes], info: str, version: str) -> dict[str, SourceFile]:
-    """Upstream's files that name the version, the packages or the commands, with ours in them."""
-    edits = {
-        "vllm/_version.py": (r"^(__version__ = version = ).*$", rf"\g<1>'{version}'"),
-        f"{info}METADATA": (r"^Version: .*$", f"Version: {version}"),
-        f"{info}top_level.txt": (r"^vllm$", "vllm\nvllm_overlay"),
-        f"{info}entry_points.txt": (r"^vllm = .*$", rf"\g<0>\n{COMMAND} = {COMMAND_MODULE}:main"),
+def stamped_files(
+    read: Callable[[str], bytes], info: str, version: str, edits: MetadataEdits | None = None
+) -> dict[str, SourceFile]:
+    """Upstream's files that name the version, packages, requirements or commands, with ours."""
+    edits = edits or MetadataEdits()
+    rewrites: dict[str, Callable[[str], str]] = {
+        VERSION_MODULE: lambda text: stamped_module(text, version),
+        f"{info}METADATA": lambda text: _replace_line(
+            edits.edit_requirements(text), r"^Version: .*$", f"Version: {version}"
+        ),
+        f"{info}top_level.txt": lambda text: "".join(
+            f"{name}\n" for name in sorted({*text.split(), "vllm_overlay"})
+        ),
+        f"{info}entry_points.txt": edits.edit_entry_points,
     }
     files = {}
-    for path, (pattern, replacement) in edits.items():
-        text, found = re.subn(pattern, replacement, read(path).decode(), count=1, flags=re.M)
-        if not found:
+    for path, rewrite in rewrites.items():
+        try:
+            data = read(path)
+        except (KeyError, FileNotFoundError):
             raise GraftError(
-                f"{path} in upstream's wheel has no line like {pattern!r}. "
-                "Teach scripts/graft_tool/package/wheel.py its new form."
-            )
-        files[path] = SourceFile(text.encode())
+                f"the base has no {path}. Take one that upstream's build made."
+            ) from None
+        files[path] = SourceFile(encode(rewrite(decode(data))))
     return files
+
+
+def stamped_module(text: str, version: str) -> str:
+    return _replace_line(text, r"^(__version__ = version = ).*$", rf"\g<1>'{version}'")
+
+
+def _replace_line(text: str, pattern: str, replacement: str) -> str:
+    text, found = re.subn(pattern, replacement, text, count=1, flags=re.MULTILINE)
+    if not found:
+        raise GraftError(
+            f"upstream no longer gives its version in a line like {pattern!r}. "
+            "Teach scripts/graft_tool/package/wheel.py its new form."
+        )
+    return text
 
 
 def _mode(file: SourceFile, replaced: zipfile.ZipInfo | None) -> int:
@@ -97,10 +126,10 @@ def record_row(path: str, data: bytes) -> list[str]:
 
 
 def read_record(data: bytes) -> list[list[str]]:
-    return [row for row in csv.reader(io.StringIO(data.decode())) if row]
+    return [row for row in csv.reader(io.StringIO(decode(data))) if row]
 
 
 def write_record(rows: list[list[str]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+    return encode(text.getvalue())

@@ -10,8 +10,11 @@ from typing import Any, Self
 from graft_tool.errors import GraftError, say
 from graft_tool.files import digest_of, is_litter
 from graft_tool.git import Git, GitError
-from graft_tool.series.patch import Patch, in_wheel
+from graft_tool.series.areas import is_left_out
+from graft_tool.series.patch import Patch
 from graft_tool.worktree.commits import IDENTITY
+from graft_tool.worktree.journal import restore
+from graft_tool.worktree.user_work import WORK_BRANCH, keep, require_no_loose_commit, snapshot
 
 RESOLUTIONS = "refs/graft/resolved"
 _CONFLICT = re.compile(
@@ -80,11 +83,15 @@ class Merge:
     def accept_resolution(self, conflicts: Sequence[Conflict], key: str, parent: str) -> Outcome:
         """Commit and remember what the user made of the conflicts, committed or not."""
         self._require_resolved(conflicts)
-        if not self.git.succeeds("merge-base", "--is-ancestor", parent, "HEAD"):
+        if not self.git.is_ancestor(parent, "HEAD"):
             raise GraftError(
                 f"HEAD in {self.git.folder} has left {parent[:10]}, the patches carried so far. "
                 "Go back there and resolve the conflict, or run scripts/graft rebase --abort."
             )
+        # The user may have made a branch of their own here, which must not move.
+        require_no_loose_commit(self.git, [work := f"refs/heads/{WORK_BRANCH}"], "HEAD")
+        self.git.run("update-ref", work, "HEAD")
+        self.git.run("symbolic-ref", "HEAD", work)
         self.git.run("add", "--update")
         self.git.run("reset", "--quiet", "--soft", parent)
         tree = self.git.text("write-tree")
@@ -109,11 +116,11 @@ class Merge:
         try:
             self.git.run(*_MERGE_SETTINGS, "cherry-pick", "--no-commit", commit)
         except GitError:
-            if not self._unmerged():
+            if not _unmerged(self.git):
                 raise
         conflicts = []
-        for path in self._unmerged():
-            if in_wheel(path):
+        for path in _unmerged(self.git):
+            if not is_left_out(path):
                 conflicts.append(Conflict(path, _conflict_lines(self._read(path))))
             else:
                 say(f"{self.patch}: leaving out {path}, which conflicts and is not in the wheel")
@@ -140,7 +147,7 @@ class Merge:
         return digest_of(parts)
 
     def _require_resolved(self, conflicts: Sequence[Conflict]) -> None:
-        unmerged = self._unmerged()
+        unmerged = _unmerged(self.git)
         for conflict in conflicts:
             path = self.git.folder / conflict.path
             if marker := _MARKER.search(text := self._read(conflict.path)):
@@ -185,12 +192,22 @@ class Merge:
         else:
             self.git.run("rm", "--quiet", "--force", "--", path)
 
-    def _unmerged(self) -> list[str]:
-        return sorted({entry.partition("\t")[2] for entry in self.git.paths("ls-files", "-u")})
-
     def _read(self, path: str) -> bytes:
         file = self.git.folder / path
         return file.read_bytes() if file.is_file() else b""
+
+
+def undo_merge(git: Git, paths: Sequence[str]) -> None:
+    """After a kill, nothing tells git's half-made changes to these paths from the user's."""
+    touched = {*paths, *_unmerged(git)}
+    files = snapshot(git, touched)
+    if touched & {*git.paths("diff-tree", "-r", "--name-only", "HEAD", files)}:
+        keep(git, "HEAD", files, "the files of a merge that was cut short, with any edit of yours,")
+    restore(git, "HEAD", touched)
+
+
+def _unmerged(git: Git) -> list[str]:
+    return sorted({entry.partition("\t")[2] for entry in git.paths("ls-files", "-u")})
 
 
 def _conflict_lines(text: bytes) -> list[tuple[int, int]]:

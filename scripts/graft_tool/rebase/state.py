@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from graft_tool.rebase.merge import Outcome
 from graft_tool.rebase.plan import Plan
+from graft_tool.worktree.journal import SyncPoint
 
 
 @dataclass
@@ -17,8 +18,12 @@ class State:
     tip: str  # The new release with the patches carried so far.
     outcomes: list[Outcome] = field(default_factory=list)
     conflict_key: str | None = None  # While the last outcome waits for the user.
-    with_user: bool = False  # If not, whatever lies in the work tree is a step cut short.
+    with_user: bool = False  # At a stop, where the user's commits and edits are carried.
     shown: list[str] = field(default_factory=list)  # The findings that the user has had to read.
+    conflicted_tree: str | None = None  # The files as the tool left them at the conflict.
+    merging: Sequence[str] = ()  # The paths of the patch that is being merged.
+    writing: SyncPoint | None = None  # The result, from just before it is written to the project.
+    aborting: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -26,4 +31,6 @@ class State:
             plan=Plan.from_json(fields["plan"]),
             outcomes=list(map(Outcome.from_json, fields["outcomes"])),
         )
+        if fields.get("writing"):
+            fields["writing"] = SyncPoint(**fields["writing"])
         return cls(**fields)

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from graft_tool.errors import GraftError, say
-from graft_tool.files import atomic_write, locked
+from graft_tool.files import atomic_write, encode, signals_deferred
 from graft_tool.names.findings import Finding
 from graft_tool.project import Project
-from graft_tool.rebase.merge import Merge
+from graft_tool.rebase.merge import Merge, undo_merge
 from graft_tool.rebase.plan import Plan
 from graft_tool.rebase.report import Report
 from graft_tool.rebase.state import State
@@ -22,9 +22,17 @@ from graft_tool.releases.downloads import Downloads
 from graft_tool.series.listing import series_digest
 from graft_tool.series.patch import Patch
 from graft_tool.worktree.commits import upstream_tag
-from graft_tool.worktree.tree import BRANCH, Tree
+from graft_tool.worktree.journal import SyncPoint
+from graft_tool.worktree.tree import Tree
+from graft_tool.worktree.user_work import (
+    BRANCH,
+    WORK_BRANCH,
+    keep,
+    loose_commit,
+    require_no_loose_commit,
+    snapshot,
+)
 
-_WORK_BRANCH = "graft-rebase"
 _THEN = "then run scripts/graft rebase --continue. To give up: scripts/graft rebase --abort."
 
 
@@ -34,10 +42,10 @@ class Rebase:
 
     def start(self, plan: Plan, *, remembered: bool) -> Report:
         upgrade = Upgrade(self.project, self.downloads, plan)
-        self.tree.prepare()
-        with self._working():
+        with self._working(create=True):
+            self.tree.prepare()
             commits = upgrade.commit_series(self.git)
-            tip = self.git.text("rev-parse", upstream_tag(plan.target.release))
+            tip = self.git.text("rev-parse", upstream_tag(plan.target.name))
             state = State(plan, remembered, self._project_digest(), commits, tip)
             self._save(state)
             return self._proceed(state, upgrade, force=False)
@@ -46,36 +54,43 @@ class Rebase:
         self._require_started()
         with self._working():
             state = self._load()
+            plan = state.plan
+            if self._finish_if_written(state):
+                return Report(plan.source.name, plan.target.name, state.outcomes, [], False)
+            if state.aborting:
+                raise GraftError("this rebase is half aborted. Run scripts/graft rebase --abort.")
             if state.project_digest != self._project_digest():
                 raise GraftError(
                     "patches/ or VERSION has changed since the rebase began. Run scripts/graft "
                     "rebase --abort and start again; your resolutions are remembered."
                 )
-            if not state.with_user:
-                self._discard_step(state)
-            return self._proceed(state, Upgrade(self.project, self.downloads, state.plan), force)
+            return self._proceed(state, Upgrade(self.project, self.downloads, plan), force)
 
     def abort(self) -> None:
         self._require_started()
-        with locked(self.tree.folder):
-            if not (state := self._load()).with_user:
-                self._discard_step(state)
-            for operation in ("rebase", "am", "cherry-pick"):
-                self.git.succeeds(operation, "--quit")
-            back = [BRANCH] if self.git.resolve(f"refs/heads/{BRANCH}") else ["--orphan", BRANCH]
-            self.git.run("reset", "--quiet", "--hard")
-            self.git.run("switch", "--quiet", *back)
+        with self._working(), signals_deferred():
+            if self._finish_if_written(state := self._load()):
+                return
+            state.aborting = True
+            self._save(state)
+            # Anywhere else, the rebase has not touched the folder yet, or the user has left it.
+            if self.git.branch() in (WORK_BRANCH, None):
+                self._leave_work_branch(state)
             self._end()
+            if state.project_digest == self._project_digest():
+                say("aborted; patches/, the pins and VERSION are as they were")
+            else:
+                say("aborted; the rebase has not changed patches/, the pins or VERSION")
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        with locked(self.tree.folder):
-            try:
+    def _working(self, *, create: bool = False) -> Iterator[None]:
+        try:
+            with self.tree.working(create=create):
                 yield
-            except KeyboardInterrupt:
-                if self.tree.rebase_state.exists():
-                    say("run scripts/graft rebase --continue to go on, or --abort to give up")
-                raise
+        except KeyboardInterrupt:
+            if self.tree.rebase_state.exists():
+                say("run scripts/graft rebase --continue to go on, or --abort to give up")
+            raise
 
     def _proceed(self, state: State, upgrade: Upgrade, force: bool) -> Report:
         findings: list[Finding] = []
@@ -84,14 +99,19 @@ class Rebase:
             say(f"resolve the conflicts in {self.tree.folder}, {_THEN}")
         else:
             self.tree.require_committed()
+            if self.git.branch() != WORK_BRANCH:
+                raise GraftError(
+                    f"HEAD in {self.tree.folder} has left the carried patches. "
+                    f"Go back with git switch {WORK_BRANCH}, {_THEN}"
+                )
             carried = [patch for patch in upgrade.carried(self.git) if not patch.is_empty]
             for patch in carried:
                 patch.check_paths()
             findings = upgrade.findings(carried)
             needs_work = not force and self._stops_for(findings, state)
             if not needs_work:
-                self._finish(state.plan, upgrade.contents.patches, carried)
-        source, target = upgrade.source.release, upgrade.target.release
+                self._write(state, upgrade.contents.patches, carried)
+        source, target = upgrade.source.name, upgrade.target.name
         return Report(source, target, state.outcomes, findings, needs_work)
 
     def _carry(self, state: State, patches: Sequence[Patch]) -> bool:
@@ -99,14 +119,21 @@ class Rebase:
         merges = [Merge(self.git, *pair) for pair in zip(state.commits, patches, strict=True)]
         if state.conflict_key:
             merge, conflicts = merges[len(state.outcomes) - 1], state.outcomes[-1].conflicts
-            state.outcomes[-1] = merge.accept_resolution(conflicts, state.conflict_key, state.tip)
-            self._step_done(state, None)
+            with signals_deferred():
+                outcome = merge.accept_resolution(conflicts, state.conflict_key, state.tip)
+                state.outcomes[-1] = outcome
+                self._step_done(state, None)
         elif not state.with_user:
-            self.tree.switch(_WORK_BRANCH, state.tip, state.plan.target.release)
+            if self.git.resolve("HEAD"):
+                self.tree.require_committed()
+            self.tree.switch(WORK_BRANCH, state.tip, state.plan.target.name)
         for merge in merges[len(state.outcomes) :]:
-            outcome, key = merge.attempt(remembered=state.remembered)
-            state.outcomes.append(outcome)
-            self._step_done(state, key)
+            with signals_deferred():
+                state.merging = merge.patch.paths
+                self._save(state)
+                outcome, key = merge.attempt(remembered=state.remembered)
+                state.outcomes.append(outcome)
+                self._step_done(state, key)
             if key:
                 return False
         state.with_user = True
@@ -114,8 +141,9 @@ class Rebase:
         return True
 
     def _step_done(self, state: State, conflict_key: str | None) -> None:
-        state.tip = self.git.text("rev-parse", "HEAD")
+        state.tip, state.merging = self.git.text("rev-parse", "HEAD"), ()
         state.conflict_key, state.with_user = conflict_key, bool(conflict_key)
+        state.conflicted_tree = snapshot(self.git) if conflict_key else None
         self._save(state)
 
     def _stops_for(self, findings: Sequence[Finding], state: State) -> bool:
@@ -134,46 +162,86 @@ class Rebase:
         self._save(state)
         return True
 
-    def _finish(self, plan: Plan, before: Sequence[Patch], carried: Sequence[Patch]) -> None:
-        left_out = self.project.patches_besides(before)
+    def _write(self, state: State, before: Sequence[Patch], carried: Sequence[Patch]) -> None:
+        require_no_loose_commit(self.git, [f"refs/heads/{BRANCH}"], "HEAD")
+        plan, left_out = state.plan, self.project.patches_besides(before)
+        head = self.git.text("rev-parse", "HEAD")
+        state.writing = SyncPoint(head, plan.target.name, series_digest(carried), left_out)
+        self._save(state)
         self.project.write(
-            carried, untouched=left_out, pins=None if plan.catches_up else plan.target
+            carried,
+            untouched=left_out,
+            pins=None if plan.catches_up else plan.target,
+            left_behind=plan.left_behind(self.project),
         )
-        self.tree.sync("HEAD", carried, left_out)
-        self._end()
-        say(f"{len(carried)} patches are now on {self.project.version()}. Run scripts/test.")
-        if left_out and not plan.catches_up:
-            features = ",".join(sorted({name.partition("/")[0] for name in left_out}))
-            say(
-                f"build with --only {','.join(plan.only or ())} until you have run "
-                f"scripts/graft rebase --from {plan.source.release} --only {features}"
-            )
+        self._finish(state.writing)
 
-    def _discard_step(self, state: State) -> None:
-        """The tree was clean before the step that a signal ended, so nothing here is the user's."""
-        for lock in (self.tree.folder / ".git").rglob("*.lock"):
-            lock.unlink()
-        self.git.run("checkout", "--quiet", "--force", "-B", _WORK_BRANCH, state.tip)
-        self.git.run("clean", "--quiet", "--force", "-d")
+    def _finish_if_written(self, state: State) -> bool:
+        """Once the project's files have moved, there is only the way forward."""
+        if not state.writing or state.project_digest == self._project_digest():
+            return False
+        if not self.project.pins().has_files_of(state.plan.target):
+            return False
+        say("the rebase had written its result when it was stopped, so it is finished now")
+        self._finish(state.writing)
+        return True
+
+    def _finish(self, point: SyncPoint) -> None:
+        # What the user has committed on top since comes along, ready for an export.
+        tip = "HEAD" if self.git.is_ancestor(point.commit, "HEAD") else point.commit
+        with signals_deferred():
+            self.tree.switch(BRANCH, tip, point.base, point)
+            self._end()
+            count = len(self.project.contents().patches)
+            say(f"{count} patches are now on {self.project.version()}. Run scripts/test.")
+            for feature, base in self.project.left_behind().items():
+                say(
+                    f"builds leave out {feature} until you have run "
+                    f"scripts/graft rebase --from {base.release} --only {feature}"
+                )
+
+    def _leave_work_branch(self, state: State) -> None:
+        for operation in ("rebase", "am", "cherry-pick", "merge"):
+            self.git.succeeds(operation, "--quit")
+        files = snapshot(self.git)
+        edited = files not in (self.git.resolve("HEAD^{tree}"), state.conflicted_tree)
+        if edited or loose_commit(self.git, "HEAD"):
+            keep(self.git, "HEAD", files if edited else None, "your changes")
+        self.git.run("reset", "--quiet", "--hard")
+        synced = SyncPoint.read(self.git)
+        base = synced.base if synced else state.plan.source.name
+        self.tree.switch(BRANCH, self.git.resolve(f"refs/heads/{BRANCH}"), base)
 
     def _end(self) -> None:
-        self.git.succeeds("branch", "--delete", "--force", _WORK_BRANCH)
+        if loose_commit(self.git, work := f"refs/heads/{WORK_BRANCH}", BRANCH):
+            keep(self.git, work, None, "your commits")
+        self.git.succeeds("branch", "--delete", "--force", WORK_BRANCH)
         self.tree.rebase_state.unlink()
 
     def _project_digest(self) -> str:
         inputs = self.project.version(), self.project.pins(), series_digest(self.project.patches())
-        return hashlib.sha256(repr(inputs).encode()).hexdigest()
+        return hashlib.sha256(
+            encode(repr(inputs) + " ".join(self.project.left_behind()))
+        ).hexdigest()
 
     def _require_started(self) -> None:
         if not self.tree.rebase_state.exists():
             raise GraftError(
-                f"no rebase is under way in {self.tree.folder}. "
+                f"no rebase is under way in {self.tree.folder}, and VERSION names "
+                f"{self.project.version()}. "
                 "Start one with scripts/graft rebase RELEASE, or pass its --tree."
             )
 
     def _load(self) -> State:
-        return State.from_json(json.loads(self.tree.rebase_state.read_bytes()))
+        """The state, with the tree put back to it if a merge was cut short."""
+        state = State.from_json(json.loads(self.tree.rebase_state.read_bytes()))
+        if state.merging:
+            if self.git.resolve("HEAD") == state.tip:
+                undo_merge(self.git, state.merging)
+            state.merging = ()
+            self._save(state)
+        return state
 
     def _save(self, state: State) -> None:
         with atomic_write(self.tree.rebase_state) as file:
-            file.write(json.dumps(asdict(state)).encode())
+            file.write(encode(json.dumps(asdict(state))))

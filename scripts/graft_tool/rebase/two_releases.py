@@ -16,9 +16,11 @@ from graft_tool.rebase.merge import RESOLUTIONS, Merge, Status
 from graft_tool.rebase.plan import Plan
 from graft_tool.rebase.report import Report
 from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.pins import Pins
 from graft_tool.releases.sdist import read_sdist
 from graft_tool.series.applying import SourceFile, touched_by
-from graft_tool.series.patch import Patch, in_wheel
+from graft_tool.series.areas import is_left_out
+from graft_tool.series.patch import Patch
 from graft_tool.worktree.commits import (
     commit_patches,
     import_release,
@@ -36,33 +38,36 @@ class Upgrade:
     @cached_property
     def _stock(self) -> dict[str, dict[str, SourceFile]]:
         """Each release's files."""
-        sdists = {p.release: self.downloads.fetch(p.sdist()) for p in (self.source, self.target)}
+        sdists = {p.name: self.downloads.fetch(p.sdist()) for p in (self.source, self.target)}
         with ThreadPoolExecutor() as pool:
             return dict(zip(sdists, pool.map(dict, map(read_sdist, sdists.values())), strict=True))
 
     def commit_series(self, git: Git, *, whole: bool = True) -> list[str]:
         """Bring both releases into the repository; return the patches' commits on the old one.
 
-        The merge alone does not need them whole: the wheel's files and the patched ones will do.
+        The merge alone does not need them whole: tests and docs matter only if they are patched.
         """
         touched, stock = touched_by(self.contents.patches), self._stock
 
-        def bring(release: str) -> str:
-            paths = (path for path in stock[release] if whole or in_wheel(path) or path in touched)
-            return import_release(git, release, ((path, stock[release][path]) for path in paths))
+        def bring(pins: Pins) -> str:
+            files = stock[pins.name]
+            paths = (path for path in files if whole or path in touched or not is_left_out(path))
+            return import_release(
+                git, pins.name, ((p, files[p]) for p in paths), pins.sdist().sha256
+            )
 
         with ThreadPoolExecutor() as pool:
-            base, *_ = pool.map(bring, stock)
+            base, *_ = pool.map(bring, {p.name: p for p in (self.source, self.target)}.values())
         tip = commit_patches(git, base, self.contents.patches)
         return git.text("rev-list", "--reverse", f"{base}..{tip}").split()
 
     def carried(self, git: Git) -> list[Patch]:
-        return patches_between(git, upstream_tag(self.target.release), "HEAD")
+        return patches_between(git, upstream_tag(self.target.name), "HEAD")
 
     def findings(self, carried: Sequence[Patch], unmerged: Collection[str] = ()) -> list[Finding]:
-        old = PatchedSource.of(self._stock[self.source.release], self.contents)
+        old = PatchedSource.of(self._stock[self.source.name], self.contents)
         new = PatchedSource.of(
-            self._stock[self.target.release], replace(self.contents, patches=carried)
+            self._stock[self.target.name], replace(self.contents, patches=carried)
         )
         return check_names(self.downloads, old, new, unmerged)
 
@@ -71,10 +76,10 @@ class Upgrade:
         outcomes = []
         with tempfile.TemporaryDirectory() as scratch:
             git = init_repository(Path(scratch))
-            if remembered_in and (remembered_in / ".git").is_dir():
+            if remembered_in and (remembered_in / ".git/objects").is_dir():
                 _borrow_resolutions(git, Git(remembered_in))
             commits = self.commit_series(git, whole=False)
-            git.run("checkout", "--quiet", "--detach", upstream_tag(self.target.release))
+            git.run("checkout", "--quiet", "--detach", upstream_tag(self.target.name))
             for commit, patch in zip(commits, self.contents.patches, strict=True):
                 merge = Merge(git, commit, patch)
                 outcome, unresolved = merge.attempt(remembered=True)
@@ -85,7 +90,7 @@ class Upgrade:
         unmerged = [outcome.patch for outcome in outcomes if outcome.status is Status.CONFLICTING]
         findings = self.findings(carried, unmerged)
         needs_work = bool(unmerged or findings)
-        return Report(self.source.release, self.target.release, outcomes, findings, needs_work)
+        return Report(self.source.name, self.target.name, outcomes, findings, needs_work)
 
 
 def _borrow_resolutions(git: Git, lender: Git) -> None:

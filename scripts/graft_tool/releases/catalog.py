@@ -44,6 +44,14 @@ class Catalog:
             say(f"warning: of the wheels, only {binaries[0].filename} is there to be pinned")
         return Pins(release, tuple(map(self._downloads.pin, (sdist, *binaries))))
 
+    def pins_after(self, pinned: Pins, name: str, *, wheels: bool) -> Pins:
+        """The pins for a move from these to a published release."""
+        release = self.release_named(name)
+        if not pinned.is_own:
+            return pinned if release == pinned.release else self.pins(release, wheels=wheels)
+        say("warning: the index's wheels replace your own base. To stay on one, pass --wheel.")
+        return self.pins(release, wheels=wheels)
+
     def finals(self) -> list[str]:
         """Oldest first, without release candidates and yanked releases."""
         matches = (_FINAL_SDIST.fullmatch(link.filename) for link in self._links if not link.yanked)

@@ -1,15 +1,26 @@
-"""Getting a pinned file, verified: from a folder, the cache or an index."""
+"""Getting a pinned file, verified: from a folder, the cache, an index or its own location."""
 
 import hashlib
 import os
+import re
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
+from urllib.error import URLError
+from urllib.parse import unquote, urldefrag, urlsplit
 
 from graft_tool.errors import GraftError, say
-from graft_tool.files import atomic_write, sha256_of
-from graft_tool.releases.index import NETWORK_ERRORS, Index, Link, links_in, without_credentials
+from graft_tool.files import ROOT, atomic_write, partial_file, sha256_of
+from graft_tool.releases.index import (
+    NETWORK_ERRORS,
+    Index,
+    Link,
+    filename_in,
+    links_in,
+    without_credentials,
+)
 from graft_tool.releases.pins import Pin
 from graft_tool.releases.pip_settings import PipSettings
 
@@ -61,7 +72,53 @@ class Downloads:
             _download_link(Index(PipSettings.load(), "vllm"), link, None, path)
         return Pin(link.filename, sha256_of(path))
 
+    def take(self, location: str) -> Pin:
+        """A new pin for the file at this path or URL, which is copied into the cache."""
+        with partial_file(self.cache) as partial:
+            if _is_url(location):
+                if self.offline:
+                    raise GraftError("a URL cannot be read with --offline. Name a file.")
+                url, fragment = urldefrag(location)
+                name, location = filename_in(url), without_credentials(url)
+                hashed = fragment.startswith("sha256=")
+                known = Pin(name, fragment[7:].lower(), "its URL") if hashed else None
+                _download_link(Index(PipSettings.load(), "vllm"), Link(name, url), known, partial)
+            else:
+                local = unquote(urlsplit(location).path) if location[:5] == "file:" else location
+                if not (path := Path(local).expanduser().absolute()).is_file():
+                    raise GraftError(f"{path} is not a file. Give a file's path, or a URL.")
+                shutil.copyfile(path, partial)
+                name, path = path.name, path.parent.resolve() / path.name
+                location = str(path.relative_to(ROOT) if path.is_relative_to(ROOT) else path)
+            pin = Pin(re.sub(r"[^\w.+-]", "_", name), sha256_of(partial), location=location)
+            self._by_hash(pin).parent.mkdir(exist_ok=True)
+            partial.replace(self._by_hash(pin))
+        return pin
+
+    def _by_hash(self, pin: Pin) -> Path:
+        """Such a file may have the name of one of the index's."""
+        return self.cache / pin.sha256[:16] / pin.filename
+
+    def _fetch_located(self, pin: Pin, location: str) -> Path:
+        cached = self._by_hash(pin)
+        places = [cached, *([self.folder / pin.filename] if self.folder else [])]
+        places += [] if _is_url(location) else [ROOT / location]
+        failure = GraftError(
+            f"{pin.filename} is not in the cache, and {location} is missing or may not be "
+            "downloaded. Put it there, or name a folder that holds it with --upstream-dir."
+        )
+        for path in filter(Path.is_file, places):
+            if (found := sha256_of(path)) == pin.sha256:
+                return path
+            failure = _wrong_hash(str(path), found, pin)
+        if not (_is_url(location) and self._may_download):
+            raise failure
+        _download_link(Index(PipSettings.load(), "vllm"), Link(pin.filename, location), pin, cached)
+        return cached
+
     def fetch(self, pin: Pin) -> Path:
+        if pin.location:
+            return self._fetch_located(pin, pin.location)
         path = self._local / pin.filename
         if path.is_file():
             if (found := sha256_of(path)) == pin.sha256:
@@ -76,6 +133,10 @@ class Downloads:
             )
         _download(pin, path)
         return path
+
+
+def _is_url(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
 
 
 def _wrong_hash(source: str, found: str, pin: Pin) -> GraftError:
@@ -94,8 +155,9 @@ def _download(pin: Pin, path: Path) -> None:
                 return _download_link(index, link, pin, path)
             except GraftError as error:
                 failure = error  # Another mirror may have a good copy.
+    outcome = "was not found" if index.all_answered else "could not be looked up"
     raise failure or GraftError(
-        f"{pin.filename} was not found. Looked in:\n{index.describe()}\n"
+        f"{pin.filename} {outcome}. Looked in:\n{index.describe()}\n"
         "Check pip's index settings, or name a folder that holds it with --upstream-dir."
     )
 
@@ -108,9 +170,10 @@ def _download_link(index: Index, link: Link, pin: Pin | None, path: Path) -> Non
                 found = _copy(index, link, file)
                 break
             except NETWORK_ERRORS as error:
-                if attempt == _ATTEMPTS:
+                # The index has tried again already, unless the body broke off.
+                if attempt == _ATTEMPTS or isinstance(error, URLError):
                     raise GraftError(
-                        f"the download of {source} failed {_ATTEMPTS} times: {error}. "
+                        f"the download of {source} failed: {error}. "
                         "Try again, or name a folder that holds the file with --upstream-dir."
                     ) from None
         if pin and found != pin.sha256:

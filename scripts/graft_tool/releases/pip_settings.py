@@ -22,6 +22,7 @@ class PipSettings:
     client_cert: str | None
     proxy: str | None
     timeout: float
+    retries: int = 5
 
     @classmethod
     def load(cls) -> Self:
@@ -36,6 +37,8 @@ class PipSettings:
             timeout = float(values.get("timeout", 60))
         except ValueError:
             raise GraftError(f"pip's timeout is {values['timeout']!r}. Give seconds.") from None
+        if not (retries := values.get("retries", str(cls.retries))).isdecimal():
+            raise GraftError(f"pip's retries is {retries!r}. Give a number.")
         return cls(
             indexes=() if no_index else tuple(indexes),
             find_links=tuple(values.get("find-links", "").split()),
@@ -46,6 +49,7 @@ class PipSettings:
             client_cert=values.get("client-cert"),
             proxy=values.get("proxy"),
             timeout=timeout,
+            retries=int(retries),
         )
 
 

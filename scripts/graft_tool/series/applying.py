@@ -1,12 +1,14 @@
 """Applying patches to upstream's source."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import decode_source
 from pathlib import Path
 
-from graft_tool.git import Git
-from graft_tool.series.patch import Patch, in_wheel
+from graft_tool.errors import GraftError, say
+from graft_tool.git import scratch_git
+from graft_tool.series.areas import in_wheel, is_left_out
+from graft_tool.series.patch import Patch
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,46 @@ def touched_by(patches: Sequence[Patch]) -> set[str]:
 
 
 def apply_series(stock: Mapping[str, SourceFile], patches: Sequence[Patch]) -> dict[str, Change]:
-    """What the patches do to the wheel. Laying out only the files that they touch is fast."""
+    """What the patches do to the wheel's files."""
+    return {path: change for path, change in apply_all(stock, patches).items() if in_wheel(path)}
+
+
+def apply_all(
+    stock: Mapping[str, SourceFile], patches: Sequence[Patch], *, with_left_out: bool = False
+) -> dict[str, Change]:
+    """What they do to the whole source. Laying out only the files that they touch is fast."""
     touched = touched_by(patches)
-    with tempfile.TemporaryDirectory() as scratch:
-        tree = Path(scratch)
-        for path in touched & stock.keys():
-            (tree / path).parent.mkdir(parents=True, exist_ok=True)
-            (tree / path).write_bytes(stock[path].data)
-            (tree / path).chmod(0o755 if stock[path].executable else 0o644)
+    with scratch_git() as git:
+        write_tree(git.folder, {path: stock[path] for path in touched & stock.keys()})
         for patch in patches:
-            patch.apply(Git(tree))
-        shipped = sorted(filter(in_wheel, touched))
-        return {path: Change(stock.get(path), _read(tree / path)) for path in shipped}
+            whole = with_left_out and patch.applies_whole(git)
+            patch.apply(git, whole=whole)
+            if with_left_out and not whole:
+                say_left_out(patch, "do not all apply")
+        paths = [path for path in sorted(touched) if with_left_out or not is_left_out(path)]
+        return {path: Change(stock.get(path), _read(git.folder / path)) for path in paths}
+
+
+def say_left_out(patch: Patch, why: str = "are not in the wheel") -> None:
+    if paths := list(filter(is_left_out, patch.paths)):
+        say(f"{patch}: leaving out the parts that {why}: {', '.join(paths)}")
+
+
+def write_tree(folder: Path, files: Mapping[str, SourceFile]) -> None:
+    for path, file in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(file.data)
+        (folder / path).chmod(0o755 if file.executable else 0o644)
+
+
+def python_text(path: str, data: bytes) -> str:
+    """As Python would read the file."""
+    try:
+        return decode_source(data)
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise GraftError(
+            f"Python cannot read {path} ({error}). Save it, or the patch that changes it, as UTF-8."
+        ) from None
 
 
 def _read(path: Path) -> SourceFile | None:

@@ -10,6 +10,8 @@ from graft_tool.series.patch import Patch
 HOST_COPY_TABLE = "vllm_overlay/scale_refresh/host_copies.toml"
 # The overlay's top level, and its folders that are no features.
 _SHARED = ("", "common", "cli")
+# The folders of patches/ that hold Graft's own patches. All others are the user's.
+GRAFT_FOLDERS = ("common", "dotcache", "fish_kvcache", "recoverssm", "scale_refresh")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Contents:
 
     @property
     def digest(self) -> str:
-        patches = ((str(patch), patch.data) for patch in self.patches)
+        patches = ((str(patch), patch.text) for patch in self.patches)
         return digest_of([*patches, *self.overlay.items()])
 
     def only(self, features: Collection[str]) -> "Contents":

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
 from graft_tool.errors import GraftError
-from graft_tool.files import digest_of, is_litter, leaves_tree, read_lines, without_comment
+from graft_tool.files import digest_of, encode, is_litter, leaves_tree, read_lines, without_comment
 from graft_tool.series.patch import Patch
 
 PATCH_SUFFIXES = (".patch", ".diff")
@@ -41,14 +41,17 @@ def series_files(
     old_names, coming = _listed_names(folder), (patch.name for patch in patches)
     if clashes := [patch for patch in patches if patch.name in untouched]:
         raise GraftError(
-            f"a commit would overwrite {clashes[0]}, which --only left out. Reword it."
+            f"a commit would overwrite {clashes[0]}, which is not in this tree. Reword it."
         )
+    for patch in patches:
+        if patch.name not in old_names and (folder / patch.name).exists():
+            raise GraftError(f"{patch} exists, and is not in patches/series. Move it away.")
     places = [name if name in untouched else next(coming, None) for name in old_names]
     names = [*filter(None, places), *coming]
     files: dict[str, bytes | None] = {name: None for name in old_names if name not in untouched}
     files |= {patch.name: patch.data for patch in patches}
     if names != old_names:
-        files["series"] = _series_text(read_lines(folder / "series"), names).encode()
+        files["series"] = encode(_series_text(read_lines(folder / "series"), names))
     return files
 
 

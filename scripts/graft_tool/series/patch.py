@@ -1,23 +1,22 @@
 """One patch file: its description, the paths it touches, and what it may not do."""
 
-import email
-import email.policy
 import re
-import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from graft_tool.errors import GraftError
-from graft_tool.files import leaves_tree
-from graft_tool.git import Git, GitError
+from graft_tool.files import decode, decode_file, encode
+from graft_tool.git import Git, GitError, scratch_git
+from graft_tool.series.areas import SHIPPED_FOLDERS, Area, area_of, is_left_out, why_forbidden
+from graft_tool.series.diff import DiffError, FileDiff
+from graft_tool.series.messages import TRAILER, Message, read_messages, trailers
 
 STATUSES = ("Pending", "Submitted", "Backport", "Denied", "Inappropriate")
+STATUS_TRAILER = "Upstream-Status"
 
-_DIFF_START = re.compile(rb"^(---\r?$|diff -|Index: |--- .*\n\+\+\+ )", re.MULTILINE)
-_STATUS = re.compile(r"^Upstream-Status: *(\w+)", re.MULTILINE)
-_MAIL_HEADER = re.compile(r"From:? .*\n(.+\n)*?Subject: ")
-_TRAILER = re.compile(r"[\w-]+: ")
+_STATUS_LINE = re.compile(rf"^{STATUS_TRAILER}: *(.*)", re.MULTILINE)
+_HEADER_LINE = re.compile(rb"^(?:@@ -|diff --git ).*\n", re.MULTILINE)
 _MOVE = re.compile(rb"^(rename|copy) (from|old) ", re.MULTILINE)
 _LINK_MODE = re.compile(rb"^new (file )?mode 1[26]0000", re.MULTILINE)
 _FIX = "Correct the hunk, take the patch out of patches/, or leave out its feature with --only."
@@ -26,35 +25,31 @@ _FIX_IMPORT = (
     "git apply --reject, finish it by hand, commit and export."
 )
 
-# The wheel reuses upstream's binaries and metadata: a change here would apply and do nothing.
-_COMPILED_TREES = ("csrc/", "cmake/", "rust/", "CMakeLists.txt", "rust-toolchain.toml")
-_PACKAGING = (
-    "requirements/",
-    "setup.py",
-    "setup.cfg",
-    "pyproject.toml",
-    "MANIFEST.in",
-    "PKG-INFO",
-    "vllm.egg-info/",
-)
-
-
-def in_wheel(path: str) -> bool:
-    """A patch may also change upstream's tests and docs, which the wheel does not hold."""
-    return path.startswith("vllm/")
-
-
-def with_trailer(description: str, trailer: str) -> str:
-    _, *paragraphs = description.split("\n\n")
-    ends_in_trailers = paragraphs and all(map(_TRAILER.match, paragraphs[-1].splitlines()))
-    return description + ("\n" if ends_in_trailers else "\n\n") + trailer
-
 
 @dataclass(frozen=True)
 class FileEdit:
     path: str
     added: int
     removed: int
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One file's diff, as git understands it."""
+
+    diff: FileDiff
+    message: int  # Which of the file's messages holds it.
+    edit: FileEdit
+    source: str  # Another path than the edit's, for a rename or a copy.
+    binary: bool
+
+    @property
+    def paths(self) -> tuple[str, str]:
+        return self.edit.path, self.source
+
+    @property
+    def left_out(self) -> bool:
+        return all(map(is_left_out, self.paths))
 
 
 @dataclass(frozen=True)
@@ -71,118 +66,157 @@ class Patch:
         return self.name.partition("/")[0] if "/" in self.name else ""
 
     @cached_property
+    def text(self) -> bytes:
+        """The same however an editor has saved the file."""
+        text = encode(decode_file(self.data, self))
+        # A CR after a diff's own headers is the editor's. One in a hunk alone is the file's.
+        if (headers := _HEADER_LINE.findall(text)) and headers[-1].endswith(b"\r\n"):
+            text = text.replace(b"\r\n", b"\n").removesuffix(b"\r")
+        elif not headers and b"\r@@ -" in text:
+            raise GraftError(f"{self} has lines that end in CR alone. Save it with LF.")
+        return text.removesuffix(b"\n") + b"\n"
+
+    @cached_property
+    def messages(self) -> Sequence[Message]:
+        try:
+            return read_messages(self.text)
+        except DiffError as error:
+            raise self._invalid(error.line, str(error)) from None
+
+    @cached_property
     def diff(self) -> bytes:
-        start = _DIFF_START.search(self.data)
-        return self.data[start.start() :] if start else b""
+        return b"---\n" + b"".join(diff.text for each in self.messages for diff in each.diffs)
 
     @cached_property
     def description(self) -> str:
         """The text above the diff, which is the message of the patch's commit."""
-        header = self.data.removesuffix(self.diff).decode("utf-8-sig", errors="replace")
-        text = header.replace("\r\n", "\n").strip()
-        return _from_mail(text) if _MAIL_HEADER.match(text) else text
-
-    @property
-    def status(self) -> str | None:
-        match = _STATUS.search(self.description)
-        return match[1] if match else None
+        return "\n\n".join(message.description for message in self.messages)
 
     @cached_property
+    def status(self) -> str | None:
+        # A status in the midst of the text, as Yocto allows it, counts where there is no trailer.
+        values = trailers(self.description, STATUS_TRAILER) or _STATUS_LINE.findall(
+            self.description
+        )
+        return (re.split(r"\W", values[0])[0] or None) if values else None
+
+    @property
     def edits(self) -> tuple[FileEdit, ...]:
-        return self._count_lines()
+        return tuple(part.edit for part in self._parts)
 
     @cached_property
     def paths(self) -> tuple[str, ...]:
         """Every path that the patch reads or writes, as git understands it."""
-        # A rename lists only its target, so the reverse gives its source.
-        sources = self._count_lines("--reverse") if _MOVE.search(self.diff) else ()
-        return tuple(sorted({edit.path for edit in self.edits + sources}))
-
-    def _count_lines(self, *flags: str) -> tuple[FileEdit, ...]:
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                listing = Git(Path(scratch)).text(
-                    "apply", "--numstat", "-z", *flags, stdin=self.data
-                )
-            except GitError as error:
-                raise GraftError(
-                    f"{self} is not a valid unified diff ({error.detail}). "
-                    "Write it again with scripts/graft export or quilt refresh."
-                ) from None
-        edits = []
-        for added, removed, path in (row.split("\t", 2) for row in listing.split("\0") if row):
-            if added != "-":
-                edits.append(FileEdit(path, int(added), int(removed)))
-            elif in_wheel(path):
-                raise GraftError(f"{self} changes the binary file {path}. Remove that part.")
-            else:
-                edits.append(FileEdit(path, 0, 0))
-        return tuple(edits)
+        return tuple(sorted({path for part in self._parts for path in part.paths}))
 
     @property
     def is_empty(self) -> bool:
-        return self.diff.strip() in (b"", b"---")
+        return not any(message.diffs for message in self.messages)
 
     def check_paths(self) -> None:
         if self.is_empty:
             raise GraftError(f"{self} is not a valid unified diff: it changes nothing. Drop it.")
-        for path in self.paths:
-            if reason := _why_forbidden(path):
-                raise GraftError(f"{self} changes {path}, {reason}. Remove that part.")
-        if _LINK_MODE.search(self.data):
-            raise GraftError(f"{self} makes a link, which could leave the tree. Remove that part.")
+        for part in self._parts:
+            for fault in self._faults_of(part):
+                raise GraftError(f"{self}:{part.diff.line} {fault}")
 
     def description_faults(self) -> list[str]:
         faults = []
         body = self.description.splitlines()[1:]
-        if not any(line.strip() and not _TRAILER.match(line) for line in body):
+        if not any(line.strip() and not TRAILER.match(line) for line in body):
             faults.append(f"{self} does not say why it exists. Add a paragraph below its subject.")
         if self.status not in STATUSES:
             faults.append(
                 f"{self} has no valid upstream status. End its description with "
-                f"'Upstream-Status: ' and one of {', '.join(STATUSES)}."
+                f"'{STATUS_TRAILER}: ' and one of {', '.join(STATUSES)}."
             )
         return faults
 
     def applies_whole(self, git: Git, *flags: str) -> bool:
-        """Whether it would apply, with its parts outside the wheel."""
-        return git.succeeds("apply", "--check", *flags, stdin=self.data)
+        """Whether it would apply, with the parts that a build leaves out."""
+        return git.succeeds("apply", "-p1", "--check", *flags, stdin=self.diff)
 
     def apply(self, git: Git, *flags: str, whole: bool = False) -> None:
         """Every line of context must match: git knows no fuzz."""
-        # With no path under vllm/, it may be made for -p0. Then it must fail, not do nothing.
-        lenient = any(map(in_wheel, self.paths)) or all(
-            path.startswith(("tests/", "docs/")) for path in self.paths
-        )
-        scope = ("--include=vllm/*",) if lenient and not whole else ()
+        # One message at a time: within a diff, a rename reads its file as it was before that diff.
+        for number in range(len(self.messages)):
+            parts = [p for p in self._parts if p.message == number and (whole or not p.left_out)]
+            try:
+                if diff := b"".join(part.diff.text for part in parts):
+                    git.run("apply", "-p1", "--whitespace=nowarn", *flags, stdin=diff)
+            except GitError as error:
+                fix = _FIX_IMPORT if self.origin else _FIX
+                if parts[-1].diff.restored:
+                    fix = f"It {_cut_short(parts[-1].diff)}"
+                raise GraftError(
+                    f"{self} does not apply to upstream's source:\n{error.detail}\n{fix}"
+                ) from None
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        diffs = [(n, diff) for n, message in enumerate(self.messages) for diff in message.diffs]
+        rows = self._count_lines([diff for _, diff in diffs]) if diffs else []
+        parts = []
+        for (number, diff), (added, removed, path) in zip(diffs, rows, strict=True):
+            # A rename lists only its target, so the reverse gives its source.
+            source = self._count_lines([diff], "-R")[0][2] if _MOVE.search(diff.header) else path
+            counts = (0, 0) if added == "-" else (int(added), int(removed))
+            parts.append(_Part(diff, number, FileEdit(path, *counts), source, added == "-"))
+        return parts
+
+    def _count_lines(self, diffs: Sequence[FileDiff], *flags: str) -> list[list[str]]:
+        """A row of git's for each diff."""
+        text, problem = b"".join(diff.text for diff in diffs), "git skips a part"
         try:
-            git.run("apply", "--whitespace=nowarn", *scope, *flags, stdin=self.data)
+            with scratch_git() as git:
+                listing = git.text("apply", "-p1", "--numstat", "-z", *flags, stdin=text)
+            rows = [row.split("\t", 2) for row in listing.split("\0") if row]
+            if len(rows) == len(diffs):
+                return rows
         except GitError as error:
-            hint = " Its lines end in CRLF: save it with LF." if b"\r\n" in self.data else ""
-            fix = _FIX_IMPORT if self.origin else _FIX
-            raise GraftError(
-                f"{self} does not apply to upstream's source:\n{error.detail}\n{fix}{hint}"
-            ) from None
+            problem = re.sub(r"^error: | \(?(at |on )?line \d+\)?", "", error.detail)
+        for diff in diffs if len(diffs) > 1 else ():
+            self._count_lines([diff], *flags)
+        raise self._invalid(
+            diffs[0].line,
+            f"{problem}. Write it again with scripts/graft export, git diff or quilt refresh.",
+        )
+
+    def _faults_of(self, part: _Part) -> Iterator[str]:
+        path = part.edit.path
+        if area_of(path) in (Area.LEFT_OUT, Area.UNKNOWN):
+            # Other parts show if the prefix is a tree's name, as in diff -r vllm.orig vllm.
+            shipping = (p for p in self._parts if area_of(p.edit.path) is Area.WHEEL)
+            for prefix in part.diff.prefixes.difference(*(p.diff.prefixes for p in shipping)):
+                if (folder := decode(prefix, "utf-8")) in SHIPPED_FOLDERS:
+                    yield (
+                        f"names {folder}/{path} with no prefix, so -p1 makes it {path}. "
+                        "Begin its paths with a/ and b/."
+                    )
+        for each in part.paths:
+            if reason := why_forbidden(each):
+                yield f"changes {each}, {reason}. Correct or remove that part."
+        if _LINK_MODE.search(part.diff.header):
+            yield "makes a link, which could leave the tree. Remove that part."
+        if part.left_out:
+            if part.diff.restored:  # It is not applied, so nothing shows that the lines were blank.
+                yield _cut_short(part.diff)
+        elif part.binary:
+            yield f"changes the binary file {path}. Remove that part."
+        elif is_left_out(part.source):
+            yield f"takes {path} from {part.source}, which is left out. Add it as a new file."
+        elif b"\nrename " in part.diff.header and any(
+            (p.message, p.edit.path) == (part.message, part.source) and p.diff.line < part.diff.line
+            for p in self._parts
+        ):
+            yield f"renames {part.source}, which an earlier part changes. Split the patch there."
+
+    def _invalid(self, line: int, problem: str) -> GraftError:
+        return GraftError(f"{self}:{line} is not a valid unified diff: {problem}")
 
 
-def _from_mail(text: str) -> str:
-    """The commit message in the header that git format-patch writes."""
-    header, _, body = text.partition("\n\n")
-    mail = email.message_from_string(header, policy=email.policy.default)
-    subject = re.sub(r"^\[[^\]]*PATCH[^\]]*\] *", "", str(mail["Subject"]))
-    message = f"{subject}\n\n{body}".strip()
-    return with_trailer(message, f"Author: {mail['From']}") if mail["From"] else message
-
-
-def _why_forbidden(path: str) -> str | None:
-    if leaves_tree(path):
-        return "a path that leaves the tree"
-    if path.startswith(_COMPILED_TREES) or path.endswith(".so"):
-        return "which is compiled code, and the wheel reuses upstream's binaries"
-    if path.startswith(_PACKAGING):
-        return "which sets requirements or packaging, and the wheel reuses upstream's metadata"
-    if path == "vllm/_version.py":
-        return "which the build writes from VERSION"
-    if path.startswith("vllm_overlay/"):
-        return "which belongs in the repository's own vllm_overlay/"
-    return None
+def _cut_short(diff: FileDiff) -> str:
+    return (
+        f"ends {diff.restored} lines before its last hunk does, so it is not a valid unified diff. "
+        "Restore those lines, and all that was cut off after them."
+    )

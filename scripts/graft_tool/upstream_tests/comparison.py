@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Self
 
 from graft_tool.errors import GraftError, say
-from graft_tool.package.build import build_wheel, host_architecture
+from graft_tool.files import decode
+from graft_tool.package.build import base_wheel, build_wheel
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.sdist import read_sdist
 from graft_tool.series.applying import touched_by
-from graft_tool.series.patch import in_wheel
+from graft_tool.series.areas import in_wheel
 from graft_tool.upstream_tests.selection import select_files
 
 # Many tests want only a model's config. Offline, these two get their architectures' defaults.
@@ -111,7 +112,7 @@ def compare(
         logs.mkdir(parents=True, exist_ok=True)
         say(f"running {len(files)} of upstream's test files; the logs are in {logs}")
         wheels = {
-            "stock": downloads.fetch(pins.wheel(host_architecture())),
+            "stock": downloads.fetch(base_wheel(pins)),
             "ours": build_wheel(project, downloads, folder, only=only),
         }
         variables = _environment(folder)
@@ -137,7 +138,7 @@ def _lay_out_source(sdist: Path, folder: Path) -> dict[str, str]:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(file.data)
         if path.startswith("tests/") and Path(path).match("test_*.py"):
-            tests[path] = file.data.decode(errors="replace")
+            tests[path] = decode(file.data)
     return tests
 
 

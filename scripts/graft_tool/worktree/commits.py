@@ -3,19 +3,21 @@
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from graft_tool.errors import GraftError, say
-from graft_tool.files import leaves_tree
+from graft_tool.errors import GraftError
+from graft_tool.files import encode, leaves_tree
 from graft_tool.git import Git
-from graft_tool.series.applying import SourceFile
+from graft_tool.series.applying import SourceFile, say_left_out
 from graft_tool.series.listing import PATCH_SUFFIXES
-from graft_tool.series.patch import Patch, with_trailer
+from graft_tool.series.messages import as_header, trailers, with_trailer, without_trailer
+from graft_tool.series.patch import Patch
 
 NAME_TRAILER = "Graft-Patch"
 OWN_FOLDER = "local"
-_NAME_LINE = re.compile(rf"^{NAME_TRAILER}: *(.*?) *$\n?", re.MULTILINE)
-_INDEX_LINE = re.compile(rb"^index [0-9a-f]+\.\.[0-9a-f]+.*\n", re.MULTILINE)
+# A binary file's part cannot be applied without its hashes.
+_INDEX_LINE = re.compile(rb"^index [0-9a-f]+\.\.[0-9a-f]+.*\n(?!GIT binary)", re.MULTILINE)
+_RESERVED_NAMES = ("series", "upstream.sha256", "left-behind")
 
 # A fixed author and date: the same series gives the same commits.
 _NAME, _EMAIL, _DATE = "Graft", "graft@localhost", "946684800 +0000"
@@ -30,17 +32,25 @@ def upstream_tag(release: str) -> str:
     return f"upstream/{release}"
 
 
-def import_release(git: Git, release: str, files: Iterable[tuple[str, SourceFile]]) -> str:
+def import_release(
+    git: Git, release: str, files: Iterable[tuple[str, SourceFile]], sha256: str = ""
+) -> str:
     """Store the files as a commit with no parent, unless that was done before. Returns its tag."""
-    if git.resolve(tag := upstream_tag(release)):
+    # A pin that was edited by hand may give the same name to another archive.
+    tag, same = upstream_tag(release), ("", f"sha256: {sha256}")
+    if git.resolve(tag) and git.text("log", "-1", "--format=%b", tag) in same:
         return tag
-    message = f"Import vLLM {release}\n".encode()
-    stream = [f"commit refs/tags/{tag}\ncommitter {_NAME} <{_EMAIL}> {_DATE}\n".encode()]
+    message = encode(f"Import vLLM {release}\n" + (sha256 and f"\nsha256: {sha256}\n"))
+    stream = [
+        encode(f"feature done\ncommit refs/tags/{tag}\ncommitter {_NAME} <{_EMAIL}> {_DATE}\n")
+    ]
     stream.append(b"data %d\n%s" % (len(message), message))
     for path, file in files:
         mode = 755 if file.executable else 644
-        stream += [f"M {mode} inline {path}\ndata {len(file.data)}\n".encode(), file.data, b"\n"]
-    git.run("-c", "pack.compression=1", "fast-import", "--depth=0", stdin=b"".join(stream))
+        stream += [encode(f"M {mode} inline {path}\ndata {len(file.data)}\n"), file.data, b"\n"]
+    # Without the last word, git knows that a killed command cut the stream short.
+    command = ("-c", "pack.compression=1", "fast-import", "--force", "--depth=0")
+    git.run(*command, stdin=b"".join([*stream, b"done\n"]))
     return tag
 
 
@@ -56,11 +66,11 @@ def commit_patches(
             whole = not wheel_only and patch.applies_whole(staging, "--cached")
             patch.apply(staging, "--cached", whole=whole)
             if not (whole or wheel_only):
-                say(f"{patch}: leaving out its parts outside the wheel, which do not apply")
-            description = patch.description or Path(patch.name).stem
+                say_left_out(patch, "do not all apply")
+            description = without_trailer(patch.description, NAME_TRAILER) or Path(patch.name).stem
             message = with_trailer(description, f"{NAME_TRAILER}: {patch.name}\n")
             tree = staging.text("write-tree")
-            tip = staging.text("commit-tree", tree, "-p", tip, stdin=message.encode())
+            tip = staging.text("commit-tree", tree, "-p", tip, stdin=encode(message))
     return tip
 
 
@@ -90,16 +100,16 @@ def _as_patch(git: Git, commit: str) -> Patch:
     subject = message.partition("\n")[0]
     if subject.startswith(("fixup! ", "squash! ", "amend! ")):
         raise GraftError(f"'{subject}' is not folded in yet. Run git rebase -i --autosquash.")
-    names = _NAME_LINE.findall(message)
-    name = names[0] if names else name_from(subject)
-    if leaves_tree(name) or re.search(r"[\s#]", name) or name in ("series", "upstream.sha256"):
+    names = trailers(message, NAME_TRAILER)
+    name = str(PurePosixPath(names[0])) if names else name_from(subject)
+    if leaves_tree(name) or re.search(r"[\s#]", name) or name in _RESERVED_NAMES:
         raise GraftError(
             f"'{subject}' would be written to {name!r}. Give it a trailer such as "
             f"'{NAME_TRAILER}: feature/purpose{PATCH_SUFFIXES[0]}'."
         )
-    diff = git.run("diff-tree", "--patch", "--no-renames", "--no-commit-id", commit)
-    description = _NAME_LINE.sub("", message).strip()
-    return Patch(name, f"{description}\n---\n".encode() + _INDEX_LINE.sub(b"", diff))
+    diff = git.run("diff-tree", "--patch", "--binary", "--no-renames", "--no-commit-id", commit)
+    header = as_header(without_trailer(message, NAME_TRAILER))
+    return Patch(name, header + _INDEX_LINE.sub(b"", diff))
 
 
 def name_from(subject: str, folder: str | None = None) -> str:

@@ -3,11 +3,13 @@
 The repository is never deleted or made anew, so stashes, branches and the reflog always survive.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from graft_tool.errors import GraftError
-from graft_tool.git import Git
+from graft_tool.files import locked
+from graft_tool.git import Git, GitError
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.sdist import read_sdist
@@ -19,10 +21,9 @@ from graft_tool.worktree.commits import (
     patches_between,
     upstream_tag,
 )
+from graft_tool.worktree.journal import STAMP, Journal, Switch, SyncPoint, finish_switch
+from graft_tool.worktree.user_work import BRANCH, require_no_loose_commit
 
-BRANCH = "graft"
-# The commit that patches/ equalled at the last checkout or export.
-_SYNCED = "refs/graft/synced"
 _UNFINISHED = ("rebase-merge", "rebase-apply", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 _KEEP_WORK = (
     "Keep your commits on a branch (git branch NAME), run scripts/graft checkout, "
@@ -32,7 +33,7 @@ _KEEP_WORK = (
 
 def init_repository(folder: Path) -> Git:
     git = Git(folder)
-    git.run("init", "--quiet", f"--initial-branch={BRANCH}")
+    git.run("init", "--quiet", "--template=", f"--initial-branch={BRANCH}")
     # Files keep upstream's bytes, whatever the user's autocrlf.
     (folder / ".git/info").mkdir(exist_ok=True)
     (folder / ".git/info/attributes").write_text("* -text -filter -ident\n")
@@ -44,85 +45,166 @@ class Tree:
         self.project = project
         self.folder = folder
         self.git = Git(folder)
-        # Marks the repository as ours, and holds the state of the project at the last sync.
-        self._stamp = folder / ".git" / "graft-synced"
         self.rebase_state = folder / ".git" / "graft-rebase.json"
+        self._journal = Journal(self.git)
+
+    @contextmanager
+    def working(self, *, create: bool = False) -> Iterator[None]:
+        """One command at a time. It first finishes what a killed one left."""
+        if create:
+            self._claim()
+        if not (self.folder / STAMP).exists():
+            raise self._not_checked_out()
+        with locked(self.folder):
+            if (busy := self.folder / ".git/graft-busy").exists():
+                for lock in list(busy.parent.rglob("*.lock")):
+                    lock.unlink()
+            busy.touch()
+            try:
+                self._journal.recover(self._is_written)
+                yield
+            finally:
+                busy.unlink()
 
     def checkout(
         self, downloads: Downloads, only: Collection[str] | None = None
     ) -> Sequence[Patch]:
         patches, pins = self.project.contents(only).patches, self.project.pins()
-        sdist = downloads.fetch(pins.sdist())
-        self.prepare()
-        base = import_release(self.git, pins.release, read_sdist(sdist))
-        self.sync(
-            commit_patches(self.git, base, patches), patches, self.project.patches_besides(patches)
-        )
+        sdist = downloads.fetch(source := pins.sdist())
+        with self.working(create=True):
+            self.prepare()
+            base = import_release(self.git, pins.name, read_sdist(sdist), source.sha256)
+            tip = commit_patches(self.git, base, patches)
+            self.sync(tip, patches, self.project.patches_besides(patches))
         return patches
 
     def prepare(self) -> None:
         """Make the repository, or make sure that it holds no work that could be lost."""
-        if self._stamp.exists():
-            self._require_exported()
-        else:
-            self._create()
+        self._claim()
+        self._require_no_rebase()
+        if not (synced := SyncPoint.read(self.git)):
+            init_repository(self.folder)
+        # With no commit, git could stash nothing, and a switch overwrites nothing.
+        if not self.git.resolve("HEAD"):
+            return
+        self.require_committed()
+        if synced and self.git.branch() == BRANCH and self.git.resolve("HEAD") != synced.commit:
+            others = self.git.text("for-each-ref", "--points-at=HEAD", "refs/heads")
+            if "\n" not in others:
+                raise GraftError(
+                    f"{self.folder} has work that is not exported, up to "
+                    f"{self.git.text('log', '-1', '--oneline')!r}. "
+                    "Run scripts/graft export, or keep it on a branch: git branch NAME."
+                )
+        require_no_loose_commit(self.git, ("HEAD", f"refs/heads/{BRANCH}"))
 
-    def switch(self, branch: str, tip: str, release: str) -> None:
-        self.git.run("checkout", "--quiet", "--no-overwrite-ignore", "-B", branch, tip)
+    def switch(
+        self, branch: str, tip: str | None, release: str, sync: SyncPoint | None = None
+    ) -> None:
+        """Check out the tip as this branch. With no tip, the folder is emptied."""
+        git, ref = self.git, f"refs/heads/{branch}"
+        goal = tip and git.text("rev-parse", tip)
+        require_no_loose_commit(git, ("HEAD", ref), *filter(None, [goal]))
         # So that a bare git rebase -i covers exactly the patches.
-        self.git.run("config", f"branch.{branch}.remote", ".")
-        self.git.run("config", f"branch.{branch}.merge", f"refs/tags/{upstream_tag(release)}")
+        git.run("config", f"branch.{branch}.remote", ".")
+        git.run("config", f"branch.{branch}.merge", f"refs/tags/{upstream_tag(release)}")
+        switch = Switch(branch, goal, git.resolve("HEAD"), git.resolve(ref))
+        with self._journal.step(switch, sync):
+            if not (goal and switch.head_was):
+                finish_switch(git, switch)
+                return
+            try:
+                git.run("checkout", "--quiet", "--no-overwrite-ignore", "-B", branch, goal)
+            except GitError as error:
+                if error.detail.endswith("Aborting"):  # It names the user's files in its way.
+                    self._journal.cancel()
+                raise
 
     def sync(self, tip: str, patches: Sequence[Patch], left_out: Sequence[str]) -> None:
         """Check out the commit that equals these patches on the pinned release."""
-        self.switch(BRANCH, tip, self.project.version().upstream)
-        self._mark_synced(patches, left_out)
+        base = self.project.pins().name
+        point = SyncPoint(self.git.text("rev-parse", tip), base, series_digest(patches), left_out)
+        self.switch(BRANCH, tip, base, point)
 
     def export(self, *, force: bool = False) -> list[Patch]:
-        self._require_no_rebase()
-        if not (self._stamp.exists() and self.git.resolve(_SYNCED)):
-            raise GraftError(f"{self.folder} is not a Graft tree. Run scripts/graft checkout.")
-        self.require_committed()
-        release = self.project.version().upstream
-        synced_release, synced_digest, *left_out = self._stamp.read_text().split()
-        if release != synced_release:
-            raise GraftError(
-                f"{self.folder} is on vLLM {synced_release}, but VERSION names {release}. "
-                f"{_KEEP_WORK}"
-            )
-        base = upstream_tag(release)
-        kept = {} if force else self._unedited_files(base, synced_digest, left_out)
-        patches = []
-        for patch in patches_between(self.git, base, "HEAD"):
-            if patch not in kept:
+        with self.working():
+            self._require_no_rebase()
+            if not (synced := SyncPoint.read(self.git)):
+                raise self._not_checked_out()
+            self.require_committed()
+            if (base := self.project.pins().name) != synced.base:
+                raise GraftError(
+                    f"{self.folder} is on vLLM {synced.base}, but the pins name {base}. "
+                    f"{_KEEP_WORK}"
+                )
+            kept = {} if force else self._unedited_files(synced)
+            patches = patches_between(self.git, upstream_tag(base), "HEAD")
+            self._require_whole_series(synced, patches)
+            for patch in (patch for patch in patches if patch not in kept):
                 patch.check_paths()
                 if faults := patch.description_faults():
                     raise GraftError("\n".join([*faults, "Reword its commit, then export again."]))
-            patches.append(kept.get(patch, patch))
-        self.project.write(patches, untouched=left_out)
-        self._mark_synced(patches, left_out)
+            patches = [kept.get(patch, patch) for patch in patches]
+            head = self.git.text("rev-parse", "HEAD")
+            point = SyncPoint(head, base, series_digest(patches), synced.left_out)
+            with self._journal.step(None, point):
+                self.project.write(patches, untouched=synced.left_out)
         return patches
 
-    def _unedited_files(
-        self, base: str, synced_digest: str, left_out: Sequence[str]
-    ) -> dict[Patch, Patch]:
+    def require_committed(self) -> None:
+        if any((self.folder / ".git" / marker).exists() for marker in _UNFINISHED):
+            raise GraftError(f"{self.folder} is in a rebase or a merge. Finish or abort it first.")
+        if status := self.git.text("status", "--short", "--untracked-files=all"):
+            raise GraftError(
+                f"{self.folder} has uncommitted changes. "
+                f"Commit them first, or put them aside with git stash -u:\n{status}"
+            )
+
+    def _is_written(self, point: SyncPoint) -> bool:
+        return series_digest(self._on_disk(point)) == point.digest
+
+    def _on_disk(self, point: SyncPoint) -> list[Patch]:
+        return [patch for patch in self.project.patches() if patch.name not in point.left_out]
+
+    def _unedited_files(self, synced: SyncPoint) -> dict[Patch, Patch]:
         """The files on disk by their exported form: an unedited commit keeps its file's bytes."""
-        on_disk = [patch for patch in self.project.patches() if patch.name not in left_out]
-        if series_digest(on_disk) != synced_digest:
+        if series_digest(on_disk := self._on_disk(synced)) != synced.digest:
             raise GraftError(
                 f"patches/ has changed since {self.folder} was made, and export would undo that. "
                 f"{_KEEP_WORK} Or pass --force to overwrite patches/."
             )
-        return dict(zip(patches_between(self.git, base, _SYNCED), on_disk, strict=True))
+        commits = patches_between(self.git, upstream_tag(synced.base), synced.commit)
+        return dict(zip(commits, on_disk, strict=True))
 
-    def _create(self) -> None:
-        if self.folder.exists() and (self.folder.is_file() or any(self.folder.iterdir())):
+    def _require_whole_series(self, synced: SyncPoint, patches: Sequence[Patch]) -> None:
+        """Away from the branch, HEAD may be there only to look at an earlier state."""
+        branch = self.git.branch()
+        if branch == BRANCH or self.git.is_ancestor(synced.commit, "HEAD"):
+            return
+        before = patches_between(self.git, upstream_tag(synced.base), synced.commit)
+        lost = sorted({str(patch) for patch in before} - {str(patch) for patch in patches})
+        if lost or not branch:
+            place = f"on {branch}" if branch else "detached"
+            harm = f"delete {', '.join(lost)}" if lost else "replace patches/ by that state"
+            raise GraftError(
+                f"HEAD in {self.folder} is {place}, and export would {harm}. "
+                f"Go back with git switch {BRANCH}, or if you mean it, git switch -C {BRANCH}."
+            )
+
+    def _claim(self) -> None:
+        if (self.folder / STAMP).exists():
+            return
+        # A command that was stopped right here left an empty .git.
+        inside = (path for path in self.folder.rglob("*") if path != self.folder / ".git")
+        if self.folder.is_file() or any(inside) or (self.folder / ".git").is_file():
             raise GraftError(
                 f"{self.folder} exists and is not a Graft tree. Move it away, or pass --tree."
             )
-        self.folder.mkdir(parents=True, exist_ok=True)
-        init_repository(self.folder)
-        self._stamp.touch()
+        (self.folder / ".git").mkdir(parents=True, exist_ok=True)
+        (self.folder / STAMP).touch()
+
+    def _not_checked_out(self) -> GraftError:
+        return GraftError(f"{self.folder} is not a Graft tree yet. Run scripts/graft checkout.")
 
     def _require_no_rebase(self) -> None:
         if self.rebase_state.exists():
@@ -130,35 +212,3 @@ class Tree:
                 f"a rebase is under way in {self.folder}. "
                 "Run scripts/graft rebase --continue or scripts/graft rebase --abort."
             )
-
-    def require_committed(self) -> None:
-        if any((self.folder / ".git" / marker).exists() for marker in _UNFINISHED):
-            raise GraftError(f"{self.folder} is in a rebase or a merge. Finish or abort it first.")
-        if status := self.git.text("status", "--short", "--untracked-files=all"):
-            raise GraftError(
-                f"{self.folder} has uncommitted changes. Commit or stash them first:\n{status}"
-            )
-
-    def _require_exported(self) -> None:
-        self._require_no_rebase()
-        self.require_committed()
-        synced, branch = self.git.resolve(_SYNCED), f"refs/heads/{BRANCH}"
-        refs = self.git.text("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads")
-        # What another branch points at is safe there.
-        safe = {
-            synced,
-            None,
-            *(ref.split()[0] for ref in refs.splitlines() if ref.split()[1] != branch),
-        }
-        for tip in (branch, "HEAD"):
-            if self.git.resolve(tip) not in safe:
-                raise GraftError(
-                    f"{self.folder} has work that is not exported, up to "
-                    f"{self.git.text('log', '-1', '--oneline', tip)!r}. "
-                    "Run scripts/graft export, or keep it on a branch: git branch NAME."
-                )
-
-    def _mark_synced(self, patches: Sequence[Patch], left_out: Sequence[str]) -> None:
-        self.git.run("update-ref", _SYNCED, "HEAD")
-        release = self.project.version().upstream
-        self._stamp.write_text(" ".join([release, series_digest(patches), *left_out]))

@@ -1,0 +1,103 @@
+"""Mail and trailers, which git parses, and descriptions that must stay text."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from graft_tool.files import decode, encode
+from graft_tool.git import scratch_git
+from graft_tool.series.diff import FileDiff, read_diff, starts_diff
+
+TRAILER = re.compile(r"[\w-]+: ")
+_MAIL = re.compile(rb"\s*From:? .*\n(.+\n)*?Subject: ")
+_COVER_LETTER = re.compile(_MAIL.pattern + rb"\[[^\]]* 0+/\d+\]")
+
+
+@dataclass(frozen=True)
+class Message:
+    """A description and its diff. A file has several only if it is a mailbox."""
+
+    description: str
+    diffs: tuple[FileDiff, ...]
+
+
+def read_messages(text: bytes) -> list[Message]:
+    if _MAIL.match(text):
+        return list(_mails(text))
+    description, diffs = read_diff(text)
+    return [Message(_as_text(description), tuple(diffs))]
+
+
+def _mails(mailbox: bytes) -> Iterator[Message]:
+    with scratch_git() as git:
+        count = int(git.text("mailsplit", "-b", "--keep-cr", "-d9", "-o.", stdin=mailbox))
+        lines = mailbox.removesuffix(mailbox.lstrip()).count(b"\n")
+        for number in range(1, count + 1):
+            mail = (git.folder / f"{number:09}").read_bytes()
+            lines += mail.count(b"\n")
+            if _COVER_LETTER.match(mail):
+                continue
+            listing = git.text("mailinfo", "-b", "message", "diff", stdin=mail)
+            headers = dict(re.findall(r"^(\w+): (.*)", listing, re.MULTILINE))
+            # git ends the message at the first line like a diff's, even at a quoted one.
+            body = b"".join((git.folder / name).read_bytes() for name in ("message", "diff"))
+            text, diffs = read_diff(body, max(lines - body.count(b"\n"), 0) + 1, mail=True)
+            description = f"{headers.get('Subject', '')}\n\n{_as_text(text)}".strip()
+            if headers.get("Email"):
+                author = f"Author: {headers['Author']} <{headers['Email']}>"
+                description = with_trailer(description, author)
+            if diffs:
+                yield Message(description, tuple(diffs))
+
+
+def _as_text(description: bytes) -> str:
+    return decode(description, "utf-8").replace("\r\n", "\n").strip()
+
+
+def as_header(description: str) -> bytes:
+    """The top of a patch file. Whatever would be read as a diff or a mail is quoted."""
+    text = encode(description.replace("\r\n", "\n")) + b"\n"
+    lines, offset, quoting = [], 0, bool(_MAIL.match(text))
+    for line in text.split(b"\n")[:-1]:
+        quoting = starts_diff(text[offset:]) or (quoting and bool(line))
+        offset += len(line) + 1
+        is_status = line.startswith(b"Upstream-Status:")
+        lines.append(b"> " + line if quoting and not is_status else line)
+        quoting &= line.rstrip() != b"---"
+    return b"\n".join([*lines, b"---\n"])
+
+
+def trailers(description: str, key: str) -> list[str]:
+    """The values in every block of trailers: squashing commits leaves several blocks."""
+    return [value for block in description.split("\n\n")[1:] for value in _values(block, key)]
+
+
+def without_trailer(description: str, key: str) -> str:
+    subject, *blocks = description.split("\n\n")
+    line = re.compile(rf"^{key}:.*\n?", re.MULTILINE | re.IGNORECASE)
+    kept = (line.sub("", block).rstrip("\n") if _values(block, key) else block for block in blocks)
+    return "\n\n".join([subject, *kept]).strip()
+
+
+def with_trailer(description: str, trailer: str) -> str:
+    _, *paragraphs = description.split("\n\n")
+    ends_in_trailers = paragraphs and all(map(TRAILER.match, paragraphs[-1].split("\n")))
+    return description + ("\n" if ends_in_trailers else "\n\n") + trailer
+
+
+@cache
+def _values(block: str, key: str) -> tuple[str, ...]:
+    if f"{key}:".lower() not in block.lower():
+        return ()
+    with scratch_git() as git:
+        # Where git knows the key, it finds it beside some other lines too.
+        command = (
+            "-c",
+            f"trailer.{key}.key={key}",
+            "interpret-trailers",
+            "--parse",
+            "--no-divider",
+        )
+        listing = git.text(*command, stdin=encode(f"Subject\n\n{block}\n"))
+    return tuple(re.findall(rf"^{key}: (.*)", listing, re.MULTILINE | re.IGNORECASE))

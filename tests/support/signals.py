@@ -1,0 +1,49 @@
+"""Sending a signal to the tool at a chosen step."""
+
+import os
+import signal
+import subprocess
+from contextlib import contextmanager
+
+from support.projects import Checkout
+
+# A step is a file that takes its name, or a run of git. Ctrl-C reaches the whole process group.
+_HOOK = """
+import os, signal, sys
+if sys.flags.safe_path:  # The tool, and not the probe for a Python.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs start deaf to it.
+    os.setpgrp()
+    number, count, *events = os.environ["SIGNAL_AT"].split()
+    count = int(count)
+    def hook(event, arguments):
+        global count
+        if event in events and "__pycache__" not in str(arguments[1]):
+            count -= 1
+            if count == 0:
+                print("signal sent", file=sys.stderr, flush=True)
+                os.killpg(0, int(number))
+    sys.addaudithook(hook)
+"""
+WRITES = "os.rename"
+ALL_STEPS = "os.rename os.remove subprocess.Popen"
+
+
+def signalled(checkout, number, step, events=WRITES):
+    """The same checkout, whose commands get the signal just before that step."""
+    (folder := checkout.root.parent / "hook").mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(_HOOK)
+    path = f"{folder}:{checkout.environment['PYTHONPATH']}"
+    variables = {"PYTHONPATH": path, "SIGNAL_AT": f"{number} {step} {events}"}
+    return Checkout(checkout.root, checkout.environment | variables)
+
+
+@contextmanager
+def stopped_at_first_write(checkout, *arguments):
+    command = [checkout.root / "scripts/graft", *arguments]
+    environment = signalled(checkout, signal.SIGSTOP, 1).environment
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            yield process
+        finally:
+            process.kill()
