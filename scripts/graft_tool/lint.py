@@ -46,10 +46,11 @@ def check_pin(
         edits.with_requirements(stock, apply_all(stock, contents.patches))
     except GraftError as error:
         faults.append(str(error))
+    faults += _hook_faults(source, contents)
     return faults, check_names(downloads, source, source)
 
 
-def hook_faults(source: PatchedSource, contents: Contents) -> Iterator[str]:
+def _hook_faults(source: PatchedSource, contents: Contents) -> Iterator[str]:
     """Graft's own patches reach the overlay by one door each. A user's may do as they like."""
     imports = list(_overlay_imports(source))
     for patch in (patch for patch in contents.patches if patch.folder in GRAFT_FOLDERS):

@@ -176,3 +176,25 @@ def test_check_reports_each_importer_of_what_a_patch_takes_away(tmp_path):
         ("vllm.core.line_20", "vllm/d.py", 2),
         ("vllm.other.other", "vllm/e.py", 1),
     }
+
+
+def test_check_holds_only_grafts_patches_to_their_hooks(small):
+    for module in ("dotcache/hooks", "dotcache/inner", "recoverssm/hooks", "common/shared"):
+        small.write(f"vllm_overlay/{module}.py", "name = 1\n")
+    imports = {
+        "dotcache/hook": "from vllm_overlay.dotcache import hooks",
+        "dotcache/shared": "from vllm_overlay.common.shared import name",
+        "dotcache/inner": "from vllm_overlay.dotcache import hooks, inner",
+        "dotcache/other": "import vllm_overlay.recoverssm.hooks",
+        "dotcache/pending": "from vllm_overlay.dotcache.hooks import name",
+        "local/pending": "from vllm_overlay.dotcache.inner import name",
+    }
+    for number, (name, line) in enumerate(imports.items()):
+        patch = new_file_diff(f"vllm/file_{number}.py").replace("+new", f"+{line}")
+        status = "Pending" if "pending" in name else "Inappropriate [hook into the overlay]"
+        small.add_patch(f"{name}.patch", patch.replace("Pending", status))
+    assert [fault.partition(". ")[0] for fault in small.report("check")["faults"]] == [
+        "patches/dotcache/inner.patch imports vllm_overlay.dotcache.inner",
+        "patches/dotcache/other.patch imports vllm_overlay.recoverssm.hooks",
+        "patches/dotcache/pending.patch imports the overlay, so it is not Pending",
+    ]
