@@ -1,58 +1,23 @@
-"""Selection, page sizes, calibration files and the report, with vLLM's real configs and layers."""
+"""Selection, page sizes, refusals and the report, with vLLM's real configs and layers."""
 
-import json
-import types
+from functools import partial
 
 import pytest
-import safetensors.torch
 import torch
-from vllm.distributed import get_tp_group
+from vllm.config import replace
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer
-from vllm.platforms import current_platform
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.platforms.interface import Platform
-from vllm.v1.attention import selector
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends import flash_attn
 
-from support.configs import batch_of, model_folder, one_rank, vllm_config
+from harness import MODELS
+from support.configs import batch_of, one_rank
 from vllm_overlay.common.split_kv.reference import attend
-from vllm_overlay.dotcache.calibration import measuring as calibration
-from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration
-from vllm_overlay.dotcache.hooks import fix_statistics, handshake_factors
-from vllm_overlay.dotcache.layers import find_layers
-from vllm_overlay.dotcache.ops.basis import Statistics
 from vllm_overlay.dotcache.prefill import Prefill
 from vllm_overlay.dotcache.shadow.report import shadow_report
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
-SMALL = {
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
 CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def configure(monkeypatch, tmp_path):
-    """Selection as on an NVIDIA GPU, whose platform takes the backend that it is asked for."""
-    cuda = types.SimpleNamespace(is_cuda=lambda: True)
-    monkeypatch.setattr("vllm_overlay.dotcache.config.current_platform", cuda)
-    monkeypatch.setattr(current_platform, "opaque_attention_op", lambda: False)
-    monkeypatch.setattr("vllm_overlay.common.metrics._sources", [])
-    flash = AttentionBackendEnum.FLASH_ATTN
-    monkeypatch.setattr(
-        selector, "_cached_get_attn_backend", lambda backend, **_: (backend or flash).get_class()
-    )
-
-    def make(options=None, dtype="dotcache_k4v4", **arguments):
-        extra = {} if options is None else {"additional_config": {"dotcache": options}}
-        folder = model_folder(tmp_path, "qwen3", **SMALL)
-        return vllm_config(folder, kv_cache_dtype=dtype, block_size=64, **extra | arguments)
-
-    return make
 
 
 def attention_in(config, index=0, head_size=128, **options):
@@ -108,6 +73,11 @@ def test_an_exact_first_layer_does_not_set_the_page_size(configure):
             {},
             "/no/such, to exist",
         ),
+        ({"additional_config": {"DotCache": {"shadow": True}}}, {}, "'DotCache'.*under .dotcache"),
+        ({"additional_config": {"dot_cache": {"shadow": True}}}, {}, "'dot_cache'"),
+        ({"additional_config": {"dotcache.shadow": True}}, {}, "'dotcache.shadow'"),
+        ({"additional_config": {"shadow": True}}, {}, "'shadow'"),
+        ({"additional_config": {"calibration": "x", "dotcache": {}}}, {}, "'calibration'"),
         ({"options": {"shadow": "yes"}}, {}, "true or false"),
         ({"options": {"shadows": True}}, {}, "true or false"),
         ({"options": {"shadow": True}, "dtype": "auto"}, {}, "need --kv-cache-dtype"),
@@ -117,6 +87,59 @@ def test_an_exact_first_layer_does_not_set_the_page_size(configure):
 def test_refusals(configure, arguments, layer, words):
     with pytest.raises(ValueError, match=words):
         attention_in(configure(**arguments), **layer)
+
+
+def test_other_keys_of_the_additional_config_are_left_alone(configure):
+    for arguments in (
+        {"additional_config": {"gdn_prefill_backend": "triton", "cache": 1}},
+        {"additional_config": {"shadow": True}, "dtype": "auto"},
+    ):
+        assert attention_in(configure(**arguments)).impl.head_size == 128
+
+
+def test_a_draft_model_takes_one_more_token_than_its_target(configure):
+    method = {"method": "draft_model", "model": str(MODELS / "llama"), "num_speculative_tokens": 7}
+    config = configure(speculative_config=method)
+    draft = replace(config, model_config=config.speculative_config.draft_model_config)
+    widths = [attention_in(c, i).impl.geometry.queries for i, c in enumerate((config, draft))]
+    assert widths == [8, 9]
+
+
+@pytest.mark.parametrize("chunk", [128, 256])
+def test_chunked_attention_is_refused_if_a_sequence_can_cross_a_chunk(configure, chunk):
+    config = configure()
+    with one_rank(config):
+        layer = ChunkedLocalAttention(
+            4, 128, 0.1, chunk, 2, cache_config=config.cache_config, prefix="layers.0.attn"
+        )
+    make = partial(
+        layer.attn_backend.get_builder_cls(),
+        spec_of(config, layer),
+        [layer.layer_name],
+        config,
+        CPU,
+    )
+    if chunk < config.model_config.max_model_len:
+        with pytest.raises(
+            ValueError, match=r"ChunkedLocalAttention.*max-model-len to 128 or less"
+        ):
+            make()
+    else:
+        metadata = make().build(0, batch_of([2], [200], torch.zeros(1, 4, dtype=torch.int32)))
+        assert metadata.positions[:2].tolist() == [198, 199]
+
+
+def test_flash_attention_schedules_exact_layers_for_their_own_type(configure, monkeypatch):
+    config = configure(kv_cache_dtype_skip_layers=["0"])
+    layer = attention_in(config)
+    with one_rank(config):
+        builder = layer.attn_backend.get_builder_cls()(
+            spec_of(config, layer), [layer.layer_name], config, CPU
+        )
+    builder.aot_schedule = True  # As with FlashAttention 3, whose scheduler needs a GPU.
+    monkeypatch.setattr(flash_attn, "get_scheduler_metadata", dict, raising=False)
+    metadata = builder.build(0, batch_of([5], [5], torch.zeros(1, 1, dtype=torch.int32)))
+    assert metadata.scheduler_metadata["qkv_dtype"] == torch.bfloat16
 
 
 def test_a_verify_step_through_the_real_layer(configure):
@@ -156,83 +179,6 @@ def test_a_prefill_covers_the_wide_rows_and_their_context():
         (slice(0, 30), [0], [0, 8192]),
         (slice(0, 72), [8192, 0, 0], [0, 808, 808, 908]),
     ]
-
-
-def worker_of(config):
-    with one_rank(config):
-        block = Qwen3DecoderLayer(
-            config.model_config.hf_config, config.cache_config, prefix="layers.0"
-        )
-    model = torch.nn.ModuleList([block])
-    return types.SimpleNamespace(
-        vllm_config=config, device=CPU, get_model=lambda: model, get_draft_model=lambda: None
-    )
-
-
-@pytest.fixture
-def file(configure, tmp_path):
-    """As two ranks would measure it."""
-    worker, path = worker_of(configure()), tmp_path / "calibration.safetensors"
-    (layer,) = find_layers(worker.get_model())
-    halves = [Statistics(torch.randn(1, 128), torch.rand(1, 128) + 0.5, True) for _ in range(2)]
-    ranks = [{layer.name: (half, layer.signature())} for half in halves]
-    calibration.join_ranks(worker.vllm_config, ranks).save(path)
-    return path
-
-
-def test_a_file_gives_each_rank_its_heads_once(configure, file, monkeypatch):
-    whole = worker_of(configure({"calibration": str(file)}))
-    fix_statistics(whole)
-    (layer,) = find_layers(whole.get_model())
-    basis = layer.impl.basis(CPU)
-    assert torch.equal(basis.key_gain, Calibration.load(file).layers[layer.name].key_gain)
-    assert basis.key_means.any() and layer.rope().cos.shape == (256, 64)
-
-    monkeypatch.setattr(get_tp_group(), "world_size", 2)
-    monkeypatch.setattr(get_tp_group(), "rank_in_group", 1)
-    shard = worker_of(configure({"calibration": str(file)}))
-    fix_statistics(shard)
-    file.unlink()
-    fix_statistics(shard)  # A later warm-up reads nothing and changes nothing.
-    assert torch.equal(
-        find_layers(shard.get_model())[0].impl.basis(CPU).key_means, basis.key_means[:, 1:]
-    )
-
-
-def test_another_models_file_is_refused(configure, file):
-    worker = worker_of(configure({"calibration": str(file)}))
-    worker.get_model()[0].input_layernorm.weight.data[3] = 1.5
-    with pytest.raises(ValueError, match=r"another model: the weights beside layers\.0"):
-        fix_statistics(worker)
-    worker.vllm_config.model_config.hf_text_config.vocab_size = 99
-    with pytest.raises(ValueError, match="its vocab_size is 4096, not 99"):
-        fix_statistics(worker)
-
-
-def test_a_damaged_or_later_file_is_refused(file):
-    safetensors.torch.save_file({}, file, {FORMAT: json.dumps({"version": 2})})
-    with pytest.raises(ValueError, match="format version 2, not 1"):
-        Calibration.load(file)
-    file.write_bytes(b"not a calibration")
-    with pytest.raises(ValueError, match="not a usable DotCache calibration"):
-        Calibration.load(file)
-
-
-def test_engines_that_exchange_blocks_share_their_statistics(configure, file):
-    from vllm.config import KVTransferConfig
-    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
-        compute_nixl_compatibility_hash,
-    )
-
-    config = configure()
-    config.kv_transfer_config = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
-    with pytest.raises(ValueError, match="the same for all engines"):
-        attention_in(config)
-    config = configure({"calibration": str(file)})
-    before = compute_nixl_compatibility_hash(config, "DOTCACHE")
-    file.write_bytes(file.read_bytes()[:-1] + b"x")
-    assert compute_nixl_compatibility_hash(config, "DOTCACHE") != before
-    assert handshake_factors(configure(dtype="auto")) == {}
 
 
 def test_the_report_ends_with_a_flag_to_paste():

@@ -87,6 +87,14 @@ class Case:
         )
         return out
 
+    def widen(self, row):
+        buffer = self.keys[row].new_empty(2, *self.keys[row].shape)
+        offsets, table = self.batch.seq_lens.new_tensor([0, len(buffer[0])]), self.batch.table[row:]
+        widen(
+            self.cache, table, offsets[:1], offsets, len(buffer[0]), self.basis, self.form, buffer
+        )
+        return buffer
+
     def check(self, out):
         for row, queries in enumerate(self.batch.queries):
             ours = out[self.batch.tokens(row)]
@@ -149,6 +157,7 @@ def test_padding_is_not_written_and_a_slot_can_be_overwritten(device):
         (Geometry(3, 1, 64, 4), 4, 48, FP16, False),
         (Geometry(2, 2, 64, 2), 8, 320, FP16, True),
         (Geometry(8, 1, 256, 8), 4, 64, BF16, True),
+        (Geometry(4, 1, 64, 9), 4, 64, BF16, True),  # A draft model's first step, with 7 drafts.
     ],
     ids=str,
 )
@@ -156,18 +165,50 @@ def test_decode_equals_attention_on_the_decoded_pages(
     device, geometry, key_bits, block_size, dtype, merge_apart
 ):
     most = geometry.queries
-    batch = Ragged([513, 0, most, 30, 0, 65], [most, most, most, 9, 0, 1], block_size, device)
+    batch = Ragged([513, 0, most, 30, 0, 65], [most, most, most, 10, 0, 1], block_size, device)
     case = Case(geometry, key_bits, batch, dtype)
     case.encode()
     case.check(case.attend(rule=SplitRule(6, 64, 64), merge_apart=merge_apart))
 
 
-@pytest.mark.parametrize("value_size", [1e-3, 3e3])
+@pytest.mark.parametrize("value_size", [1e-12, 3e3, 1e30])
 def test_decode_with_huge_key_means_and_extreme_values(device, value_size):
     case = Case(Geometry(4, 1, 128, 1), 4, Ragged([250], [1], 64, device), mean_size=40.0)
     case.values[0] *= value_size
     case.encode()
     case.check(case.attend())
+
+
+@pytest.mark.parametrize(
+    ("where", "size", "dtype"),
+    [("values", 4e4, BF16), ("values", 65e3, FP16), ("keys", 4e4, BF16), ("query", 3e6, BF16)],
+)
+def test_one_huge_vector_stays_finite(device, where, size, dtype):
+    case = Case(Geometry(4, 1, 128, 1), 4, Ragged([150], [1], 64, device), dtype)
+    if where == "query":
+        case.query[0, 1] = size
+    else:
+        getattr(case, where)[0][70] = size
+    case.encode()
+    out, widened = case.attend(), case.widen(0)
+    assert out.isfinite().all() and widened.isfinite().all()
+    case.check(out)
+    assert error(widened[1], case.values[0].double()) < 0.12
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, from numpy.
+@pytest.mark.parametrize("merge_apart", [True, False])
+@pytest.mark.parametrize(
+    ("where", "number"),
+    [("keys", torch.nan), ("keys", -torch.inf), ("values", torch.inf), ("values", torch.nan)],
+)
+def test_a_number_that_is_not_finite_shows_where_it_is_seen(device, where, number, merge_apart):
+    case = Case(Geometry(2, 1, 64, 2), 4, Ragged([130, 70], [2, 2], 64, device))
+    getattr(case, where)[0][129, 0, 3] = number  # The first query comes before it, as with drafts.
+    case.encode()
+    out = case.attend(rule=SplitRule(4, 64, 64), merge_apart=merge_apart)
+    assert out[1].isnan().all() and out[[0, 2, 3]].isfinite().all()
+    assert case.widen(0)[int(where == "values"), 129].isnan().all()
 
 
 def test_a_cache_of_more_than_2_31_bytes(device):

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 HELP = "calibrate DotCache, or print a shadow-mode report"
 # More text than this changes the statistics no further.
 _MOST_PROMPTS = 8
+# Enough for those prompts at 16 characters a token.
+_MOST_CHARACTERS = 2**17
 
 
 def _measure_on(worker: "Worker", prompts: list[list[int]]) -> object:
@@ -23,10 +25,22 @@ def _measure_on(worker: "Worker", prompts: list[list[int]]) -> object:
     return measure_rank(worker, prompts)
 
 
+def _read_sample(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(_MOST_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, or give another --text."
+        ) from None
+
+
 def _calibrate(args: argparse.Namespace) -> None:
     if not args.out.parent.is_dir():
         raise ValueError(f"{args.out.parent} is not a folder. Make it, or choose another --out.")
-    text = args.text.read_text(encoding="utf-8-sig") if args.text else None
+    if args.out.is_dir():
+        raise ValueError(f"{args.out} is a folder. Give --out the name of a file.")
+    text = _read_sample(args.text) if args.text else None
     # In one process, a function can be sent to the workers.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import EngineArgs, LLMEngine

@@ -32,8 +32,13 @@ def add_source(source: Callable[[], Iterable[Sample]]) -> None:
         _sources.append(source)
 
 
+def remove_source(source: Callable[[], Iterable[Sample]]) -> None:
+    if source in _sources:
+        _sources.remove(source)
+
+
 def collect() -> list[Sample] | None:
-    return [sample for source in _sources for sample in source()] or None
+    return [sample for source in tuple(_sources) for sample in source()] or None
 
 
 class Counter:

@@ -16,14 +16,13 @@ from vllm.v1.attention.backend import (
     AttentionType,
     CommonAttentionMetadata,
     MultipleOf,
-    max_decode_query_len,
 )
 from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVCacheSpec, KVQuantMode
 
 from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
 from vllm_overlay.common.split_kv.schedule import Geometry
-from vllm_overlay.dotcache.config import refuse_layer
+from vllm_overlay.dotcache.config import decode_width, refuse_layer, refuse_regrouping
 from vllm_overlay.dotcache.dtypes import STORAGE
 from vllm_overlay.dotcache.ops import decode
 from vllm_overlay.dotcache.ops.basis import Basis
@@ -57,9 +56,10 @@ class DotCacheMetadataBuilder(AttentionMetadataBuilder[DotCacheMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         scheduler = vllm_config.scheduler_config
-        geometry = vllm_config.compilation_config.static_forward_context[
-            layer_names[0]
-        ].impl.geometry
+        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        if not type(self).build.__module__.startswith(__package__):
+            refuse_regrouping(layer, vllm_config)
+        geometry = layer.impl.geometry
         self._width = geometry.queries
         self._planner = decode.make_planner(geometry, scheduler.max_num_seqs, device)
         # Drafters add a few slots a request to the batch.
@@ -121,12 +121,11 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.form = PageFormat(head_size, KEY_BITS[kv_cache_dtype])
         vllm_config = get_current_vllm_config()
-        self.geometry = Geometry(
-            num_heads, num_kv_heads, head_size, max_decode_query_len(vllm_config)
-        )
+        self.geometry = Geometry(num_heads, num_kv_heads, head_size, decode_width(vllm_config))
         self.longest = vllm_config.model_config.max_model_len
         self._fa_version = get_flash_attn_version(head_size=head_size)
         self._basis: Basis | None = None
+        self.rope_name: str | None = None  # Of the candidate that the basis was made with.
         self._warmed_up = False
         # Calibration's view of each prefill: queries, keys and positions.
         self.observer: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None

@@ -1,6 +1,7 @@
 """DotCache's options, which layers it takes, and what it refuses at start-up."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -12,6 +13,7 @@ from vllm_overlay.dotcache.ops.format import HEAD_SIZES, KEY_BITS
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 KEEP_EXACT = "Keep such layers exact with --kv-cache-dtype-skip-layers, or use another cache type."
@@ -44,6 +46,22 @@ def is_on(vllm_config: "VllmConfig") -> bool:
     return vllm_config.cache_config.cache_dtype in KEY_BITS
 
 
+def must_agree(vllm_config: "VllmConfig") -> bool:
+    """Whether the statistics must be those of workers that this engine cannot measure with."""
+    transfer = vllm_config.kv_transfer_config
+    exchanges = transfer is not None and transfer.is_kv_transfer_instance
+    return exchanges or vllm_config.parallel_config.enable_elastic_ep
+
+
+def decode_width(vllm_config: "VllmConfig") -> int:
+    """The most tokens that a request has in a decode step of the model that is being built."""
+    speculation = vllm_config.speculative_config
+    is_target = vllm_config.model_config.runner_type != "draft"
+    if is_target and speculation is not None and speculation.method == "draft_model":
+        return 1 + speculation.num_speculative_tokens  # Only the drafter takes one more.
+    return max_decode_query_len(vllm_config)
+
+
 def choose_backend(
     named: AttentionBackendEnum | None, vllm_config: "VllmConfig", layer: "AttentionSelectorConfig"
 ) -> AttentionBackendEnum | None:
@@ -58,6 +76,7 @@ def choose_backend(
     named = None if named in ours else named
     if layer.kv_cache_dtype not in KEY_BITS:
         return named
+    _check_spelling(vllm_config)
     options = Options.of(vllm_config)
     _check_engine(vllm_config, options, named)
     lacks = {
@@ -78,25 +97,51 @@ def refuse_layer(lacks: dict[str, object]) -> None:
         raise ValueError(f"DotCache does not support {' or '.join(found)}. {KEEP_EXACT}")
 
 
+def refuse_regrouping(layer: "Attention", vllm_config: "VllmConfig") -> None:
+    """For a layer that hands our builder other rows than the requests, and so other positions."""
+    if getattr(layer, "attention_chunk_size", 0) < vllm_config.model_config.max_model_len:
+        chunk = getattr(layer, "attention_chunk_size", None)
+        advice = f"Set --max-model-len to {chunk} or less, or use" if chunk else "Use"
+        raise ValueError(
+            f"DotCache does not support {type(layer).__name__} ({layer.layer_name}). "
+            f"{advice} another cache type."
+        )
+
+
+def _check_spelling(vllm_config: "VllmConfig") -> None:
+    """Other keys of --additional-config are not ours to refuse, unless they were meant for us."""
+    extra = vllm_config.additional_config
+    for key in extra.keys() - {"dotcache"} if isinstance(extra, dict) else ():
+        word = str(key).lower()
+        ours = ("dotcache", "shadow", "shadow_mode", "calibration", "calibration_file")
+        if "dotcache" in word or get_close_matches(word, ours, cutoff=0.8):
+            raise ValueError(
+                f"DotCache does not read the key {key!r} of --additional-config. Its options go "
+                """under "dotcache": {"dotcache": {"shadow": true, "calibration": "FILE"}}."""
+            )
+
+
 def _check_engine(
     vllm_config: "VllmConfig", options: Options, named: AttentionBackendEnum | None
 ) -> None:
     parallel, speculation = vllm_config.parallel_config, vllm_config.speculative_config
-    transfer = vllm_config.kv_transfer_config
     skips = vllm_config.cache_config.kv_cache_dtype_skip_layers
     needs = {
         "an NVIDIA GPU": current_platform.is_cuda(),
-        "a model that generates text": vllm_config.model_config.runner_type == "generate",
+        "a model that generates text": vllm_config.model_config.runner_type != "pooling",
         "no --attention-backend, unless layers stay exact": named is None or bool(skips),
         "context parallelism off": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size == 1
         ),
-        "at most 7 speculative tokens": max_decode_query_len(vllm_config) <= 8,
+        "at most 7 speculative tokens": vllm_config.num_speculative_tokens <= 7,
         f"a speculative method among {', '.join(_METHODS)}": (
             speculation is None or speculation.method in _METHODS
         ),
-        "a calibration file, the same for all engines that exchange KV blocks": (
-            options.calibration is not None or not (transfer and transfer.is_kv_transfer_instance)
+        "a calibration file, the same for all engines that exchange KV blocks or use elastic EP": (
+            options.calibration is not None or not must_agree(vllm_config)
+        ),
+        "real weights at start-up under elastic EP": not (
+            parallel.enable_elastic_ep and vllm_config.load_config.load_format == "dummy"
         ),
         f"its calibration file, {options.calibration}, to exist": (
             options.calibration is None or options.calibration.is_file()

@@ -7,6 +7,7 @@ import hashlib
 from typing import TYPE_CHECKING
 
 from vllm_overlay.dotcache.dtypes import register_dtypes
+from vllm_overlay.dotcache.ops.format import KEY_BITS
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "choose_backend",
+    "exact_cache_dtype",
     "fix_statistics",
     "handshake_factors",
     "ours_first",
@@ -39,8 +41,13 @@ def ours_first(backends: "list[type[AttentionBackend]]") -> "list[type[Attention
     return sorted(backends, key=lambda backend: "DOTCACHE" not in backend.get_name())
 
 
+def exact_cache_dtype(cache_dtype: str) -> str:
+    """The type of the layers that another backend serves, given the engine's."""
+    return "auto" if cache_dtype in KEY_BITS else cache_dtype
+
+
 def fix_statistics(worker: "Worker") -> None:
-    """Once, before any request's page is written."""
+    """Before any request's page is written. From then on they follow the weights."""
     from vllm_overlay.dotcache.config import is_on
 
     # Upstream's tests warm up workers that have no cache config.

@@ -1,14 +1,15 @@
 """A worker's DotCache layers, with what calibration needs from the modules around them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.attention import Attention
+from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.dotcache.backend import DotCacheImpl
 from vllm_overlay.dotcache.ops.basis import Rope
+from vllm_overlay.dotcache.rope import Candidate, Candidates
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Layer:
     attention: Attention
     parent: torch.nn.Module  # The model's attention module.
     block: torch.nn.Module  # The decoder layer around that.
+    candidates: tuple[Candidate, ...] = ()  # For its RoPE, the nearest first.
+    drafts: bool = False
 
     @property
     def name(self) -> str:
@@ -25,18 +28,15 @@ class Layer:
     def impl(self) -> DotCacheImpl:
         return self.attention.impl
 
+    def candidate(self, name: str | None) -> Candidate | None:
+        """With no name, the nearest: files that name none were made with that one."""
+        candidates = self.candidates or Candidates(self.parent).near("", self.impl.head_size)
+        return next((c for c in candidates if name in (None, c.name)), None)
+
     def rope(self) -> Rope | None:
-        """On the CPU, where every engine derives the same bits from it."""
-        for module in self.parent.children():
-            table = getattr(module, "cos_sin_cache", None)
-            if (
-                isinstance(table, torch.Tensor)
-                and table.dim() == 2
-                and table.shape[1] <= self.impl.head_size
-            ):
-                cos, sin = table[: self.impl.longest].cpu().chunk(2, dim=1)
-                return Rope(cos, sin, interleaved=not getattr(module, "is_neox_style", True))
-        return None
+        """The one that its statistics turn by. Until it has any, the nearest candidate."""
+        candidate = self.candidate(self.impl.rope_name)
+        return candidate.rope(self.impl.longest) if candidate else None
 
     def signature(self) -> torch.Tensor:
         """The start of the decoder layer's own norms, which no rank shards and none quantises."""
@@ -53,16 +53,28 @@ class Layer:
         first = get_tensor_model_parallel_rank() * total // get_tensor_model_parallel_world_size()
         return slice(first, first + self.impl.num_kv_heads)
 
+    def has_shape(self, kv_heads: int, head_size: int) -> bool:
+        """Whether this can be a rank's share of such a layer."""
+        share = max(1, kv_heads // get_tensor_model_parallel_world_size())
+        return (share, head_size) == (self.impl.num_kv_heads, self.impl.head_size)
+
 
 def find_layers(*models: torch.nn.Module | None) -> list[Layer]:
-    def below(block: torch.nn.Module, parent: torch.nn.Module) -> Iterator[Layer]:
-        for child in parent.children():
-            if isinstance(getattr(child, "impl", None), DotCacheImpl):
-                yield Layer(child, parent, block)
-            else:
-                yield from below(parent, child)
+    found: dict[str, Layer] = {}
+    for model in (model for model in models if model is not None):
+        candidates = Candidates(model)
+        for path, module in model.named_modules():
+            if isinstance(getattr(module, "impl", None), DotCacheImpl):
+                parts = path.split(".")
+                parent, block = (model.get_submodule(".".join(parts[:-up])) for up in (1, 2))
+                near = candidates.near(path, module.impl.head_size)
+                found.setdefault(module.layer_name, Layer(module, parent, block, near))
+    return list(found.values())
 
-    found = {
-        layer.name: layer for model in models if model is not None for layer in below(model, model)
-    }
+
+def layers_of(worker: Worker) -> list[Layer]:
+    """The target's, then the drafter's."""
+    found = {layer.name: layer for layer in find_layers(worker.get_model())}
+    for layer in find_layers(worker.get_draft_model()):
+        found.setdefault(layer.name, replace(layer, drafts=True))
     return list(found.values())

@@ -13,7 +13,20 @@ import torch
 from vllm_overlay.dotcache.ops.basis import Statistics
 
 FORMAT, VERSION = "graft-dotcache-calibration", 1
-_REMAKE = "Make it again with: vllm-graft dotcache calibrate."
+REMAKE = (
+    "Make it again with vllm-graft dotcache calibrate, adding any flags with which you change the "
+    "model or keep layers exact."
+)
+
+
+@dataclass(frozen=True)
+class LayerStatistics(Statistics):
+    rope: str | None = None  # The name of the candidate that the keys turn by, if one is known.
+    kv_heads: int | None = None  # On all ranks together, if these are one rank's.
+
+    @classmethod
+    def of(cls, statistics: Statistics) -> Self:
+        return cls(**vars(statistics))
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,10 @@ class Calibration:
             )
             tensors[f"{name}/turns"] = torch.tensor(layer.turns)
             tensors[f"{name}/signature"] = self.signatures[name]
-        header = json.dumps({"version": VERSION, "model": self.model}, sort_keys=True)
+        ropes = {name: LayerStatistics.of(layer).rope for name, layer in self.layers.items()}
+        header = json.dumps(
+            {"version": VERSION, "model": self.model, "ropes": ropes}, sort_keys=True
+        )
         copies = {key: tensor.cpu().contiguous().clone() for key, tensor in tensors.items()}
         partial = path.with_name(f"{path.name}.partial")
         partial.write_bytes(safetensors.torch.save(copies, {FORMAT: header}))
@@ -48,17 +64,24 @@ class Calibration:
                 layers, signatures = {}, {}
                 for name in sorted({key.rpartition("/")[0] for key in file.keys()}):  # noqa: SIM118
                     fields = ("key_mean", "key_gain", "turns", "signature")
+                    # Copies: the file is mapped, and may be overwritten while a worker lives.
                     mean, gain, turns, signatures[name] = (
-                        file.get_tensor(f"{name}/{f}") for f in fields
+                        file.get_tensor(f"{name}/{f}").clone() for f in fields
                     )
                     if not (mean.isfinite().all() and gain.isfinite().all() and (gain > 0).all()):
                         raise ValueError(f"the statistics of {name} are not finite and positive")
-                    layers[name] = Statistics(mean, gain, bool(turns))
+                    rope = header.get("ropes", {}).get(name)
+                    layers[name] = LayerStatistics(mean, gain, bool(turns), rope)
                 return cls(header["model"], layers, signatures)
         except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
             raise ValueError(
-                f"{path} is not a usable DotCache calibration: {error}. {_REMAKE}"
+                f"{path} is not a usable DotCache calibration: {error}. {REMAKE}"
             ) from None
+
+    def fits(self, name: str, signature: torch.Tensor) -> bool:
+        """The room is for weights that are loaded in another precision."""
+        ours = self.signatures[name]
+        return ours.shape == signature.shape and ours.allclose(signature, rtol=0.01, atol=1e-4)
 
     def check(
         self, path: Path, model: dict[str, Any], signatures: Mapping[str, torch.Tensor]
@@ -69,15 +92,12 @@ class Calibration:
             for key, value in model.items()
             if self.model.get(key) != value
         ]
-        for name, ours in signatures.items():
-            if (theirs := self.signatures.get(name)) is None:
+        for name, signature in signatures.items():
+            if name not in self.signatures:
                 faults.append(f"it has no layer {name}")
-            # The room is for weights that are loaded in another precision.
-            elif theirs.shape != ours.shape or not torch.allclose(
-                theirs, ours, rtol=0.01, atol=1e-4
-            ):
+            elif not self.fits(name, signature):
                 faults.append(f"the weights beside {name} differ")
         if faults:
             raise ValueError(
-                f"{path} was made for another model: {'; '.join(faults[:3])}. {_REMAKE}"
+                f"{path} was made for another model: {'; '.join(faults[:3])}. {REMAKE}"
             )

@@ -8,7 +8,7 @@ RoPE turns the mean with the position, so a fixed mean would harm long contexts.
 before RoPE and turn it ourselves; and both channels of a RoPE pair get the same gain.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
 
@@ -42,6 +42,9 @@ class Rope:
     cos: torch.Tensor  # [positions, pairs]; later channels of a head do not turn.
     sin: torch.Tensor
     interleaved: bool = False  # Pairs are neighbours; otherwise the two halves.
+    _averages: dict[int, list[torch.Tensor]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def partners(self, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         pairs = self.cos.shape[1]
@@ -61,11 +64,11 @@ class Rope:
 
     def span_means(self, mean: torch.Tensor, spans: int) -> torch.Tensor:
         """The turned mean [heads, D], averaged over each span of positions."""
-        positions = torch.arange(spans * MEAN_SPAN, device=mean.device).clamp_max(len(self.cos) - 1)
-        cos, sin = (
-            t[positions].view(spans, MEAN_SPAN, -1).double().mean(1) for t in (self.cos, self.sin)
-        )
-        return self.turn(mean[None].double(), cos, sin)
+        if spans not in self._averages:  # Most layers of a model share their RoPE.
+            positions = torch.arange(spans * MEAN_SPAN, device=mean.device)
+            positions = positions.clamp_max(len(self.cos) - 1).view(spans, MEAN_SPAN)
+            self._averages[spans] = [t[positions].double().mean(1) for t in (self.cos, self.sin)]
+        return self.turn(mean[None].double(), *self._averages[spans])
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,18 @@ class Statistics:
 
     @classmethod
     def measure(
-        cls, queries: torch.Tensor, keys: torch.Tensor, positions: torch.Tensor, rope: Rope | None
+        cls,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        positions: torch.Tensor,
+        rope: Rope | None,
+        *,
+        turns: bool | None = None,
     ) -> Self:
-        """From what attention receives: [tokens, heads, D], [tokens, KV heads, D] and [tokens]."""
+        """From what attention receives: [tokens, heads, D], [tokens, KV heads, D] and [tokens].
+
+        `turns` says whether the layer uses `rope`. By default the keys decide.
+        """
         usual = positions > 0  # The first token is an attention sink, unlike any other.
         queries, keys, positions = queries[usual].float(), keys[usual].float(), positions[usual]
         if not (len(keys) and keys.isfinite().all() and queries.isfinite().all()):
@@ -94,8 +106,10 @@ class Statistics:
         cos, sin = rope.cos[positions].float(), rope.sin[positions].float()
         length = cos.square() + sin.square()  # Not 1 under YaRN.
         unturned = rope.turn(keys, cos / length, -sin / length).mean(0)
-        # Some layers own a RoPE module and do not use it.
-        turns = bool((keys - rope.turn(unturned[None], cos, sin)).norm() <= (keys - mean).norm())
+        if turns is None:
+            turns = bool(
+                (keys - rope.turn(unturned[None], cos, sin)).norm() <= (keys - mean).norm()
+            )
         spans = positions // MEAN_SPAN
         expected = rope.span_means(unturned, int(spans.max()) + 1)[spans] if turns else mean
         key_spread = (keys - expected).float().square().mean(0)
@@ -131,7 +145,9 @@ class Basis:
             raise ValueError("These statistics were measured under RoPE. Pass the layer's Rope.")
         else:
             means = rope.span_means(statistics.key_mean, spans)
-        return cls(statistics.key_gain.float(), rotate(means * statistics.key_gain).half())
+        limit = torch.finfo(torch.float16).max  # A key's share and codes make up for a cut.
+        means = rotate(means * statistics.key_gain).clamp(-limit, limit)
+        return cls(statistics.key_gain.float(), means.half())
 
     def to(self, device: torch.device) -> Self:
         return type(self)(self.key_gain.to(device), self.key_means.to(device))

@@ -1,4 +1,4 @@
-"""Decode attention on the codes, for up to 8 query tokens a request.
+"""Decode attention on the codes, for a few query tokens a request.
 
 Codes go to the tensor cores as they are masked out of their words: read as fp16 they are
 subnormal, a whole number times 2^-24. Scales, zeros and means are applied to scores and weights.
@@ -21,8 +21,8 @@ from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 
 _UNIT = tl.constexpr(2.0**24)
-# Lifts weight * scale away from fp16's underflow, and still allows values of up to 30,000.
-_LIFT = tl.constexpr(16.0)
+# Lifts the weights, which are at most 2, away from fp16's underflow.
+_LIFT = tl.constexpr(2.0**12)
 
 
 @triton.jit
@@ -41,6 +41,16 @@ def _field(
 
 
 @triton.jit
+def _split_scale(scale: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Exponent, 2^-exponent and mantissa. Of a NaN, only the exponent is NaN."""
+    bits = scale.to(tl.int32, bitcast=True)
+    field = bits & 0x7F800000
+    exponent = ((field >> 23) - 127).to(tl.float32) + scale * 0.0
+    inverse = tl.maximum(0x7F000000 - field, 0).to(tl.float32, bitcast=True)
+    return exponent, inverse, (bits & 0x007F0000 | 0x3F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _dotcache_decode_kernel(
     out_ptr: tl.tensor, out_row_stride: tl.tensor, items_ptr: tl.tensor, partials_ptr: tl.tensor,
     log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor,
@@ -55,6 +65,8 @@ def _dotcache_decode_kernel(
 
     score = k_scale * (query . k_codes - k_zero * sum(query)) + share * (query . mean)
     out = rotate_back(sum over tokens of weight * v_scale * (v_codes - v_zero))
+
+    The exponent of v_scale joins the score, so weight * v_scale fits fp16 at any size of value.
     """
     Q: tl.constexpr = D // 4
     BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
@@ -78,6 +90,9 @@ def _dotcache_decode_kernel(
     g0, g1, g2, g3 = quarters.load_one(key_gain_ptr + kv_head * D, Q)
     q0, q1, q2, q3 = quarters.rotate(q0 / g0, q1 / g1, q2 / g2, q3 / g3)
     whole_query = quarters.join(q0, q1, q2, q3) * scale  # [BLOCK_M, D]
+    # Likewise a query is divided by what it exceeds fp16's range by.
+    excess = tl.maximum(tl.max(tl.abs(whole_query), axis=1) / (scale * 2.0**15), 1.0)[None, :]
+    q0, q1, q2, q3 = q0 / excess, q1 / excess, q2 / excess, q3 / excess
     # A high nibble stays where it is, so it counts 16 times.
     HIGH: tl.constexpr = 16.0 if KEY_BITS == 4 else 1.0
     q0, q1 = q0.to(tl.float16), (q1 / HIGH).to(tl.float16)
@@ -85,7 +100,7 @@ def _dotcache_decode_kernel(
     query_sum = (
         q0.to(tl.float32) + q2.to(tl.float32) + HIGH * (q1.to(tl.float32) + q3.to(tl.float32))
     )
-    query_sum = tl.sum(query_sum, axis=0)[None, :]
+    query_sum, dot_unit = tl.sum(query_sum, axis=0)[None, :] * excess, _UNIT * excess
 
     words = tl.arange(0, Q)
     largest = tl.full([BLOCK_M], LOWEST, tl.float32)
@@ -122,12 +137,14 @@ def _dotcache_decode_kernel(
             dots = tl.dot(
                 _field(more, 8, 0xFF, ON_GPU), q3, tl.dot(_field(more, 0, 0xFF, ON_GPU), q1, dots)
             )
-        scores = (k_scale * scale)[:, None] * (dots * _UNIT - k_zero[:, None] * query_sum)
-        scores += share[:, None] * tl.sum(whole_query * mean.to(tl.float32), axis=1)[None, :]
+        v_exponent, v_inverse, v_mantissa = _split_scale(v_scale)
+        mean_dots = tl.sum(whole_query * mean.to(tl.float32), axis=1)[None, :]
+        scores = share[:, None] * mean_dots + v_exponent[:, None]
+        scores += (k_scale * scale)[:, None] * (dots * dot_unit - k_zero[:, None] * query_sum)
 
         weights, fade, largest = split_merge.softmax_step(scores, position, visible, largest)
-        sums = sums * fade + weights
-        weights = (weights * (v_scale * _LIFT)[:, None]).to(tl.float16)
+        sums = sums * fade + weights * v_inverse[:, None]
+        weights = (weights * (v_mantissa * _LIFT)[:, None]).to(tl.float16)
         # From the rounded weights, so that a token's zero cancels its codes exactly.
         zeros = zeros * fade + weights.to(tl.float32) * v_zero[:, None]
         v0 = tl.dot(_field(v, 0, 0x0F, ON_GPU), weights, v0 * fade)
@@ -136,12 +153,13 @@ def _dotcache_decode_kernel(
         v3 = tl.dot(_field(v, 8, 0xF0, ON_GPU), weights, v3 * fade)
     dependent_launch.release(PDL and not MERGE_APART)
 
-    total, zero = tl.maximum(tl.sum(sums, axis=0), 1e-30), tl.sum(zeros, axis=0)[None, :]
+    total, zero = tl.maximum(tl.sum(sums, axis=0), 1e-37), tl.sum(zeros, axis=0)[None, :]
     v0, v1, v2, v3 = quarters.rotate_back(
         v0 * _UNIT - zero, v1 * (_UNIT / 16) - zero, v2 * _UNIT - zero, v3 * (_UNIT / 16) - zero
     )
+    output = quarters.saturate(quarters.join(v0, v1, v2, v3) / (total * _LIFT)[:, None], out_ptr)
     split_merge.finish(
-        quarters.join(v0, v1, v2, v3) / (total * _LIFT)[:, None], largest + tl.log2(total),
+        output, largest + tl.log2(total),
         out_ptr, out_row_stride, partials_ptr, log_sums_ptr, arrivals_ptr, first_token, queries,
         first_item, splits, GROUP, UNITS_A_HEAD, UNITS, ROWS, MERGE_APART,
     )  # fmt: skip

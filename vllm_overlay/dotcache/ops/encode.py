@@ -25,8 +25,11 @@ def _round_and_store(
     """As the reference's `Codes.round`: x = scale * (codes - zero)."""
     TOP: tl.constexpr = 2**BITS - 1
     low = tl.minimum(tl.min(tl.minimum(tl.minimum(x0, x1), tl.minimum(x2, x3)), axis=0), 0.0)
-    high = tl.maximum(tl.max(tl.maximum(tl.maximum(x0, x1), tl.maximum(x2, x3)), axis=0), 0.0)
-    scale = tl.maximum((high - low) / TOP, 1e-20).to(tl.bfloat16).to(tl.float32)
+    high = tl.max(tl.maximum(tl.maximum(x0, x1), tl.maximum(x2, x3)), axis=0)
+    # The rotation spreads a NaN or an infinity over all channels, and the scale must keep it.
+    high = tl.maximum(high, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    scale = tl.maximum((high - low) / TOP, 1e-20, propagate_nan=tl.PropagateNan.ALL)
+    scale = scale.to(tl.bfloat16).to(tl.float32)
     zero_byte = _nearest(-low / scale * (255 / TOP), 255.0)
     tl.store(header_ptrs, scale.to(tl.int32, bitcast=True) | zero_byte << 8 | share_byte, mask=mask)
 

@@ -98,6 +98,14 @@ def join(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def saturate(x: tl.tensor, out_ptr: tl.tensor) -> tl.tensor:
+    """The format's error must not carry a number past the largest fp16."""
+    if out_ptr.dtype.element_ty == tl.float16:
+        x = tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    return x
+
+
+@triton.jit
 def locate(
     page_ptr: tl.tensor, slot: tl.tensor,
     D: tl.constexpr, KEY_BITS: tl.constexpr,

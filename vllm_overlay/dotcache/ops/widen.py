@@ -95,12 +95,20 @@ def _widen_kernel(
         x0 + share * m0, x1 + share * m1, x2 + share * m2, x3 + share * m3
     )
     gain = tl.load(key_gain_ptr + head * D + tl.arange(0, D)[None, :])
-    tl.store(keys_ptr + target, quarters.join(x0, x1, x2, x3) / gain, mask=mask[:, None])
+    tl.store(
+        keys_ptr + target,
+        quarters.saturate(quarters.join(x0, x1, x2, x3) / gain, keys_ptr),
+        mask=mask[:, None],
+    )
 
     header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
     x0, x1, x2, x3 = _load_and_widen(value_ptrs, header, mask, Q, 4)
     x0, x1, x2, x3 = quarters.rotate_back(x0, x1, x2, x3)
-    tl.store(values_ptr + target, quarters.join(x0, x1, x2, x3), mask=mask[:, None])
+    tl.store(
+        values_ptr + target,
+        quarters.saturate(quarters.join(x0, x1, x2, x3), values_ptr),
+        mask=mask[:, None],
+    )
 
 
 def widen(

@@ -99,7 +99,7 @@ class ShadowMetadataBuilder(DotCacheMetadataBuilder):
         fast_build: bool = False,
     ) -> ShadowMetadata:
         ours = super().build(common_prefix_len, common_attn_metadata)
-        # FlashAttention's own scheduler would take the cache type for FP8.
+        # The dense attention is not timed, so it needs no schedule made ahead.
         dense = self._dense.build(common_prefix_len, common_attn_metadata, fast_build=True)
         return ShadowMetadata(**vars(ours), dense=dense)
 
@@ -141,8 +141,9 @@ class ShadowImpl(DotCacheImpl):
         if attn_metadata.prefill is None and self.measurements is not None:
             events.append(_now())
             tokens = attn_metadata.num_actual_tokens
-            # Dummy batches write nowhere, and are not traffic.
+            # Dummy batches write nowhere, and are not traffic. One NaN would spoil every figure.
             is_real = (attn_metadata.slot_mapping[:tokens] >= 0)[:, None, None]
+            is_real = is_real & output[:tokens].isfinite().all(-1, keepdim=True)
             exact, ours = (tensor[:tokens].where(is_real, 0) for tensor in (output, ours))
             self.measurements.add(exact, ours, events)
         return output

@@ -1,0 +1,280 @@
+"""Where a worker's statistics come from, with vLLM's real configs and layers."""
+
+import gc
+import json
+import types
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+from vllm.config import KVTransferConfig
+from vllm.distributed import get_tp_group
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer
+
+from harness.weights import seed_weights
+from support.configs import one_rank
+from vllm_overlay.cli import dotcache as command
+from vllm_overlay.common import metrics
+from vllm_overlay.dotcache.calibration import measuring
+from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration, LayerStatistics
+from vllm_overlay.dotcache.calibration.following import Calibrator
+from vllm_overlay.dotcache.hooks import fix_statistics, handshake_factors
+from vllm_overlay.dotcache.layers import find_layers, layers_of
+from vllm_overlay.dotcache.ops.basis import Statistics, rotate
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
+CPU = torch.device("cpu")
+CONNECTOR = KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
+
+
+@pytest.fixture(autouse=True)
+def prefills(monkeypatch):
+    """With no model runner, each layer's own projections and RoPE are run on the prompt."""
+    prompts = []
+
+    def watch(worker, layers, given):
+        prompts.extend(given)
+        positions, seen = torch.arange(96), {}
+        table = torch.randn(4096, 64, generator=torch.Generator().manual_seed(0)) + 1
+        for layer in layers:
+
+            def keep(_, inputs, name=layer.name):
+                seen[name] = [[*(t.view(96, -1, 128) for t in inputs[:2]), positions]]
+
+            hook = layer.attention.register_forward_pre_hook(keep)
+            with hook, set_forward_context(None, worker.vllm_config):
+                layer.parent(positions, table[given[0][:96]].bfloat16())
+        return seen
+
+    monkeypatch.setattr(measuring, "_watch", watch)
+    return prompts
+
+
+def model_of(config, index):
+    with one_rank(config):
+        block = Qwen3DecoderLayer(
+            config.model_config.hf_config, config.cache_config, prefix=f"layers.{index}"
+        )
+    for projection in (block.self_attn.qkv_proj, block.self_attn.o_proj):
+        projection.cpu_linear = torch.nn.functional.linear  # A loader would choose it.
+    return torch.nn.ModuleList([block]).requires_grad_(False)
+
+
+def worker_of(config, seed=0, drafter=False):
+    model, draft = model_of(config, 0), model_of(config, 1) if drafter else None
+    for module in filter(None, (model, draft)):
+        load(module, seed)
+    return types.SimpleNamespace(
+        vllm_config=config, device=CPU, get_model=lambda: model, get_draft_model=lambda: draft
+    )
+
+
+def load(model, seed):
+    seed_weights(model, seed)
+    model[0].input_layernorm.weight.fill_(1 + seed / 8)
+
+
+def started(config, **options):
+    """The worker, and what the event of a weight update calls."""
+    worker = worker_of(config, **options)
+    calibrator = Calibrator(config, layers_of(worker))
+
+    def follow():
+        calibrator.fix(worker, layers_of(worker))
+        return means_of(worker)
+
+    follow()
+    return worker, follow
+
+
+def means_of(worker, index=0):
+    return layers_of(worker)[index].impl.basis(CPU).key_means.clone()
+
+
+@pytest.fixture
+def file(configure, tmp_path, prefills):
+    worker, path = worker_of(configure()), tmp_path / "calibration.safetensors"
+    rank = measuring.measure_rank(worker, [list(range(96))])
+    measuring.join_ranks(worker.vllm_config, [rank]).save(path)
+    prefills.clear()
+    return path
+
+
+@pytest.fixture
+def with_file(configure, file):
+    return lambda **arguments: configure({"calibration": str(file)}, **arguments)
+
+
+def test_a_file_gives_each_rank_its_heads_once(with_file, file, prefills, monkeypatch):
+    whole = worker_of(with_file())
+    fix_statistics(whole)
+    (layer,) = find_layers(whole.get_model())
+    basis, stored = layer.impl.basis(CPU), Calibration.load(file).layers[layer.name]
+    assert (
+        torch.equal(basis.key_gain, stored.key_gain) and stored.rope == "rotary_emb.cos_sin_cache"
+    )
+    assert basis.key_means.any() and layer.rope().cos.shape == (256, 64) and not prefills
+
+    monkeypatch.setattr(get_tp_group(), "world_size", 2)
+    monkeypatch.setattr(get_tp_group(), "rank_in_group", 1)
+    shard = worker_of(with_file())
+    fix_statistics(shard)
+    file.unlink()
+    fix_statistics(shard)  # A later warm-up reads nothing and changes nothing.
+    assert torch.equal(means_of(shard), basis.key_means[:, 1:])
+
+
+def test_a_file_that_names_no_rope_reads_as_it_was_made(with_file, file, logged):
+    named, _ = started(with_file())
+    tensors = safetensors.torch.load(file.read_bytes())
+    header = {FORMAT: json.dumps({"version": 1, "model": Calibration.load(file).model})}
+    file.write_bytes(safetensors.torch.save(tensors, header))
+    assert torch.equal(means_of(started(with_file())[0]), means_of(named))
+    assert "without finding the RoPE" not in logged.text
+
+    name = layers_of(named)[0].name
+    tensors |= {f"{name}/turns": torch.tensor(False), f"{name}/key_gain": torch.ones(2, 128)}
+    file.write_bytes(safetensors.torch.save(tensors, header))
+    fixed = rotate(tensors[f"{name}/key_mean"].double()).half()
+    assert torch.equal(means_of(started(with_file())[0])[0], fixed)
+    assert "without finding the RoPE" in logged.text
+
+
+def test_ranks_are_joined_by_each_models_own_heads(configure):
+    def rank(number):
+        mean = torch.full((1, 128), float(number))
+        kinds = {"target": Statistics(mean, mean, True)}
+        kinds |= {f"{n} heads": LayerStatistics(mean, mean, True, kv_heads=n) for n in (1, 4)}
+        return {name: (statistics, torch.zeros(1)) for name, statistics in kinds.items()}
+
+    joined = measuring.join_ranks(configure(), [rank(number) for number in range(4)]).layers
+    heads = {name: statistics.key_mean[:, 0].tolist() for name, statistics in joined.items()}
+    assert heads == {"target": [0, 2], "1 heads": [0], "4 heads": [0, 1, 2, 3]}
+
+
+def test_the_statistics_follow_the_weights(configure, logged):
+    worker, follow = started(configure(load_format="dummy"), seed=1)
+    before = means_of(worker)
+    load(worker.get_model(), 0)
+    assert torch.equal(follow(), means_of(started(configure())[0]))
+    assert not torch.equal(good := means_of(worker), before)
+    worker.get_model()[0].self_attn.k_norm.weight.fill_(torch.nan)
+    assert torch.equal(follow(), good) and "not finite" in logged.text
+
+
+def test_a_file_waits_for_the_real_weights(with_file):
+    worker, follow = started(with_file(load_format="dummy"), seed=1)
+    load(worker.get_model(), 2)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"another model: the weights beside layers\.0"):
+            follow()
+    load(worker.get_model(), 0)
+    assert torch.equal(follow(), means_of(started(with_file())[0]))
+
+
+def test_weights_that_leave_their_file_are_measured(configure, with_file, file, logged):
+    worker, follow = started(with_file())
+    file.write_bytes(bytes(file.stat().st_size))  # It was read at start-up.
+    assert torch.equal(means_of(worker), follow())
+    load(worker.get_model(), 1)
+    assert torch.equal(follow(), means_of(started(configure(), seed=1)[0]))
+    assert "measured again" in logged.text
+
+
+def test_engines_that_must_agree_keep_the_file(with_file, prefills, logged):
+    config = with_file()
+    config.kv_transfer_config = CONNECTOR
+    worker, follow = started(config)
+    before = means_of(worker)
+    load(worker.get_model(), 1)
+    assert torch.equal(follow(), before) and not prefills
+    assert "its statistics stay" in logged.text
+
+
+@pytest.mark.parametrize("connector", [None, CONNECTOR])
+def test_a_file_serves_with_a_drafter_that_it_lacks(with_file, connector, logged):
+    config = with_file(speculative_config={"method": "ngram", "num_speculative_tokens": 2})
+    config.kv_transfer_config = connector
+    worker, _ = started(config, drafter=True)
+    assert torch.equal(means_of(worker), means_of(started(with_file())[0]))
+    assert means_of(worker, 1).any() == (connector is None)
+    assert "Add your --speculative-config" in logged.text
+
+
+def test_an_unknown_rope_is_named(configure, logged, monkeypatch):
+    monkeypatch.setattr("vllm_overlay.dotcache.rope._looks_rotary", lambda _: False)
+    worker, _ = started(configure())
+    assert layers_of(worker)[0].rope() is None
+    assert "less accurately: layers.0.self_attn.attn" in logged.text
+
+
+def test_elastic_ep_needs_a_file_and_runs_no_prefill(configure, with_file, prefills):
+    configs = configure(), with_file(load_format="dummy"), with_file()
+    for config in configs:
+        config.parallel_config.enable_elastic_ep = True
+    for config, words in zip(
+        configs, ("calibration file.*elastic EP", "real weights"), strict=False
+    ):
+        with pytest.raises(ValueError, match=words):
+            worker_of(config)
+    fix_statistics(worker := worker_of(configs[-1]))
+    assert means_of(worker).any() and not prefills
+
+
+def test_a_worker_that_drops_its_model_frees_it(configure):
+    fix_statistics(worker := worker_of(configure()))
+    (layer,) = layers_of(worker)
+    modules = [weakref.ref(module) for module in (layer.block, layer.attention)]
+    assert len(metrics.collect()) == 2
+    worker.vllm_config.compilation_config.static_forward_context.clear()
+    del layer, worker.get_model
+    gc.collect()
+    assert [module() for module in modules] == [None, None] and metrics.collect() is None
+
+
+def test_another_models_file_is_refused(configure, file):
+    worker = worker_of(configure({"calibration": str(file)}))
+    worker.get_model()[0].input_layernorm.weight.data[3] = 1.5
+    with pytest.raises(ValueError, match=r"another model: the weights beside layers\.0"):
+        fix_statistics(worker)
+    worker.vllm_config.model_config.hf_text_config.vocab_size = 99
+    with pytest.raises(ValueError, match="its vocab_size is 4096, not 99"):
+        fix_statistics(worker)
+
+
+def test_a_damaged_or_later_file_is_refused(file):
+    safetensors.torch.save_file({}, file, {FORMAT: json.dumps({"version": 2})})
+    with pytest.raises(ValueError, match="format version 2, not 1"):
+        Calibration.load(file)
+    file.write_bytes(b"not a calibration")
+    with pytest.raises(ValueError, match="not a usable DotCache calibration"):
+        Calibration.load(file)
+
+
+def test_engines_that_exchange_blocks_share_their_statistics(configure, file):
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import (
+        compute_nixl_compatibility_hash,
+    )
+
+    config = configure()
+    config.kv_transfer_config = CONNECTOR
+    with pytest.raises(ValueError, match="the same for all engines"):
+        worker_of(config)
+    config = configure({"calibration": str(file)})
+    before = compute_nixl_compatibility_hash(config, "DOTCACHE")
+    file.write_bytes(file.read_bytes()[:-1] + b"x")
+    assert compute_nixl_compatibility_hash(config, "DOTCACHE") != before
+    assert handshake_factors(configure(dtype="auto")) == {}
+
+
+def test_the_command_reads_only_the_text_that_it_uses(tmp_path, capsys):
+    text = tmp_path / "sample.txt"
+    text.write_bytes("\ufeffline\r\n".encode() + b"word " * 2_000_000 + b"\xff")
+    sample = command._read_sample(text)
+    assert sample.startswith("line\nword") and len(sample) == 2**17
+    for encoding in ("utf-16", "cp1252"):
+        text.write_text("caf\xe9 " * 300, encoding)
+        assert command.main(["calibrate", "m", "--out", f"{tmp_path}/f", "--text", str(text)]) == 1
+        assert f"{text} is not UTF-8 text" in capsys.readouterr().err

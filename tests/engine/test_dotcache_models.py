@@ -1,0 +1,172 @@
+"""DotCache on checkpoints, against Transformers: late weights, exact layers, a drafter, real text.
+
+These run on a GPU, and with -m slow in the CPU engine.
+"""
+
+import gc
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+from harness import ranks
+from harness.decoding import counter, generate, random_prompts
+from harness.engine import EngineError
+from support import dotcache_models
+from support.dotcache_models import ON_GPU, Checkpoint
+
+pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.slow
+
+# Mean logprob gap from float32 that the format and bf16 explain on these weights.
+FORMAT_GAP = 0.06
+PROMPTS, TOKENS = (random_prompts([5, 70, 300, 700]), 32) if ON_GPU else (random_prompts([70]), 8)
+QWEN2 = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+CALIBRATION = random_prompts([1024], seed=9)
+
+
+@pytest.fixture
+def start(tmp_path):
+    return partial(dotcache_models.start, folder=tmp_path)
+
+
+def gap_of(engine, checkpoint):
+    print(gap := checkpoint.gap(PROMPTS, engine.call(generate, PROMPTS, TOKENS)))
+    return gap
+
+
+def reload(llm, path):
+    llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+
+
+def bases(llm):
+    """By rank and layer: the RoPE's name, the gains and the means."""
+
+    def on(worker):
+        from vllm_overlay.dotcache.layers import layers_of
+
+        impls = [layer.impl for layer in layers_of(worker)]
+        return [(i.rope_name, *(t.cpu() for t in vars(i.basis(None)).values())) for i in impls]
+
+    return llm.collective_rpc(on)
+
+
+def assert_alike(ours, theirs):
+    for (name, *tensors), (other_name, *others) in zip(ours, theirs, strict=True):
+        assert name == other_name
+        for tensor, other in zip(tensors, others, strict=True):
+            assert (tensor - other).float().norm() < 0.01 * other.float().norm()
+
+
+def without_following(llm, path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm_overlay.dotcache.calibration.following._install", lambda *_: None)
+        reload(llm, path)
+
+
+def write_file(llm, path):
+    from vllm_overlay.dotcache.calibration.measuring import join_ranks, measure_rank
+
+    llm.reset_prefix_cache()
+    shards = llm.collective_rpc(measure_rank, args=(CALIBRATION,))
+    join_ranks(llm.llm_engine.vllm_config, shards).save(path)
+
+
+def layers_alive_after_shutdown(llm):
+    core = llm.llm_engine.engine_core
+    context = llm.llm_engine.vllm_config.compilation_config.static_forward_context
+    layers = [weakref.ref(layer) for layer in context.values()]
+    core.shutdown()
+    gc.collect()
+    return len(layers), sum(layer() is not None for layer in layers)
+
+
+def test_weights_that_follow_a_dummy_load(start, tmp_path):
+    real, other = (Checkpoint(tmp_path, "qwen2", seed, **QWEN2) for seed in (0, 1))
+    file = tmp_path / "model.dotcache"
+    with start(real.path) as direct, start(real.path, load_format="dummy") as late:
+        direct.call(write_file, file)
+        options = {"dotcache": {"calibration": str(file)}}
+        with start(real.path, load_format="dummy", additional_config=options) as with_file:
+            (wanted,) = direct.call(bases)
+            assert [name for name, *_ in wanted] == ["rotary_emb.inv_freq"] * 2
+            late.call(without_following, other.path)
+            assert gap_of(late, other) > 3 * FORMAT_GAP
+            late.call(reload, real.path)
+            assert_alike(late.call(bases)[0], wanted)
+            # The same prompts again, so a page of the earlier weights would be found.
+            assert gap_of(late, real) < FORMAT_GAP
+            assert direct.call(layers_alive_after_shutdown) == (2, 0)
+
+            with pytest.raises(EngineError, match="was made for another model"):
+                with_file.call(reload, other.path)
+            with pytest.raises(EngineError, match="was made for another model"):
+                with_file.call(generate, PROMPTS, 1)
+            with_file.call(reload, real.path)
+            assert gap_of(with_file, real) < FORMAT_GAP
+            with_file.call(reload, other.path)  # As after long training.
+            assert gap_of(with_file, other) < FORMAT_GAP
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_two_ranks_follow_the_weights(start, tmp_path, split):
+    real = Checkpoint(tmp_path, "qwen2", **QWEN2)
+    with start(real.path, load_format="dummy", **ranks.arguments(**{split: 2})) as engine:
+        engine.call(reload, real.path)
+        assert gap_of(engine, real) < FORMAT_GAP
+        assert {name for rank in engine.call(bases) for name, *_ in rank} == {"rotary_emb.inv_freq"}
+
+
+def test_sliding_layers_stay_exact(start, tmp_path):
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+    layers = {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "num_hidden_layers": 3}
+    shape |= {"sliding_window": 512} if ON_GPU else {"head_dim": 64, "query_pre_attn_scalar": 64}
+    gemma = Checkpoint(tmp_path, "gemma3_text", **shape | layers)
+    arguments = {"kv_cache_dtype_skip_layers": ["sliding_window"], "max_num_batched_tokens": 256}
+    with start(gemma.path, **arguments) as engine:
+        assert gap_of(engine, gemma) < FORMAT_GAP
+        assert len(engine.call(bases)[0]) == 1
+
+
+@pytest.mark.parametrize("same", [True, False], ids=["itself", "other heads"])
+def test_a_draft_model(start, tmp_path, same):
+    target = Checkpoint(tmp_path, "qwen3", head_dim=128)
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 1}
+    drafter = target if same else Checkpoint(tmp_path, "llama", **heads)
+    method = {"method": "draft_model", "model": drafter.path, "num_speculative_tokens": 7}
+    with start(target.path, speculative_config=method, disable_log_stats=False) as engine:
+        assert gap_of(engine, target) < FORMAT_GAP
+        names = [name for name, *_ in engine.call(bases)[0]]
+        assert len(names) == 4 and "none" not in names
+        drafts, accepted = (
+            engine.call(counter, f"vllm:spec_decode_num_{kind}_tokens")
+            for kind in ("draft", "accepted")
+        )
+        print(drafts, accepted)
+        assert drafts > 0 and (accepted > drafts / 2) == same
+
+
+def chat(llm, question):
+    from vllm import SamplingParams
+
+    messages = [{"role": "user", "content": question}]
+    return llm.chat(messages, SamplingParams(temperature=0, max_tokens=8))[0].outputs[0].text
+
+
+@pytest.mark.slow
+def test_a_trained_model(start):
+    """It downloads the model."""
+    arguments = {"skip_tokenizer_init": False, "max_model_len": 272, "max_num_seqs": 1}
+    arguments["kv_cache_memory_bytes"] = 2**24
+    model = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
+    )
+    with start(model, **arguments) as engine:
+        (layers,) = engine.call(bases)
+        assert [name for name, *_ in layers] == ["rotary_emb.inv_freq"] * 30
+        for _, gain, means in layers:
+            assert gain.std() > 0.05 and not torch.allclose(means[0], means[1], atol=0.05)
+        assert "Paris" in engine.call(chat, "What is the capital of France?")
