@@ -1,17 +1,20 @@
 """Selection, page sizes, refusals and the report, with vLLM's real configs and layers."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from vllm.config import replace
+from vllm.config import KVTransferConfig, replace
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.platforms.interface import Platform
 from vllm.v1.attention.backends import flash_attn
+from vllm.v1.core import kv_cache_planning, kv_cache_utils
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from harness import MODELS
-from support.configs import batch_of, one_rank
+from support.configs import batch_of, model_folder, one_rank, vllm_config
 from vllm_overlay.common.split_kv.reference import attend
 from vllm_overlay.dotcache.prefill import Prefill
 from vllm_overlay.dotcache.shadow.report import shadow_report
@@ -62,9 +65,7 @@ def test_an_exact_first_layer_does_not_set_the_page_size(configure):
     [
         ({}, {"head_size": 96}, "head size 96"),
         ({}, {"per_layer_sliding_window": 64}, "sliding window.*skip-layers"),
-        ({}, {"logits_soft_cap": 30.0}, "soft cap"),
-        ({}, {"alibi_slopes": [0.5] * 4}, "ALiBi"),
-        ({}, {"sinks": torch.zeros(4)}, "sinks"),
+        ({}, {"alibi_slopes": [0.5] * 4}, "ALiBi. Use another"),
         ({}, {"attn_type": "encoder_only"}, "non-causal"),
         ({"attention_backend": "TRITON_ATTN"}, {}, "no --attention-backend"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}}, {}, "at most 7"),
@@ -97,6 +98,24 @@ def test_other_keys_of_the_additional_config_are_left_alone(configure):
         assert attention_in(configure(**arguments)).impl.head_size == 128
 
 
+@pytest.mark.parametrize(
+    ("connector", "extra", "needs_file"),
+    [
+        ("OffloadingConnector", {}, False),
+        ("OffloadingConnector", {"spec_name": "FSOffloadingSpec"}, True),
+        ("SimpleCPUOffloadConnector", {}, False),
+        ("LMCacheMPConnector", {}, True),
+    ],
+)
+def test_only_pages_that_can_leave_the_engine_need_a_file(configure, connector, extra, needs_file):
+    config = configure()
+    config.kv_transfer_config = KVTransferConfig(
+        kv_connector=connector, kv_role="kv_both", kv_connector_extra_config=extra
+    )
+    with pytest.raises(ValueError, match="calibration file") if needs_file else nullcontext():
+        assert attention_in(config).attn_backend.get_name() == "DOTCACHE"
+
+
 def test_a_draft_model_takes_one_more_token_than_its_target(configure):
     method = {"method": "draft_model", "model": str(MODELS / "llama"), "num_speculative_tokens": 7}
     config = configure(speculative_config=method)
@@ -120,13 +139,96 @@ def test_chunked_attention_is_refused_if_a_sequence_can_cross_a_chunk(configure,
         CPU,
     )
     if chunk < config.model_config.max_model_len:
-        with pytest.raises(
-            ValueError, match=r"ChunkedLocalAttention.*max-model-len to 128 or less"
-        ):
+        with pytest.raises(ValueError, match=r"ChunkedLocalAttention.*skip-layers"):
             make()
     else:
         metadata = make().build(0, batch_of([2], [200], torch.zeros(1, 4, dtype=torch.int32)))
         assert metadata.positions[:2].tolist() == [198, 199]
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "length", "skips", "words"),
+    [
+        ("gemma3", {}, 1024, ["sliding_window"], "[0, 1, 2, 3, 4] exact: they have a sliding"),
+        ("gemma3", {}, 512, [], ""),
+        ("gpt_oss", {}, 1024, ["sliding_window"], "[0, 2] exact"),
+        (
+            "gemma4",
+            {"global_head_dim": 256, "num_kv_shared_layers": 2}
+            | {"layer_types": ["sliding_attention", "full_attention"] * 3},
+            1024,
+            ["2", "3", "4", "5", "sliding_window"],
+            "[2, 3, 4, 5] exact: they have a shared cache",
+        ),
+    ],
+)
+def test_layers_that_must_stay_exact_are_kept_so(
+    tmp_path, logged, model, changes, length, skips, words
+):
+    folder = model_folder(tmp_path, model, **changes)
+    config = vllm_config(folder, kv_cache_dtype="dotcache_k4v4", max_model_len=length)
+    assert config.cache_config.kv_cache_dtype_skip_layers == skips
+    assert (f"DotCache keeps layers {words}" in logged.text) == bool(skips)
+    assert not vllm_config(folder, max_model_len=length).cache_config.kv_cache_dtype_skip_layers
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "arguments", "words"),
+    [
+        ("mla", {}, {}, "MLA. Use another"),
+        ("gemma4", {}, {}, "head size 512.* Use another"),
+        ("llama", {"sliding_window": 128}, {}, "No layer.*--max-model-len to 128 or less"),
+        (
+            "gpt_oss",
+            {},
+            {"additional_config": {"dotcache": {"shadow": True}}},
+            "shadow mode cannot",
+        ),
+    ],
+)
+def test_models_that_exact_layers_cannot_help(tmp_path, model, changes, arguments, words):
+    with pytest.raises(ValueError, match=words):
+        folder = model_folder(tmp_path, model, **changes)
+        vllm_config(folder, kv_cache_dtype="dotcache_k4v4", **arguments)
+
+
+def tokens_that_fit(model, dtype, length):
+    """In 8 GiB, by vLLM's own sizing of the model's attention layers."""
+    config = vllm_config(
+        model,
+        kv_cache_dtype=dtype,
+        max_model_len=length,
+        block_size=64,
+        max_num_batched_tokens=2048,
+    )
+    text = config.model_config.hf_text_config
+    shape = (text.num_attention_heads, text.head_dim, 1.0, text.num_key_value_heads)
+    scheduler = config.scheduler_config
+    scheduler.disable_hybrid_kv_cache_manager, scheduler.async_scheduling = False, True  # A GPU's.
+    with one_rank(config):
+        for index, kind in enumerate(text.layer_types):
+            window = text.sliding_window if kind == "sliding_attention" else None
+            Attention(
+                *shape,
+                cache_config=config.cache_config,
+                per_layer_sliding_window=window,
+                prefix=f"layers.{index}.attn",
+            )
+        Platform.update_block_size_for_backend(config)
+        layers = [get_kv_cache_layer_configs(config)]
+        config.cache_config.kv_cache_layout = "LBHNC"
+        groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
+        (cache,) = kv_cache_planning.get_kv_cache_configs(config, layers, [2**33], groups)
+    return kv_cache_utils.get_kv_cache_capacity(config, cache)[0]
+
+
+@pytest.mark.usefixtures("configure")
+@pytest.mark.parametrize("model", ["gemma3", "gpt_oss"])
+def test_long_contexts_gain(model):
+    for length in (32768, 131072):
+        dense, ours = (tokens_that_fit(model, dtype, length) for dtype in ("auto", "dotcache_k4v4"))
+        print(model, length, dense, ours, ours / dense)
+    assert ours > 2.5 * dense
 
 
 def test_flash_attention_schedules_exact_layers_for_their_own_type(configure, monkeypatch):

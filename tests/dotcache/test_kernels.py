@@ -75,7 +75,7 @@ class Case:
         page = self.cache[self.batch.table[row].long()].transpose(0, 1).flatten(1, 2)
         return reference.unpack(page, self.form, self.batch.lengths[row])
 
-    def attend(self, **tuning):
+    def attend(self, softmax=None, **tuning):
         planner = decode.make_planner(self.geometry, len(self.keys), self.cache.device)
         plan = planner.plan(self.batch.query_start_loc, self.batch.seq_lens)
         plan = replace(plan, tuning=replace(plan.tuning, **tuning))
@@ -83,7 +83,15 @@ class Case:
         plan.refresh(self.batch.query_start_loc, self.batch.seq_lens)
         out = torch.full_like(self.query, torch.nan)
         decode.attend(
-            self.query, self.cache, self.batch.table, plan, self.basis, self.form, 0.07, out
+            self.query,
+            self.cache,
+            self.batch.table,
+            plan,
+            self.basis,
+            self.form,
+            0.07,
+            out,
+            **softmax or {},
         )
         return out
 
@@ -95,7 +103,7 @@ class Case:
         )
         return buffer
 
-    def check(self, out):
+    def check(self, out, **softmax):
         for row, queries in enumerate(self.batch.queries):
             ours = out[self.batch.tokens(row)]
             if queries > self.geometry.queries:
@@ -103,7 +111,8 @@ class Case:
             elif queries and self.batch.lengths[row]:
                 keys, values = reference.decode(*self.stored(row), self.basis)
                 query = self.query[self.batch.tokens(row)].double()
-                assert error(ours, attend(query, keys.double(), values.double(), 0.07)) < 6e-3, row
+                wanted = attend(query, keys.double(), values.double(), 0.07, **softmax)
+                assert error(ours, wanted) < 6e-3, row
             else:
                 assert not ours.any()
 
@@ -260,7 +269,8 @@ def launch_all():
     case = Case(Geometry(32, 8, 128, 1), 4, Ragged([8], [1], 64, "cpu"))
     slots, first = case.slots(0), torch.zeros(2, dtype=torch.int32)
     encode(case.keys[0], case.values[0], case.cache, slots, slots.int(), case.basis, case.form)
-    case.attend(merge_apart=True), case.attend(merge_apart=False)
+    case.attend(merge_apart=True)
+    case.attend({"soft_cap": 50.0, "sinks": torch.zeros(32)}, merge_apart=False)
     widen(
         case.cache,
         case.batch.table,

@@ -12,10 +12,10 @@ import torch
 from huggingface_hub import snapshot_download
 
 from harness import ranks
-from harness.decoding import counter, generate, random_prompts
+from harness.decoding import Answer, counter, generate, random_prompts
 from harness.engine import EngineError
 from support import dotcache_models
-from support.dotcache_models import ON_GPU, Checkpoint
+from support.dotcache_models import ON_GPU, Checkpoint, ImageCheckpoint
 
 pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.slow
 
@@ -120,15 +120,63 @@ def test_two_ranks_follow_the_weights(start, tmp_path, split):
         assert {name for rank in engine.call(bases) for name, *_ in rank} == {"rotary_emb.inv_freq"}
 
 
-def test_sliding_layers_stay_exact(start, tmp_path):
-    shape = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
-    layers = {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "num_hidden_layers": 3}
-    shape |= {"sliding_window": 512} if ON_GPU else {"head_dim": 64, "query_pre_attn_scalar": 64}
-    gemma = Checkpoint(tmp_path, "gemma3_text", **shape | layers)
-    arguments = {"kv_cache_dtype_skip_layers": ["sliding_window"], "max_num_batched_tokens": 256}
-    with start(gemma.path, **arguments) as engine:
-        assert gap_of(engine, gemma) < FORMAT_GAP
-        assert len(engine.call(bases)[0]) == 1
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+WINDOWS["sliding_window"] = 512 if ON_GPU else 32
+WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+CHUNKS = {"attention_chunk_size": 256 if ON_GPU else 64, "no_rope_layers": [1, 0], "moe_layers": []}
+# As Gemma 3n's: the last two layers read the caches of the two before them.
+SHARED = {"num_kv_shared_layers": 2, "global_head_dim": 64, "vocab_size_per_layer_input": 4096}
+SHARED |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
+# The config's changes, and the layers that DotCache takes.
+FAMILIES = {
+    "gemma3_text": (WINDOWS | (WIDE if ON_GPU else {"query_pre_attn_scalar": 64}), 2),
+    "gemma2": (
+        WINDOWS
+        | {"attn_logit_softcapping": 1.0, "tie_word_embeddings": True, "query_pre_attn_scalar": 64},
+        2,
+    ),
+    "gemma4_text": (WINDOWS | SHARED, 1),
+    "gpt_oss": (WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}, 2),
+    "llama4_text": (CHUNKS | {"intermediate_size_mlp": 256, "interleave_moe_layer_step": 3}, 1),
+    "mistral": ({"sliding_window": 4096}, 2),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_one_flag_is_enough(start, tmp_path, family):
+    if family == "gpt_oss" and not ON_GPU:
+        pytest.skip("its experts need a CUDA GPU")
+    changes, layers = FAMILIES[family]
+    model = Checkpoint(tmp_path, family, **changes)
+    with start(model.path, max_num_batched_tokens=256 if ON_GPU else 48) as engine:
+        assert gap_of(engine, model) < FORMAT_GAP
+        names = [name for name, *_ in engine.call(bases)[0]]
+        assert len(names) == layers and ("none" in names) == (family == "llama4_text")
+
+
+def describe(llm, prompt, picture):
+    from vllm import SamplingParams
+
+    options = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=8)
+    inputs = {"prompt_token_ids": prompt, "multi_modal_data": {"image": picture}}
+    (request,) = llm.generate(inputs, options, use_tqdm=False)
+    output = request.outputs[0]
+    logprobs = [{token: entry.logprob for token, entry in top.items()} for top in output.logprobs]
+    return [list(request.prompt_token_ids)], [Answer(list(output.token_ids), logprobs)]
+
+
+def test_an_images_tokens_see_each_other(start, tmp_path):
+    # In the CPU engine no backend for exact layers knows of images.
+    layers = WINDOWS if ON_GPU else {"layer_types": ["full_attention"] * 2}
+    model = ImageCheckpoint(tmp_path, query_pre_attn_scalar=64, tie_word_embeddings=True, **layers)
+    with start(model.path, skip_tokenizer_init=False, max_num_batched_tokens=96) as engine:
+        # The picture does not fit the first chunk, so it also attends to cached context.
+        prompt = [*range(10, 50), model.BEGIN, 7, 8]
+        described = engine.call(describe, prompt, model.picture)
+        right = model.gap(*described)
+        model.two_way = False
+        print(right, causal := model.gap(*described))
+        assert right < FORMAT_GAP < causal
 
 
 @pytest.mark.parametrize("same", [True, False], ids=["itself", "other heads"])

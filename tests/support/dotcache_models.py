@@ -3,7 +3,9 @@
 import copy
 import os
 import sys
+from pathlib import Path
 
+import safetensors.torch
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -19,6 +21,7 @@ _ON_GPU = {"max_model_len": 2048, "max_num_seqs": 8, "kv_cache_memory_bytes": 2*
 _ON_CPU = cpu_plugin.ENGINE_ARGUMENTS | {
     "worker_cls": "support.dotcache_worker.QuickWorker",
     "max_model_len": 400,
+    "block_size": 64,
     "max_num_seqs": 2,
     "kv_cache_memory_bytes": 2**22,
     "distributed_executor_backend": "uni",
@@ -34,6 +37,12 @@ def start(model, folder, **arguments):
         cpu_plugin.install(folder)
     path = os.pathsep.join([str(folder), *sys.path])
     environment = cpu_plugin.ENVIRONMENT | {"PYTHONPATH": path}
+    # The quality benchmark starts engines too, and has no conftest.py to set these.
+    environment |= {
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "VLLM_TARGET_DEVICE": "cpu",
+    }
     return Engine(model, environment=environment, **defaults | _ON_CPU | arguments)
 
 
@@ -43,31 +52,87 @@ class Checkpoint:
     @torch.no_grad()
     def __init__(self, folder, family, seed=0, **changes):
         torch.manual_seed(seed)
-        config = AutoConfig.for_model(family, **_SMALL | changes)
+        config = self.configure(family, _SMALL | changes)
+        text = config.get_text_config()
         self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         for name, weight in self.model.named_parameters():
             if name.endswith("k_proj.bias"):
-                weight.view(-1, 2, config.head_dim // 2)[..., -4:].normal_(std=100)
+                weight.view(-1, 2, text.head_dim // 2)[..., -4:].normal_(std=100)
             elif name.endswith("sinks"):
                 weight.normal_(mean=4)
+            elif "q_norm" in name and family == "gemma4_text":
+                weight.fill_(text.head_dim**-0.5)  # It does not scale its scores.
             elif "norm" in name:
                 weight.add_(0.1 * torch.randn_like(weight))
             elif weight.dim() > 1:
                 tokens = "embed" in name and "gemma" not in family
-                weight.normal_(std=1 if tokens else weight.shape[-1] ** -0.5)
+                weight.normal_(std=1 if tokens else text.hidden_size**-0.5)
         for name, weight in self.model.named_parameters():
             if name.endswith("q_proj.weight") and family == "qwen2":
-                weight.view(-1, 2, config.head_dim // 2, weight.shape[1])[:, :, -4:] *= 0.1
+                weight.view(-1, 2, text.head_dim // 2, weight.shape[1])[:, :, -4:] *= 0.1
             weight.copy_(weight.bfloat16())
         self.path = str(folder / f"{family}-{seed}")
         copy.deepcopy(self.model).bfloat16().save_pretrained(self.path)
+
+    def configure(self, family, fields):
+        return AutoConfig.for_model(family, **fields)
+
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens])).logits
 
     @torch.no_grad()
     def gap(self, prompts, answers):
         """The mean distance of an engine's logprobs from those of float32 and an exact cache."""
         exact = []
         for prompt, answer in zip(prompts, answers, strict=True):
-            logits = self.model(torch.tensor([prompt + answer.tokens[:-1]])).logits
+            logits = self.logits(prompt + answer.tokens[:-1])
             rows = logits[0, len(prompt) - 1 :].log_softmax(-1).tolist()
             exact.append(Answer(answer.tokens, [dict(enumerate(row)) for row in rows]))
         return distance(exact, answers).mean
+
+
+class ImageCheckpoint(Checkpoint):
+    """Gemma 3 with a vision tower, a tokenizer of numbers, and one picture of 64 tokens."""
+
+    BEGIN, IMAGE, END = 4093, 4094, 4095
+
+    def __init__(self, folder, **changes):
+        from PIL import Image
+        from tokenizers import Tokenizer, models
+        from transformers import Gemma3ImageProcessor, Gemma3Processor, PreTrainedTokenizerFast
+
+        super().__init__(folder, "gemma3", **changes)
+        # vLLM reads the names of the published checkpoints.
+        file = Path(self.path, "model.safetensors")
+        weights = safetensors.torch.load(file.read_bytes())
+        names = [name.replace("vision_tower.", "vision_tower.vision_model.") for name in weights]
+        safetensors.torch.save_file(dict(zip(names, weights.values(), strict=True)), file)
+        special = {"boi_token": "<begin>", "image_token": "<image>", "eoi_token": "<end>"}
+        words = [*map(str, range(4089)), *("\n" * n for n in range(1, 5)), *special.values()]
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "0")),
+            extra_special_tokens=special,
+        )
+        images = Gemma3ImageProcessor(size={"height": 32, "width": 32})
+        Gemma3Processor(images, tokenizer, image_seq_length=64).save_pretrained(self.path)
+        self.picture = Image.fromarray(torch.randint(256, (32, 32, 3), dtype=torch.uint8).numpy())
+        self.pixels = images(self.picture, return_tensors="pt").pixel_values
+        self.two_way = True
+
+    def configure(self, family, fields):
+        vision = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 4, "image_size": 32, "patch_size": 4}
+        return AutoConfig.for_model(
+            family,
+            text_config=fields,
+            vision_config=vision | {"vision_use_head": False},
+            mm_tokens_per_image=64,
+            boi_token_index=self.BEGIN,
+            image_token_index=self.IMAGE,
+            eoi_token_index=self.END,
+        )
+
+    def logits(self, tokens):
+        tokens = torch.tensor([tokens])
+        kinds = ((tokens == self.IMAGE) & self.two_way).long()
+        return self.model(tokens, pixel_values=self.pixels, token_type_ids=kinds).logits

@@ -22,7 +22,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVCacheSpec
 
 from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
 from vllm_overlay.common.split_kv.schedule import Geometry
-from vllm_overlay.dotcache.config import decode_width, refuse_layer, refuse_regrouping
+from vllm_overlay.dotcache.config import decode_width, refuse_layer, refuse_model, refuse_regrouping
 from vllm_overlay.dotcache.dtypes import STORAGE
 from vllm_overlay.dotcache.ops import decode
 from vllm_overlay.dotcache.ops.basis import Basis
@@ -106,13 +106,15 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         logits_soft_cap: float | None = None,
         attn_type: AttentionType = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
         **other: object,
     ) -> None:
+        vllm_config = get_current_vllm_config()
+        self.longest = vllm_config.model_config.max_model_len
+        refuse_model({"ALiBi": alibi_slopes is not None})
         refuse_layer(
             {
-                "ALiBi": alibi_slopes is not None,
-                "a soft cap": logits_soft_cap,
-                "a sliding window": sliding_window,
+                "a sliding window": sliding_window and sliding_window < self.longest,
                 "layers that share another's cache": kv_sharing_target_layer_name,
                 **{f"the option {name}": value is not None for name, value in other.items()},
             }
@@ -120,9 +122,8 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.form = PageFormat(head_size, KEY_BITS[kv_cache_dtype])
-        vllm_config = get_current_vllm_config()
+        self.soft_cap, self.sinks = logits_soft_cap or 0.0, sinks
         self.geometry = Geometry(num_heads, num_kv_heads, head_size, decode_width(vllm_config))
-        self.longest = vllm_config.model_config.max_model_len
         self._fa_version = get_flash_attn_version(head_size=head_size)
         self._basis: Basis | None = None
         self.rope_name: str | None = None  # Of the candidate that the basis was made with.
@@ -182,11 +183,29 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
                         for tensor in (*qkv[:2], batch.positions)
                     )
                 )
-            options = {"softmax_scale": self.scale, "fa_version": self._fa_version}
-            batch.prefill.attend(qkv, cache, basis, self.form, out, **options)
+            batch.prefill.attend(
+                qkv,
+                cache,
+                basis,
+                self.form,
+                out,
+                sinks=self.sinks,
+                softmax_scale=self.scale,
+                softcap=self.soft_cap,
+                fa_version=self._fa_version,
+            )
         if batch.plan is not None:
             decode.attend(
-                qkv[0], cache, batch.block_table, batch.plan, basis, self.form, self.scale, out
+                qkv[0],
+                cache,
+                batch.block_table,
+                batch.plan,
+                basis,
+                self.form,
+                self.scale,
+                out,
+                soft_cap=self.soft_cap,
+                sinks=self.sinks,
             )
 
 
@@ -218,6 +237,18 @@ class DotCacheBackend(AttentionBackend):
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
         return capability >= DeviceCapability(8, 0)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True  # One that no sequence can outgrow; the layer refuses others.
 
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:

@@ -12,11 +12,14 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_overlay.dotcache.ops.format import HEAD_SIZES, KEY_BITS
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-KEEP_EXACT = "Keep such layers exact with --kv-cache-dtype-skip-layers, or use another cache type."
+KEEP_EXACT = (
+    "Keep such layers exact by giving their numbers to --kv-cache-dtype-skip-layers, or use "
+    "another cache type."
+)
 # Other drafters write the cache themselves, or attend in both directions.
 _METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "draft_model")
 
@@ -49,7 +52,11 @@ def is_on(vllm_config: "VllmConfig") -> bool:
 def must_agree(vllm_config: "VllmConfig") -> bool:
     """Whether the statistics must be those of workers that this engine cannot measure with."""
     transfer = vllm_config.kv_transfer_config
-    exchanges = transfer is not None and transfer.is_kv_transfer_instance
+    exchanges = (
+        transfer is not None
+        and transfer.is_kv_transfer_instance
+        and not _offloads_to_own_memory(transfer)
+    )
     return exchanges or vllm_config.parallel_config.enable_elastic_ep
 
 
@@ -82,30 +89,42 @@ def choose_backend(
     lacks = {
         "MLA or sparse attention": layer.use_mla or layer.use_sparse,
         f"head size {layer.head_size} (only {HEAD_SIZES})": layer.head_size not in HEAD_SIZES,
-        "a sliding window": layer.has_sliding_window or layer.use_rswa,
-        "attention sinks": layer.has_sink,
-        "non-causal attention": (
-            layer.attn_type != AttentionType.DECODER or layer.use_non_causal or layer.use_mm_prefix
-        ),
+        "non-causal attention": layer.attn_type != AttentionType.DECODER or layer.use_non_causal,
     }
+    refuse_model({"a sliding window with a reference prefix": layer.use_rswa})
     refuse_layer(lacks)
+    # The decode kernel is causal, and with drafts it may get several of an image's tokens.
+    if layer.use_mm_prefix and (options.shadow or decode_width(vllm_config) > 1):
+        raise ValueError(
+            "DotCache does not support two-way attention in images together with speculation or "
+            "shadow mode. Turn that off, or add --language-model-only."
+        )
     return ours[options.shadow]
 
 
-def refuse_layer(lacks: dict[str, object]) -> None:
+def refuse_layer(lacks: dict[str, object], advice: str = KEEP_EXACT) -> None:
     if found := [what for what, applies in lacks.items() if applies]:
-        raise ValueError(f"DotCache does not support {' or '.join(found)}. {KEEP_EXACT}")
+        raise ValueError(f"DotCache does not support {' or '.join(found)}. {advice}")
+
+
+def refuse_model(lacks: dict[str, object]) -> None:
+    """For what keeping layers exact cannot mend."""
+    refuse_layer(lacks, "Use another cache type.")
 
 
 def refuse_regrouping(layer: "Attention", vllm_config: "VllmConfig") -> None:
     """For a layer that hands our builder other rows than the requests, and so other positions."""
     if getattr(layer, "attention_chunk_size", 0) < vllm_config.model_config.max_model_len:
-        chunk = getattr(layer, "attention_chunk_size", None)
-        advice = f"Set --max-model-len to {chunk} or less, or use" if chunk else "Use"
-        raise ValueError(
-            f"DotCache does not support {type(layer).__name__} ({layer.layer_name}). "
-            f"{advice} another cache type."
-        )
+        refuse_layer({f"{type(layer).__name__} ({layer.layer_name})": True})
+
+
+def _offloads_to_own_memory(transfer: "KVTransferConfig") -> bool:
+    """Such pages never leave the engine, and go with its prefix cache."""
+    extra = transfer.kv_connector_extra_config
+    return {
+        "OffloadingConnector": extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec",
+        "SimpleCPUOffloadConnector": extra.get("kv_offload_backend", "cpu") == "cpu",
+    }.get(transfer.kv_connector, False)
 
 
 def _check_spelling(vllm_config: "VllmConfig") -> None:

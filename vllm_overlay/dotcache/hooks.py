@@ -10,7 +10,7 @@ from vllm_overlay.dotcache.dtypes import register_dtypes
 from vllm_overlay.dotcache.ops.format import KEY_BITS
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import CacheConfig, VllmConfig
     from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -21,9 +21,28 @@ __all__ = [
     "exact_cache_dtype",
     "fix_statistics",
     "handshake_factors",
+    "keep_exact",
+    "layer_cache_dtype",
     "ours_first",
     "register_dtypes",
 ]
+
+
+def keep_exact(vllm_config: "VllmConfig", cache_dtype: str) -> None:
+    if cache_dtype in KEY_BITS:
+        from vllm_overlay.dotcache import exact_layers
+
+        exact_layers.keep_exact(vllm_config)
+
+
+def layer_cache_dtype(cache_config: "CacheConfig", layer_name: str) -> str:
+    """For a layer that chooses its backend itself."""
+    if cache_config.cache_dtype in KEY_BITS and cache_config.kv_cache_dtype_skip_layers:
+        from vllm.model_executor.models.utils import extract_layer_index
+
+        if str(extract_layer_index(layer_name)) in cache_config.kv_cache_dtype_skip_layers:
+            return "auto"
+    return cache_config.cache_dtype
 
 
 def choose_backend(
@@ -64,6 +83,6 @@ def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
     if not is_on(vllm_config):
         return {}
     options = Options.of(vllm_config)
-    assert options.calibration is not None  # A connector without one was refused.
+    assert options.calibration is not None  # NIXL without one was refused.
     digest = hashlib.sha256(options.calibration.read_bytes()).hexdigest()
     return {"dotcache": f"{digest} shadow={options.shadow}"}

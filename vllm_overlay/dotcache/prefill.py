@@ -1,6 +1,6 @@
 """Prefill: FlashAttention on the new tokens as they are, then on each window of cached context."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Self
 
@@ -48,6 +48,8 @@ class Prefill:
 
     queries: Span
     passes: list[ContextPass]
+    # Images whose tokens see each other both ways: those tokens, and the row's up to their last.
+    images: list[tuple[Span, Span]] = field(default_factory=list)
 
     @classmethod
     def of(cls, batch: CommonAttentionMetadata, decode_width: int) -> Self:
@@ -65,7 +67,15 @@ class Prefill:
             keys = Span.of([0, *accumulate(window.lengths)], device)
             table, starts = batch.block_table_tensor[first:last], _on(device, window.starts)
             passes.append(ContextPass(Span.of(queries, device), keys, table, starts))
-        return cls(Span.of(offsets[wide[0] : wide[-1] + 2], device), passes)
+        images = []
+        for row in wide if batch.mm_req_doc_ranges else ():
+            first = offsets[row] - offsets[wide[0]]
+            for low, high in batch.mm_req_doc_ranges.get(row, ()):  # Positions, both included.
+                start = first + max(low - contexts[row], 0)
+                end = first + min(high + 1 - contexts[row], widths[row])
+                if end - start > 1:
+                    images.append((Span.of([start, end], device), Span.of([first, end], device)))
+        return cls(Span.of(offsets[wide[0] : wide[-1] + 2], device), passes, images)
 
     def attend(
         self,
@@ -74,14 +84,42 @@ class Prefill:
         basis: Basis,
         form: PageFormat,
         out: torch.Tensor,
+        *,
+        sinks: torch.Tensor | None = None,
         **flash_options: float | None,
     ) -> None:
         query, key, value, out = (tensor[self.queries.tokens] for tensor in (*qkv, out))
         _, log_sums = _flash(
             query, key, value, out, self.queries, self.queries, causal=True, **flash_options
         )
-        if not self.passes:
-            return
+        for image, seen in self.images:
+            own, earlier = image.tokens, seen.tokens
+            _, log_sums[:, own] = _flash(
+                query[own],
+                key[earlier],
+                value[earlier],
+                out[own],
+                image,
+                seen,
+                causal=False,
+                **flash_options,
+            )
+        if self.passes:
+            self._add_context(query, key, cache, basis, form, out, log_sums, flash_options)
+        if sinks is not None:  # Last, since a sink counts once for all passes.
+            out *= (log_sums - sinks[:, None]).sigmoid_().T[:, :, None]
+
+    def _add_context(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        cache: torch.Tensor,
+        basis: Basis,
+        form: PageFormat,
+        out: torch.Tensor,
+        log_sums: torch.Tensor,
+        flash_options: dict[str, float | None],
+    ) -> None:
         buffer, spare = allocate_buffers(key, out)
         for part in self.passes:
             widen(

@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.common import metrics, weights
 from vllm_overlay.dotcache.calibration.following import Calibrator
+from vllm_overlay.dotcache.config import refuse_layer
 from vllm_overlay.dotcache.layers import layers_of
 from vllm_overlay.dotcache.shadow.backend import Measurements, ShadowImpl
 
@@ -25,6 +26,10 @@ def set_up(worker: Worker) -> None:
     parallel, layers = worker.vllm_config.parallel_config, layers_of(worker)
     if not layers and parallel.pipeline_parallel_size == 1:
         raise ValueError("No layer of this model can use DotCache. Use another --kv-cache-dtype.")
+    names = {layer.name for layer in layers}
+    for name, other in worker.vllm_config.compilation_config.static_forward_context.items():
+        if (owner := getattr(other, "kv_sharing_target_layer_name", None)) in names:
+            refuse_layer({f"a cache that another layer reads ({owner}, by {name})": True})
     follow = partial(_follow_weights, Calibrator(worker.vllm_config, layers))
     follow(worker)
     if not parallel.enable_elastic_ep:  # Its workers come and go, and all keep the file's.

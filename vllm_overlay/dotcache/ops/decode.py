@@ -20,8 +20,8 @@ from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 
-_UNIT = tl.constexpr(2.0**24)
-# Lifts the weights, which are at most 2, away from fp16's underflow.
+_UNIT, _LOG2_E = tl.constexpr(2.0**24), tl.constexpr(LOG2_E)
+# Lifts the weights, which are at most 1, away from fp16's underflow.
 _LIFT = tl.constexpr(2.0**12)
 
 
@@ -41,13 +41,17 @@ def _field(
 
 
 @triton.jit
-def _split_scale(scale: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Exponent, 2^-exponent and mantissa. Of a NaN, only the exponent is NaN."""
-    bits = scale.to(tl.int32, bitcast=True)
-    field = bits & 0x7F800000
-    exponent = ((field >> 23) - 127).to(tl.float32) + scale * 0.0
-    inverse = tl.maximum(0x7F000000 - field, 0).to(tl.float32, bitcast=True)
-    return exponent, inverse, (bits & 0x007F0000 | 0x3F800000).to(tl.float32, bitcast=True)
+def _log2_and_inverse(scale: tl.tensor, ON_GPU: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """One instruction each on the GPU. Of a NaN or a zero, the inverse is finite."""
+    positive = tl.where(scale > 1e-30, scale, 1e-30)
+    if ON_GPU:
+        return tl.inline_asm_elementwise(
+            "{ .reg .f32 t; lg2.approx.ftz.f32 t, $2; rcp.approx.ftz.f32 $1, $3; mov.f32 $0, t; }",
+            "=f,=f,f,f",
+            [scale, positive], (tl.float32, tl.float32), is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        return tl.log2(tl.where(scale == 0, 1.0, scale)), 1 / positive
 
 
 @triton.jit
@@ -57,6 +61,7 @@ def _dotcache_decode_kernel(
     block_table_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor,
     scale: tl.tensor, spans: tl.tensor, query_row_stride: tl.tensor, query_head_stride: tl.tensor,
     cache_block_stride: tl.tensor, cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor,
+    sinks_ptr: tl.tensor | None, SOFT_CAP: tl.constexpr,
     KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr,
     UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
@@ -66,7 +71,7 @@ def _dotcache_decode_kernel(
     score = k_scale * (query . k_codes - k_zero * sum(query)) + share * (query . mean)
     out = rotate_back(sum over tokens of weight * v_scale * (v_codes - v_zero))
 
-    The exponent of v_scale joins the score, so weight * v_scale fits fp16 at any size of value.
+    The logarithm of v_scale joins the score, so weight * v_scale fits fp16 at any size of value.
     """
     Q: tl.constexpr = D // 4
     BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
@@ -90,7 +95,7 @@ def _dotcache_decode_kernel(
     g0, g1, g2, g3 = quarters.load_one(key_gain_ptr + kv_head * D, Q)
     q0, q1, q2, q3 = quarters.rotate(q0 / g0, q1 / g1, q2 / g2, q3 / g3)
     whole_query = quarters.join(q0, q1, q2, q3) * scale  # [BLOCK_M, D]
-    # Likewise a query is divided by what it exceeds fp16's range by.
+    # A query beyond fp16's range is divided by its excess, and its scores are multiplied by it.
     excess = tl.maximum(tl.max(tl.abs(whole_query), axis=1) / (scale * 2.0**15), 1.0)[None, :]
     q0, q1, q2, q3 = q0 / excess, q1 / excess, q2 / excess, q3 / excess
     # A high nibble stays where it is, so it counts 16 times.
@@ -137,14 +142,19 @@ def _dotcache_decode_kernel(
             dots = tl.dot(
                 _field(more, 8, 0xFF, ON_GPU), q3, tl.dot(_field(more, 0, 0xFF, ON_GPU), q1, dots)
             )
-        v_exponent, v_inverse, v_mantissa = _split_scale(v_scale)
+        v_log2, v_inverse = _log2_and_inverse(v_scale, ON_GPU)
         mean_dots = tl.sum(whole_query * mean.to(tl.float32), axis=1)[None, :]
-        scores = share[:, None] * mean_dots + v_exponent[:, None]
-        scores += (k_scale * scale)[:, None] * (dots * dot_unit - k_zero[:, None] * query_sum)
+        scores = (k_scale * scale)[:, None] * (dots * dot_unit - k_zero[:, None] * query_sum)
+        if SOFT_CAP > 0:
+            scores += share[:, None] * mean_dots
+            tanh = 1 - 2 / (tl.exp(scores * (2 / SOFT_CAP)) + 1)
+            scores = SOFT_CAP * tanh + v_log2[:, None]
+        else:
+            scores += share[:, None] * mean_dots + v_log2[:, None]
 
         weights, fade, largest = split_merge.softmax_step(scores, position, visible, largest)
         sums = sums * fade + weights * v_inverse[:, None]
-        weights = (weights * (v_mantissa * _LIFT)[:, None]).to(tl.float16)
+        weights = (weights * _LIFT).to(tl.float16)
         # From the rounded weights, so that a token's zero cancels its codes exactly.
         zeros = zeros * fade + weights.to(tl.float32) * v_zero[:, None]
         v0 = tl.dot(_field(v, 0, 0x0F, ON_GPU), weights, v0 * fade)
@@ -157,9 +167,17 @@ def _dotcache_decode_kernel(
     v0, v1, v2, v3 = quarters.rotate_back(
         v0 * _UNIT - zero, v1 * (_UNIT / 16) - zero, v2 * _UNIT - zero, v3 * (_UNIT / 16) - zero
     )
-    output = quarters.saturate(quarters.join(v0, v1, v2, v3) / (total * _LIFT)[:, None], out_ptr)
+    output = quarters.join(v0, v1, v2, v3) / (total * _LIFT)[:, None]
+    log_sum = largest + tl.log2(total)
+    if sinks_ptr is not None:  # A token of value zero, which a row's first item counts.
+        sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
+        sink = tl.where(start == 0, sink, float("-inf"))
+        top = tl.maximum(log_sum, sink)
+        kept = tl.exp2(log_sum - top)
+        total = kept + tl.exp2(sink - top)
+        output, log_sum = output * (kept / total)[:, None], top + tl.log2(total)
     split_merge.finish(
-        output, largest + tl.log2(total),
+        quarters.saturate(output, out_ptr), log_sum,
         out_ptr, out_row_stride, partials_ptr, log_sums_ptr, arrivals_ptr, first_token, queries,
         first_item, splits, GROUP, UNITS_A_HEAD, UNITS, ROWS, MERGE_APART,
     )  # fmt: skip
@@ -174,6 +192,9 @@ def attend(
     form: PageFormat,
     scale: float,
     out: torch.Tensor,
+    *,
+    soft_cap: float = 0.0,
+    sinks: torch.Tensor | None = None,  # [heads]
 ) -> None:
     """Causal attention for the rows that the plan holds."""
     assert query.stride(2) == 1 and cache.stride()[2:] == (form.token_bytes, 1)
@@ -192,6 +213,8 @@ def attend(
         cache_block_stride=cache.stride(0),
         cache_head_stride=cache.stride(1),
         block_table_row_stride=block_table.stride(0),
+        sinks_ptr=sinks,
+        SOFT_CAP=soft_cap * LOG2_E,
         KEY_BITS=form.key_bits,
         BLOCK_SIZE=cache.shape[2],
     )

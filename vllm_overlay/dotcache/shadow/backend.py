@@ -108,7 +108,15 @@ class ShadowImpl(DotCacheImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._dense = FlashAttentionImpl(
-            self.num_heads, self.head_size, self.scale, self.num_kv_heads, None, None, "auto"
+            self.num_heads,
+            self.head_size,
+            self.scale,
+            self.num_kv_heads,
+            None,
+            None,
+            "auto",
+            self.soft_cap,
+            sinks=self.sinks,
         )
         self.measurements: Measurements | None = None  # Until start-up is over.
 
