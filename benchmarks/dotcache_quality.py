@@ -3,24 +3,33 @@
     python benchmarks/dotcache_quality.py [--chart] [MODEL ...]
 
 Every attended key and value, the current token's too, is read back through the format.
+DotCache's statistics come from vLLM's engine: on a GPU if there is one, else the tests' CPU engine.
 """
 
 import argparse
+import copy
 import inspect
 import pydoc_data.topics
 import sys
+import tempfile
 import textwrap
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from harness.results import RESULTS, load, write
-from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, random_tokens
+from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS
 from vllm_overlay.dotcache.ops import reference
-from vllm_overlay.dotcache.ops.basis import Basis, Rope, Statistics, rotate, rotate_back
+from vllm_overlay.dotcache.ops.basis import Basis, rotate, rotate_back
 from vllm_overlay.dotcache.ops.format import PageFormat
+
+if TYPE_CHECKING:
+    from vllm import LLM
+    from vllm.v1.worker.gpu_worker import Worker
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 WINDOW, LONGEST = 2048, 8192
@@ -55,12 +64,42 @@ def dotcache(bases: list[Basis], form: PageFormat) -> Format:
     return through
 
 
+def _bases_on(worker: "Worker", prompt: list[int], file: Path) -> list[list[Basis]]:
+    from vllm_overlay.dotcache.calibration.following import Calibrator
+    from vllm_overlay.dotcache.calibration.measuring import join_ranks, measure_rank
+    from vllm_overlay.dotcache.layers import layers_of
+
+    config, layers = worker.vllm_config, layers_of(worker)
+    live = [layer.impl.basis(worker.device) for layer in layers]
+    automatic = copy.deepcopy(live)
+    join_ranks(config, [measure_rank(worker, [prompt])]).save(file)
+    config.additional_config = {"dotcache": {"calibration": str(file)}}
+    Calibrator(config, layers).fix(worker, layers)
+    return [[basis.to(torch.device("cpu")) for basis in bases] for bases in (automatic, live)]
+
+
+def _bases_in(llm: "LLM", prompt: list[int], file: Path) -> list[list[Basis]]:
+    return llm.collective_rpc(_bases_on, args=(prompt, file))[0]
+
+
+def engine_bases(name: str, prompt: list[int]) -> list[list[Basis]]:
+    """Each layer's: as the engine starts, and under a calibration file made from the prompt."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.dotcache_models import start
+
+    model = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    sizes = {"max_model_len": LONGEST, "max_num_batched_tokens": WINDOW}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        with start(model, folder, kv_cache_memory_bytes=2**27, **sizes) as engine:
+            return engine.call(_bases_in, prompt, folder / "calibration")
+
+
 class Model:
     def __init__(self, name: str) -> None:
         AttentionInterface.register("through_format", self._attend)
         options = {"dtype": torch.float32, "attn_implementation": "through_format"}
         self.model = AutoModelForCausalLM.from_pretrained(name, **options)
-        self.seen: dict[int, Pair] = {}
 
     def logprobs(
         self, tokens: list[int], start: int = 0, through: Format | None = None
@@ -70,21 +109,10 @@ class Model:
         output = self.model(torch.tensor([tokens]), position_ids=positions, use_cache=False)
         return output.logits[0, :-1].log_softmax(-1)
 
-    def bases(self, tokens: list[int]) -> list[Basis]:
-        self.logprobs(tokens)
-        tables = self.model.model.rotary_emb(torch.zeros(1), torch.arange(LONGEST)[None])
-        rope, positions = (
-            Rope(*(table[0].chunk(2, -1)[0] for table in tables)),
-            torch.arange(len(tokens)),
-        )
-        layers = [Statistics.measure(*seen, positions, rope) for seen in self.seen.values()]
-        return [Basis.of(statistics, rope, LONGEST) for statistics in layers]
-
     def _attend(
         self, module: Any, *tensors: torch.Tensor, scaling: float, **_: Any
     ) -> tuple[torch.Tensor, None]:
         queries, keys, values = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
-        self.seen[module.layer_idx] = queries, keys
         if self._through:
             keys, values = self._through(module.layer_idx, self._start, keys, values)
         q, k, v = (t.transpose(0, 1).contiguous()[None] for t in (queries, keys, values))
@@ -103,8 +131,7 @@ def measure(name: str) -> dict[str, Any]:
         for kind, text in texts.items()
     }
     own_text = topics["execmodel"][:2500] + inspect.getsource(textwrap)[5000:]
-    automatic = model.bases(random_tokens(CALIBRATION_TOKENS, model.model.config.vocab_size))
-    from_text = model.bases(tokenizer(own_text).input_ids[:CALIBRATION_TOKENS])
+    automatic, from_text = engine_bases(name, tokenizer(own_text).input_ids[:CALIBRATION_TOKENS])
 
     size = automatic[0].key_gain.shape[1]
     k4v4, k8v4 = PageFormat(size, 4), PageFormat(size, 8)

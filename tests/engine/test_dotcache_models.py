@@ -182,7 +182,7 @@ def test_an_images_tokens_see_each_other(start, tmp_path):
 @pytest.mark.parametrize("same", [True, False], ids=["itself", "other heads"])
 def test_a_draft_model(start, tmp_path, same):
     target = Checkpoint(tmp_path, "qwen3", head_dim=128)
-    heads = {"num_attention_heads": 6, "num_key_value_heads": 1}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 1}
     drafter = target if same else Checkpoint(tmp_path, "llama", **heads)
     method = {"method": "draft_model", "model": drafter.path, "num_speculative_tokens": 7}
     with start(target.path, speculative_config=method, disable_log_stats=False) as engine:
