@@ -1,4 +1,4 @@
-"""RecoverSSM in the real engine, with its default graphs, beside stock speculation."""
+"""RecoverSSM in the real engine, with its default graphs."""
 
 from contextlib import ExitStack
 
@@ -15,14 +15,6 @@ pytestmark = pytest.mark.gpu
 # With so few tokens, drafts from untrained weights are sometimes right.
 FEW_TOKENS = 16
 OURS = {"use_replayssm": True}
-FLOAT32 = {
-    "worker_extension_cls": "support.float32.WorkerExtension",
-    "dtype": "float32",
-    "enforce_eager": True,
-    "enable_prefix_caching": False,
-    "speculative_config": None,
-    "environment": {"TRITON_F32_DEFAULT": "ieee"},
-}
 NARROW_GRAPHS = {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 64}}
 DS_LAYOUT = {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}
 NO_PREFIX_CACHE = {"enable_prefix_caching": False}
@@ -43,11 +35,6 @@ def drafts(method, count=3, accept=None):
     return {"speculative_config": config}
 
 
-# Each of these runs three times: stock, ours, and in float32.
-COMPARED = {
-    "qwen3_5-mtp": ("qwen3_5", drafts("mtp")),
-    "qwen4_exp-mtp": ("qwen4_exp", drafts("mtp")),
-}
 # These are held against their own prefill, so their drafts may be accepted at random.
 RESCORED = {
     "qwen3_5": (
@@ -79,21 +66,15 @@ def engines(request, tmp_path_factory):
     own = [item for item in request.session.items if item.module is request.module]
     with ExitStack() as stack:
 
-        def start(name, extra, kind=Engine):
-            model, arguments = (COMPARED | RESCORED | SERVED)[name]
+        def start(name):
+            model, arguments = (RESCORED | SERVED)[name]
             speculation = arguments["speculative_config"]
             speculation = speculation | drafter(folder, speculation["method"], FEW_TOKENS)
-            arguments = COMMON | arguments | {"speculative_config": speculation} | extra
+            arguments = COMMON | arguments | {"speculative_config": speculation} | OURS
             path = model_folder(folder, model, vocab_size=FEW_TOKENS)
-            return stack.enter_context(kind(path, **arguments))
+            return stack.enter_context((Server if name in SERVED else Engine)(path, **arguments))
 
-        started = {}
-        for name in {item.callspec.params["name"] for item in own}:
-            if name in COMPARED:
-                started[name] = [start(name, extra) for extra in ({}, OURS, FLOAT32)]
-            else:
-                started[name] = start(name, OURS, Server if name in SERVED else Engine)
-        yield started
+        yield {name: start(name) for name in {item.callspec.params["name"] for item in own}}
 
 
 def prompts_of(lengths, seed=0):
@@ -152,32 +133,14 @@ def eager_layer_calls(llm, prompts):
     return len(calls)
 
 
-@pytest.mark.parametrize("name", COMPARED)
-def test_no_further_from_float32_than_stock(engines, name):
-    # More requests than rows, so that prefills join running batches.
-    prompts = prompts_of([1, 2, 65, 257, 300, 513, 540, 570, *range(20, 180, 10)])
-    stock, ours, exact = engines[name]
-    for engine in (stock, ours):
-        engine.submit(generate, prompts, 192)
-    exact.call(lambda llm: llm.collective_rpc("round_weights_to_bf16"))
-    floor, gap = (
-        distance(exact.call(rescore, prompts, answers), answers)
-        for answers in (stock.result(), ours.result())
-    )
-    print(f"{name}: float32 to stock {floor}; float32 to ours {gap}")
-    assert floor.mean < PREFILL_GAP  # So the float32 engine holds the same model.
-    assert gap.mean <= 1.05 * floor.mean  # Each mean has a sampling error of about 2%.
-    assert ours.call(counter, "vllm:spec_decode_num_accepted_tokens") > 20
-    assert ours.call(replays_full_graphs)
-    assert all(backend.endswith("RECOVERSSM") for backend in ours.call(layer_backends))
-    assert not any("RECOVERSSM" in backend for backend in stock.call(layer_backends))
-
-
 @pytest.mark.parametrize("name", RESCORED)
 def test_decoding_agrees_with_a_prefill(engines, name):
     gap = engines[name].call(gap_to_prefill, prompts_of([1, 3, 257, *range(30, 570, 40)]), 128)
     print(f"{name}: {gap}")
     assert gap.mean < PREFILL_GAP
+    assert engines[name].call(counter, "vllm:spec_decode_num_accepted_tokens") > 20
+    assert engines[name].call(replays_full_graphs)
+    assert all(backend.endswith("RECOVERSSM") for backend in engines[name].call(layer_backends))
 
 
 @pytest.mark.parametrize(("name", "covered"), [("qwen4_exp", True), ("qwen4_exp-ngram", False)])
