@@ -19,6 +19,23 @@ def _measured(name: str, section: str) -> tuple[Any, str]:
     return result["data"], f"{card}, torch {torch}, Triton {triton}."
 
 
+def served(part: str) -> str:
+    """A part of benchmarks/serving.py, a row for each load and server."""
+    data, where = _measured("serving", part)
+    ours = {row["load"]: row["tokens_per_s"] for row in data["rows"] if row["server"] == "ours"}
+    heading = ["Load", "Server", "Tokens a second", "Ours, times that", "First token, ms"]
+    heading += ["Mean gap, ms", "p99 gap, ms", "GPU busy"]
+    forms = {"first_token_ms": ".0f", "mean_gap_ms": ".1f", "p99_gap_ms": ".1f", "gpu_busy": ".0%"}
+    rows, last = [], None
+    for row in data["rows"]:
+        load, rate, stock = row["load"], row["tokens_per_s"], row["server"] != "ours"
+        cells = [load * (load != last), "stock, " * stock + row["server"], f"{rate:,.0f}"]
+        cells += [f"{ours[load] / rate:.2f}x" * stock]
+        rows.append(cells + [format(row[k], form) if k in row else "" for k, form in forms.items()])
+        last = load
+    return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
+
+
 def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
     stock, ours = (engines[n]["requests"] / engines[n]["cache_gib"] for n in ("stock", "ours"))
     return stock, ours
