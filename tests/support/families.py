@@ -62,8 +62,10 @@ def save(family, folder):
         elif family == "gemma4_text" and "q_norm" in name:
             parameter.data.fill_(len(parameter) ** -0.5)  # It does not scale its scores.
     model.bfloat16().save_pretrained(folder)
+    # vLLM gives this family's window one token more than Transformers does.
+    changes = {"sliding_window": WINDOW + 1} if family == "cohere2" else {}
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", **changes
     )
 
 
