@@ -96,7 +96,8 @@ def preemption(deployment):
 
 
 def host_offload(deployment):
-    prompts = follow_ups(deployment, 3)
+    # --kv-offloading-size offloads only prompts.
+    prompts = follow_ups(deployment, 3)[: None if deployment.case.connected else 2]
     deployment.first.call(forget, host=False)
     hit(deployment, deployment.first, prompts, "host")
 

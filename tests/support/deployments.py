@@ -40,11 +40,11 @@ _DRAFTS |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length
 _RECOVERSSM = {"use_replayssm": True, "speculative_config": _DRAFTS}
 
 DOTCACHE = Features(_DOTCACHE, 0.035)
-FISH = Features(_FISH | _FP8, 0.03)
+FISH = Features(_FISH | _FP8, 0.02)
 # Fish serves the layers that stay exact. Each pipeline rank has one of either kind.
 FISH_DOTCACHE = Features(_FISH | _DOTCACHE | {"kv_cache_dtype_skip_layers": ["1", "2"]}, 0.03)
-SSM_DOTCACHE = Features(_RECOVERSSM | _DOTCACHE, 0.03)
-SSM_FISH = Features(_RECOVERSSM | _FISH | _FP8, 0.03)
+SSM_DOTCACHE = Features(_RECOVERSSM | _DOTCACHE, 0.015)
+SSM_FISH = Features(_RECOVERSSM | _FISH | _FP8, 0.015)
 
 
 def is_hybrid(model):
@@ -93,7 +93,9 @@ class Deployment(ExitStack):
             arguments["kv_offloading_size"] = _OFFLOADED_BYTES / 2**30
         if case.connected:
             arguments["kv_transfer_config"] = _connector(folder / "blocks")
-        if (case.connected or case.offloaded) and case.features.has("dotcache"):
+            # Or else vLLM offers the connector no recurrent state that decoding has written.
+            arguments["prefix_cache_retention_interval"] = None
+        if case.connected and case.features.has("dotcache"):
             file = folder / "model.dotcache"
             self._calibrate(model, file)
             arguments["additional_config"] = {"dotcache": {"calibration": str(file)}}

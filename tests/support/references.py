@@ -22,7 +22,7 @@ class Reference:
         """The mean logprob gap is under `limit`, and no single answer has lost its context.
 
         A long context moves the logprobs of untrained weights by little more than a lossy cache
-        does. So each answer must be twice as near to its prompt as to a control, another prompt.
+        does. So each answer must be four times as near to its prompt as to a control, another prompt.
         """
         others = random_prompts(
             [len(prompt) - _KEPT for prompt in prompts], _CONTROL_SEED, vocabulary
@@ -37,4 +37,4 @@ class Reference:
         gap = distance(right, answers).mean
         print(f"{what}: gap {gap:.4f}; at most {max(shares):.2f} of a control's", flush=True)
         assert gap < limit, f"{what}: the gap is {gap}"
-        assert all(share < 0.5 for share in shares), f"{what}: the controls' shares are {shares}"
+        assert all(share < 0.25 for share in shares), f"{what}: the controls' shares are {shares}"

@@ -86,20 +86,15 @@ def test_recoverssm_with_another_attention(engines, name, dtype, metric):
     assert not late_kernels(engines[name].log) & our_kernels()
 
 
-def write_unseen(llm, **arguments):
-    """As a writer does that the engine knows nothing of."""
-    llm.llm_engine.model_executor.collective_rpc("write_weights", kwargs=arguments)
-
-
 def test_then_an_update_that_changes_the_scales(engines):
     """Under the new scales, cached keys and values read 16 times too large."""
     fish, prompts = engines["fish"], PROMPTS[1:2]
     fish.call(updates.rpc, "write_weights", seed=0, scale=1 / 32)
     fish.call(updates.rpc, "refresh_host_scales")
-    fish.call(generate, prompts, 1)
     (captures,) = fish.call(updates.rpc, "captures")
+    fish.call(generate, prompts, 1)
     for engine in (fish, engines["off"]):
-        engine.call(write_unseen, seed=1, scale=1 / 2)
+        engine.call(updates.behind_the_engine, "write_weights", seed=1, scale=1 / 2)
     engines["off"].call(updates.rpc, "refresh_host_scales")
 
     stale = fish.call(generate, prompts, TOKENS)
