@@ -65,8 +65,10 @@ def soak(server, updates):
 
 
 @pytest.fixture(scope="module")
-def soaks(tmp_path_factory):
-    """Each server, and its soak as a future. They run side by side."""
+def soaks(request, tmp_path_factory):
+    """Each chosen test's server, and its soak as a future. They run side by side."""
+    items = (item for item in request.session.items if item.module is request.module)
+    chosen = [item.callspec.params["name"] for item in items]
     folder = tmp_path_factory.mktemp("soak")
     model, arguments = together.prepare(folder)
     arguments["num_gpu_blocks_override"] = BLOCKS
@@ -80,7 +82,7 @@ def soaks(tmp_path_factory):
             server = stack.enter_context(Server(model, **arguments | extra))
             return server, pool.submit(soak, server, updates=extra is FISH)
 
-        yield {name: start(extra) for name, (extra, _) in CASES.items()}
+        yield {name: start(CASES[name][0]) for name in chosen}
 
 
 @pytest.mark.parametrize("name", CASES)
