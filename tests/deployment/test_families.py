@@ -32,7 +32,7 @@ _NGRAM |= {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
 EXACT = 0.02
 _DOTCACHE = {
     "kv_cache_dtype": "dotcache_k4v4",
-    "worker_cls": "support.cpu_worker.CalibratingWorker",
+    "worker_cls": "support.dotcache_worker.QuickWorker",
 }
 FEATURES = {
     "dotcache": Feature(_DOTCACHE, "dotcache_pool_bytes", 0.15),
@@ -55,35 +55,25 @@ def other_cache(cause):
     return Advice((cause, "another cache type"), {"kv_cache_dtype": "auto"})
 
 
-EXACT_WINDOWS = Advice(
-    ("sliding window", "--kv-cache-dtype-skip-layers"),
-    {"kv_cache_dtype_skip_layers": ["sliding_window"]},
-    keeps_feature=True,
-)
 GDN = ("qwen3_next", "qwen3_5_text")
 REFUSALS = {
-    ("gemma2", "dotcache"): [EXACT_WINDOWS, other_cache("soft cap")],
-    ("gemma3_text", "dotcache"): [EXACT_WINDOWS],
-    ("gemma4_text", "dotcache"): [EXACT_WINDOWS, other_cache("head size 512")],
-    ("gpt_oss", "dotcache"): [EXACT_WINDOWS, other_cache("sinks")],
-    ("olmo3", "dotcache"): [EXACT_WINDOWS],
-    ("cohere2", "dotcache"): [EXACT_WINDOWS],
-    ("deepseek_v3", "dotcache"): [other_cache("MLA")],
-    ("phi3", "dotcache"): [other_cache("head size 96")],
-    ("bloom", "dotcache"): [other_cache("ALiBi")],
-    ("deepseek_v3", "fish"): [Advice(("FISH_KVCACHE", "MLA"), {"attention_backend": None})],
+    ("mistral", "dotcache"): Advice(
+        ("sliding window", "--max-model-len to 56"), {"max_model_len": 56}, keeps_feature=True
+    ),
+    ("gemma4_text", "dotcache"): other_cache("head size 512"),
+    ("deepseek_v3", "dotcache"): other_cache("MLA"),
+    ("phi3", "dotcache"): other_cache("head size 96"),
+    ("bloom", "dotcache"): other_cache("ALiBi"),
+    ("deepseek_v3", "fish"): Advice(("FISH_KVCACHE", "MLA"), {"attention_backend": None}),
 } | {
-    (family, "recoverssm"): [
-        Advice(
-            ("--use-replayssm", "architecture"),
-            {"use_replayssm": False, "speculative_config": None},
-        )
-    ]
+    (family, "recoverssm"): Advice(
+        ("--use-replayssm", "architecture"), {"use_replayssm": False, "speculative_config": None}
+    )
     for family in FAMILIES
     if family not in GDN
 }
 # Fish gives every layer of these to FlashAttention.
-NO_FAST_PATH = ("gemma2", "gemma4_text", "gpt_oss", "phi3", "bloom")
+NO_FAST_PATH = ("mistral", "gemma2", "gemma4_text", "gpt_oss", "phi3", "bloom")
 # vLLM has no FP8 cache for MLA on the CPU. tests/engine has that case.
 CASES = [
     (f, name) for f in FAMILIES for name in FEATURES if (f, name) != ("deepseek_v3", "refresh")
@@ -110,7 +100,7 @@ def test_decodes_right_or_advises(forks, tmp_path, family, name):
 
     feature = FEATURES[name]
     arguments, on = feature.arguments, True
-    for advice in REFUSALS.get((family, name), []):
+    if advice := REFUSALS.get((family, name)):
         refusal = attempt(arguments).get("refusal", "it started")
         assert all(word in refusal for word in advice.words), refusal
         arguments, on = arguments | advice.change, advice.keeps_feature

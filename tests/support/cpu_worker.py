@@ -29,16 +29,6 @@ class InterpretedWorker(CPUWorker):
         super().__init__(*arguments, **keywords)
 
 
-class CalibratingWorker(InterpretedWorker):
-    """Of the GPU worker's warm-up, which takes long here, it has DotCache's hook alone."""
-
-    def compile_or_warm_up_model(self):
-        from vllm_overlay.dotcache.hooks import fix_statistics
-
-        fix_statistics(self)
-        return super().compile_or_warm_up_model()
-
-
 class WarmingWorker(InterpretedWorker):
     """With the GPU worker's own warm-up, and then vLLM's monitor of late compilations."""
 

@@ -21,17 +21,20 @@ _GDN |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _SHARED = {"num_experts": 2, "shared_expert_intermediate_size": 64}
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
 _LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_CHUNKED = {"attention_chunk_size": WINDOW, "no_rope_layers": [1, 0], "intermediate_size_mlp": 64}
+_CHUNKED |= {"num_local_experts": 1, "num_experts_per_tok": 1}
 _LATENT = {"num_key_value_heads": 2, "intermediate_size": 64, "first_k_dense_replace": 2}
 
 # By Transformers' model type.
 FAMILIES = {
     "llama": _GROUPED | {"rope_parameters": _LLAMA3},
+    "llama4_text": _GROUPED | _CHUNKED,
     "qwen2": _GROUPED,
     "qwen3": _GROUPED,
     "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 2},
     "qwen3_next": _GDN | _EXPERTS | _SHARED,
     "qwen3_5_text": _GDN,
-    "mistral": _GROUPED | {"sliding_window": None},
+    "mistral": _GROUPED | {"sliding_window": 56},
     "mixtral": _GROUPED | {"num_experts_per_tok": 2, "num_local_experts": 2},
     "gemma2": _MIXED | _TIED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64},
     "gemma3_text": _MIXED | {"query_pre_attn_scalar": 64},
