@@ -22,7 +22,7 @@ class Reference:
         """The mean logprob gap is under `limit`, and no single answer has lost its context.
 
         A long context moves the logprobs of untrained weights by little more than a lossy cache
-        does. So each answer must be four times as near to its prompt as to a control, another prompt.
+        does. So each answer's gap must be under a quarter of its gap given another prompt.
         """
         others = random_prompts(
             [len(prompt) - _KEPT for prompt in prompts], _CONTROL_SEED, vocabulary
