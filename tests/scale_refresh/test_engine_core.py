@@ -213,6 +213,32 @@ def test_discarded_parameters_are_no_update(engine, checkpoints):
     assert (k_scales(engine), heard(engine)) == ([0.04, 0.06], [[0]])
 
 
+def test_a_cache_that_cannot_be_emptied_stops_service_and_no_listener_runs(engine):
+    def hold_a_block(llm):
+        """As a KV transfer does."""
+        pool = core(llm).scheduler.kv_cache_manager.block_pool
+        llm.held = pool, pool.get_new_blocks(1)
+
+    engine.call(hold_a_block)
+    engine.call(updates.rpc, "nudge_weight", layer=1)
+    with pytest.raises(EngineError, match="could not be emptied"):
+        one_token(engine)
+    engine.call(lambda llm: llm.held[0].free_blocks(llm.held[1]))
+    assert heard(engine) == [[]]
+    engine.call(lambda llm: core(llm).resume_scheduler())
+    assert (engine.call(is_ready), heard(engine)) == (True, [[0]])
+
+
+def test_a_new_tensor_in_a_scales_place_counts_as_a_change(engine):
+    def rebind(model):
+        layer = model.model.layers[0].self_attn.attn
+        layer._k_scale = layer._k_scale.clone()
+
+    cached_tokens(engine)
+    engine.call(lambda llm: llm.apply_model(rebind))
+    assert cached_tokens(engine) == 0
+
+
 def test_with_no_listener_the_step_is_upstreams(engine):
     def is_unguarded(llm):
         from vllm_overlay.common import weights

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -9,6 +10,9 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from vllm_overlay.scale_refresh.refresh import ScaleError
 from vllm_overlay.scale_refresh.survey import read_values
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.attention import Attention
 
 _PARAMETERS = ("q_scale", "k_scale", "v_scale", "prob_scale")
 _BUFFERS = ("_q_scale", "_k_scale", "_v_scale")
@@ -18,12 +22,12 @@ _BUFFERS = ("_q_scale", "_k_scale", "_v_scale")
 def apply_scale_parameters(model: nn.Module, written: Collection[str] | None = None) -> None:
     """For updates that write parameters in place. `written` names them, where that is known."""
     if written is None:
-        for name, layer in _layers(model).items():
-            _apply(name, layer)
+        for name, each in _layers(model).items():
+            _apply(name, each)
         return
     places = (name.rpartition(".") for name in written)
     for name in sorted({name for name, _, leaf in places if leaf in _PARAMETERS}):
-        layer = model.get_submodule(name)
+        layer: Attention = model.get_submodule(name)
         # vLLM takes a K scale without a V scale, but not the reverse. K may be in the next call.
         if _has_parameters(layer) and (f"{name}.k_scale" in written or layer.k_scale.min() >= 0):
             _apply(name, layer)
@@ -69,7 +73,7 @@ class ParameterWatch:
         return dict(zip(self._layers, zip(packed[::2], packed[1::2], strict=True), strict=True))
 
 
-def _apply(name: str, layer: nn.Module) -> None:
+def _apply(name: str, layer: "Attention") -> None:
     try:
         layer.quant_method.process_weights_after_loading(layer)
     except AssertionError as error:

@@ -166,9 +166,9 @@ class Watch:
         if work.stale_weights:
             failure = self._empty_cache()
         elif scheduler.get_request_counts()[0]:  # A capture takes their places in the workers.
-            failure = self._empty_cache(connector=False)
-        # Also after a failure, since peers may be waiting for these workers.
-        failure = self._ask(worker.rebuild, together, work) or failure
+            self._empty_cache(connector=False)  # Even where it fails, it has preempted them.
+        if failure is None or self._has_peers():  # Those would wait for these workers.
+            failure = self._ask(worker.rebuild, together, work) or failure
         if failure:
             self._unbuilt = Verdict.merge([replace(work, failure=failure), self._unbuilt])
         elif work.stale_weights or not self._unbuilt.stale_weights:
@@ -195,7 +195,7 @@ class Watch:
         """Running requests go back to the queue and are computed again. Returns what went wrong."""
         try:
             if self._engine.scheduler.reset_prefix_cache(True, reset_connector=connector):
-                logger.info("The weights have changed: emptied the KV cache.")
+                logger.info("Emptied the KV cache after a weight update.")
                 return None
             cause = "The KV connector kept its cache."
         except RuntimeError as error:
