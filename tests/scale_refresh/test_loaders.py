@@ -41,6 +41,21 @@ def test_a_bad_scale_parameter_is_named(checkpoints):
         reload_in_kernel_format(model, config, k_scale=0.0)
 
 
+def test_a_v_scale_may_come_a_call_before_its_k_scale(checkpoints):
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8KVCacheMethod
+
+    model, config = load_model(checkpoints["plain"])
+    layer = attention_layers(model)[0]
+    layer.quant_method = Fp8KVCacheMethod(Fp8Config())
+    with torch.device(layer._k_scale.device):
+        layer.quant_method.create_weights(layer)  # As from a checkpoint with no scales.
+    for name, value in (("v_scale", 0.25), ("k_scale", 0.5)):
+        weights = [(f"{FIRST}.{name}", torch.tensor(value))]
+        with one_rank(config), torch.no_grad():
+            reload_weights(config, model, weights, None, is_checkpoint_format=False)
+    assert (layer._k_scale_float, layer._v_scale_float) == (0.5, 0.25)
+
+
 def test_a_sparse_update_applies_its_scales(checkpoints):
     from vllm.config import WeightTransferConfig
     from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseNCCLWeightTransferEngine
