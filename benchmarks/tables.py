@@ -149,6 +149,21 @@ def scale_refresh() -> str:
     return f"{table(heading, [row])}\n\n{where}\n\n{note}"
 
 
+def scale_refresh_calls() -> str:
+    data, where = _measured("scale_refresh", "calls")
+    rows = [
+        [f"One of {data['calls']:,} calls, stock", f"{data['stock_us']:.1f} µs"],
+        ["The same, ours", f"{data['ours_us']:.1f} µs"],
+        [f"Settling them all, with {data['captures']} capture", f"{data['settle_s']:.1f} s"],
+        ["A look that finds no change", f"{data['look_ms']:.1f} ms"],
+        [
+            f"With DotCache, a look also sums the {data['weights_gib']} GiB of weights",
+            f"{data['checksum_ms']:.0f} ms",
+        ],
+    ]
+    return f"{table(['What', 'Time'], rows)}\n\n{where}"
+
+
 def build_time() -> str:
     data = load(RESULTS / "tooling.json")
     ours, theirs = data["build"]["ours_s"], data["build"]["repack_s"]
@@ -171,5 +186,5 @@ def dry_runs() -> str:
 
 BLOCKS = (
     *(recoverssm_kernels, recoverssm_engine, fish_kernels, fish_engine),
-    *(dotcache_speed, dotcache_quality, scale_refresh, build_time, dry_runs),
+    *(dotcache_speed, dotcache_quality, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )

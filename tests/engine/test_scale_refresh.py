@@ -224,6 +224,15 @@ def acceptance_around_update(llm):
     return first, acceptance()
 
 
+def update_compiled_model(llm, old, new):
+    from vllm.compilation.counter import compilation_counter
+
+    assert llm.llm_engine.vllm_config.compilation_config.mode.name == "VLLM_COMPILE"
+    fresh, before = decode(llm), compilation_counter.num_graphs_seen
+    updated = update(llm, "load_layerwise", False, old, new)
+    return fresh, updated, (before, compilation_counter.num_graphs_seen)
+
+
 def refresh_both_ways(llm):
     from modelexpress.accelerators import CudaAcceleratorBackend
     from modelexpress.engines.vllm.host_quantization import refresh_host_quantization_state
@@ -302,6 +311,8 @@ def other_models(old_and_new):
         drafting = plan.start(old, MLA, speculative_config=draft, disable_log_stats=False)
         plan.add("drafter", drafting, acceptance_around_update)
         plan.add("hybrid", plan.start("qwen3_5", hybrid, enable_sleep_mode=True), sleep_and_wake)
+        compiled = plan.start(new, MLA, environment={"VLLM_USE_BREAKABLE_CUDAGRAPH": "0"})
+        plan.add("compiled", compiled, update_compiled_model, old, new)
         if importlib.util.find_spec("modelexpress"):
             express = plan.start(new, MODES["eager"], load_format="modelexpress")
             plan.add("modelexpress", express, refresh_both_ways)
@@ -399,6 +410,12 @@ def test_running_requests_never_read_their_old_cache(scenarios):
     last_tokens, prefills = scenarios["running"]
     for token, prefill in zip(last_tokens, prefills, strict=True):
         assert token in prefill.logprobs[0]  # Not the first always: a prefill skips FP8.
+
+
+def test_a_compiled_model_is_captured_again_and_not_compiled_again(other_models):
+    fresh, updated, (before, after) = other_models["compiled"]
+    assert_same(fresh, updated)
+    assert after == before
 
 
 def test_the_drafter_is_captured_again(other_models):

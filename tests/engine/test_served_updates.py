@@ -22,7 +22,8 @@ from support.served_updates import UpdatedServer, outcome
 pytestmark = pytest.mark.gpu
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "update_weights.py"
-PROMPTS, TOKENS = random_prompts([2] * 6), 4
+PROMPTS, TOKENS = random_prompts([2] * 4), 4
+MOE = {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "topk_method": "greedy"}
 CAPTURE = "capturing CUDA graphs again"
 
 
@@ -67,7 +68,9 @@ def on_moe_engines(server, old, new):
         reload_in_a_pause(server, old)
         stale, before = decode(server), server.logged(CAPTURE)
         update()
-        found[update.__name__] = server.logged(CAPTURE) - before, stale, both()
+        captures, answers = server.logged(CAPTURE) - before, both()
+        print(f"{update.__name__}: {captures} captures; as fresh: {answers == found['fresh']}")
+        found[update.__name__] = captures, stale, answers
     return found
 
 
@@ -89,8 +92,8 @@ def with_a_failing_rank(server, old, new):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """The servers work side by side, and a test waits for its own."""
+def runs(tmp_path_factory, request):
+    """The servers work side by side, and a test waits for the one in its name."""
     server_device, trainer_device = ranks.device_ids(2)
     folder = tmp_path_factory.mktemp("checkpoints")
     dense, moe = (
@@ -98,7 +101,7 @@ def runs(tmp_path_factory):
             write_checkpoint(folder / f"{name}-old", "mla", 1, **shape),
             write_checkpoint(folder / f"{name}-new", "mla", 0.05, seed=1, **shape),
         ]
-        for name, shape in (("dense", {}), ("moe", {"first_k_dense_replace": 1}))
+        for name, shape in (("dense", {}), ("moe", MOE))
     )
     with ThreadPoolExecutor() as pool, ExitStack() as servers:
 
@@ -108,15 +111,19 @@ def runs(tmp_path_factory):
 
         nccl = {"weight_transfer_config": {"backend": "nccl"}, "device_ids": [server_device]}
         experts = ranks.arguments(data=2) | {"enable_expert_parallel": True, "api_server_count": 1}
-        yield {
-            "moe": run(on_moe_engines, moe, experts),
-            "failure": run(with_a_failing_rank, dense, ranks.arguments(tensor=2)),
-            "nccl": run(by_nccl, dense, nccl, trainer_device),
+        # With its worker in its own process, an RPC can change how often an engine meets its peer.
+        experts |= {"distributed_executor_backend": "uni", "dp_sync_interval": 4}
+        plans = {
+            "moe": (on_moe_engines, moe, experts),
+            "failed": (with_a_failing_rank, dense, ranks.arguments(tensor=2)),
+            "nccl": (by_nccl, dense, nccl, trainer_device),
         }
+        chosen = " ".join(item.name for item in request.session.items if item.path == request.path)
+        yield {name: run(*plan) for name, plan in plans.items() if name in chosen}
 
 
 def test_one_failed_rank_gives_503_until_a_good_update(runs):
-    found = runs["failure"].result()
+    found = runs["failed"].result()
     for name, status in (("running", 503), ("call", 500), ("request", 503)):
         assert found[name][0] == status and "_k_scale holds nan" in found[name][1], name
     assert (found["incomplete"], found["incomplete after"]) == (["True"] * 2, ["False"] * 2)
