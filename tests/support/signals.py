@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from support.projects import Checkout
 
-# A step is a file that takes its name, or a run of git. Ctrl-C reaches the whole process group.
+# A step is a change to one of the tool's files, or a run of git that changes the tree or a ref.
+# Ctrl-C reaches the whole process group.
 _HOOK = """
 import os, signal, sys
 if sys.flags.safe_path:  # The tool, and not the probe for a Python.
@@ -15,9 +16,17 @@ if sys.flags.safe_path:  # The tool, and not the probe for a Python.
     os.setpgrp()
     number, count, *events = os.environ["SIGNAL_AT"].split()
     count = int(count)
+    changing = {"init", "fast-import", "checkout", "checkout-index", "update-index", "update-ref"}
+    changing |= {"symbolic-ref", "cherry-pick", "commit", "reset", "add", "--delete", "--no-track"}
+    def is_step(event, arguments):
+        if event == "subprocess.Popen":
+            return changing & set(arguments[1])
+        if event == "os.remove":
+            return os.path.basename(arguments[0]).startswith(("graft-", ".graft-"))
+        return "__pycache__" not in str(arguments[1])
     def hook(event, arguments):
         global count
-        if event in events and "__pycache__" not in str(arguments[1]):
+        if event in events and is_step(event, arguments):
             count -= 1
             if count == 0:
                 print("signal sent", file=sys.stderr, flush=True)
