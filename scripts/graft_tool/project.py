@@ -7,7 +7,12 @@ from typing import Self
 
 from graft_tool.errors import GraftError, say
 from graft_tool.files import ROOT, is_litter, replacing_entries, signals_deferred
-from graft_tool.releases.left_behind import LEFT_BEHIND_FILE, left_behind_text, read_left_behind
+from graft_tool.releases.left_behind import (
+    BENEATH_FOLDER,
+    LEFT_BEHIND_FILE,
+    left_behind_text,
+    read_left_behind,
+)
 from graft_tool.releases.pins import LOCATION_MARK, PINS_FILE, Pins, Version
 from graft_tool.series.contents import HOST_COPY_TABLE, Contents
 from graft_tool.series.listing import read_series, series_files
@@ -80,6 +85,7 @@ class Project:
         untouched: Collection[str] = (),
         pins: Pins | None = None,
         left_behind: Mapping[str, Pins] | None = None,
+        beneath: Mapping[str, bytes] | None = None,
     ) -> None:
         """Replace the series and, with pins, move to their release. All of it happens, or none."""
         series = series_files(self.patch_folder, patches, untouched)
@@ -96,6 +102,10 @@ class Project:
             behind = {name: base for name, base in behind.items() if base.sdist().sha256 != source}
         if behind != recorded:
             files[LEFT_BEHIND_FILE] = left_behind_text(behind)
+            for name in behind.keys() ^ recorded.keys():
+                files[f"{BENEATH_FOLDER}/{name}"] = (
+                    (beneath or {}).get(name) if name in behind else None
+                )
         with signals_deferred():
             replace_files(self.root, files)
             for name in (name for name, data in series.items() if data is None):

@@ -14,7 +14,7 @@ from graft_tool.releases.downloads import Downloads
 from graft_tool.series.applying import SourceFile
 from graft_tool.series.contents import HOST_COPY_TABLE, Contents
 from graft_tool.series.patch import Patch
-from support.projects import HEADER, SOURCE, Checkout
+from support.projects import HEADER, NUMBERS, SOURCE, Checkout
 from vllm_overlay.common import aliases
 
 UPSTREAM = {
@@ -326,6 +326,19 @@ def test_a_dry_run_checks_the_hook_of_a_conflicting_patch(tmp_path):
         ("signature", "vllm.config.Cache"),
         ("signature", "vllm.ops.scale"),
     ]
+
+
+def test_a_dry_run_does_not_judge_the_half_of_a_patch_that_merged(tmp_path):
+    lines = NUMBERS.splitlines(True)
+    hooked = ["def f():\n", "    import math\n", *(f"    {line}" for line in lines)]
+    source = SOURCE | {"vllm/long.py": "".join(hooked[:1] + hooked[2:])}
+    checkout = Checkout.small(tmp_path, source)
+    sides = source["vllm/long.py"].splitlines(True), [*hooked, "    return math.pi\n"]
+    diff = "".join(difflib.unified_diff(*sides, "a/vllm/long.py", "b/vllm/long.py"))
+    checkout.add_patch("demo/hook.patch", HEADER + diff)
+    checkout.publish("1.1.0", {"vllm/long.py": source["vllm/long.py"].replace("f()", "f(x)")})
+    report = checkout.report("rebase", "1.1.0", "--dry-run")
+    assert (report["patches"][1]["status"], report["findings"]) == ("conflicting", [])
 
 
 def test_a_new_host_copy_of_a_scale():

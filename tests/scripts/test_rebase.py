@@ -273,6 +273,32 @@ def test_a_feature_is_left_behind_and_catches_up_later(small):
     assert not (small.root / "patches/left-behind").exists()
 
 
+def test_a_feature_that_builds_on_a_shared_patch_catches_up(small):
+    for module in ("late/logic", "easy/logic"):
+        small.write(f"vllm_overlay/{module}.py", "name = 1\n")
+    small.write("vllm_overlay/cli/late.py", "def run():\n    from ..late.logic import name\n")
+    # demo/ is no feature here, so its patch is shared. This one has its line as context.
+    hunk = (
+        "@@ -5,4 +5,4 @@\n line_5 = 'patched'\n line_6 = 6\n-line_7 = 7\n+line_7 = 0\n line_8 = 8\n"
+    )
+    small.add_patch("late/on-top.patch", f"{HEADER}--- a/vllm/core.py\n+++ b/vllm/core.py\n{hunk}")
+    small.add_patch("easy/hook.patch", one_line_diff("vllm/other.py", "other = 1", "other = 2"))
+    small.publish("1.1.0", CONFLICT)
+    small.report("rebase", "1.1.0", "--only", "easy")
+    small.write("upstream/vllm/core.py", RESOLVED)
+    small.graft("rebase", "--continue")
+    before = snapshot(small.root / "patches")
+    dry = small.report("rebase", "--from", "1.0.0", "--dry-run")
+    assert small.report("rebase", "--from", "1.0.0") == dry
+    assert (dry["exit"], statuses(dry)) == (0, ["merged"])
+    assert shipped(small, "vllm/core.py") == RESOLVED.replace("7 = 7", "7 = 0")
+    small.graft("export")
+    after = snapshot(small.root / "patches")
+    changed = {name for name in before | after if before.get(name) != after.get(name)}
+    assert changed == {"late/on-top.patch", "left-behind", "left-behind.d/late"}
+    assert (small.root / "upstream/vllm/other.py").read_text() == "other = 2\n"
+
+
 def test_a_feature_that_was_left_behind_with_no_record_catches_up(small):
     for feature in ("demo", "easy"):
         small.write(f"vllm_overlay/{feature}/logic.py", "")

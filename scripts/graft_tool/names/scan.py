@@ -32,6 +32,7 @@ def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ())
         names = frozenset(use.reference.name for use in uses if _sets_name(use))
         if new is not old:
             # A type may be known only in the old release, and an unmerged hook exists only there.
+            uses = [use for use in uses if use.place.patch not in unmerged]
             typed = {_spot(use) for use in uses if use.reference.owner}
             earlier = (use for use in uses_in(old_api, _our_files(old)) if _spot(use) not in typed)
             uses += [use for use in earlier if use.place.patch in (None, *unmerged)]
@@ -51,7 +52,14 @@ def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ())
             f"Python {sys.version.split()[0]} cannot read upstream's {error.filename}: "
             f"{error.msg}. Set PYTHON to a version that this release supports."
         ) from None
-    return _grouped(found)
+    return _grouped([pair for pair in found if not _is_for_absent_feature(*pair, new_api)])
+
+
+def _is_for_absent_feature(finding: Finding, place: Place, api: Api) -> bool:
+    """The command imports a feature only when it is used, as a build may leave the feature out."""
+    package = ".".join(finding.name.split(".")[:2])
+    in_command = place.path.startswith("vllm_overlay/cli/") and package.startswith("vllm_overlay.")
+    return in_command and api.module(package) is None
 
 
 def _our_files(source: PatchedSource) -> dict[str, Mapping[int, str] | None]:

@@ -19,9 +19,9 @@ from graft_tool.rebase.report import Report
 from graft_tool.rebase.state import State
 from graft_tool.rebase.two_releases import Upgrade
 from graft_tool.releases.downloads import Downloads
-from graft_tool.series.listing import series_digest
+from graft_tool.series.listing import names_after, series_digest
 from graft_tool.series.patch import Patch
-from graft_tool.worktree.commits import upstream_tag
+from graft_tool.worktree.commits import commit_patches, upstream_tag
 from graft_tool.worktree.journal import SyncPoint
 from graft_tool.worktree.tree import Tree
 from graft_tool.worktree.user_work import (
@@ -45,7 +45,7 @@ class Rebase:
         with self._working(create=True):
             self.tree.prepare()
             commits = upgrade.commit_series(self.git)
-            tip = self.git.text("rev-parse", upstream_tag(plan.target.name))
+            tip = upgrade.onto(self.git)
             state = State(plan, remembered, self._project_digest(), commits, tip)
             self._save(state)
             return self._proceed(state, upgrade, force=False)
@@ -110,7 +110,7 @@ class Rebase:
             findings = upgrade.findings(carried)
             needs_work = not force and self._stops_for(findings, state)
             if not needs_work:
-                self._write(state, upgrade.contents.patches, carried)
+                self._write(state, upgrade, carried)
         source, target = upgrade.source.name, upgrade.target.name
         return Report(source, target, state.outcomes, findings, needs_work)
 
@@ -162,17 +162,27 @@ class Rebase:
         self._save(state)
         return True
 
-    def _write(self, state: State, before: Sequence[Patch], carried: Sequence[Patch]) -> None:
+    def _write(self, state: State, upgrade: Upgrade, carried: Sequence[Patch]) -> None:
         require_no_loose_commit(self.git, [f"refs/heads/{BRANCH}"], "HEAD")
-        plan, left_out = state.plan, self.project.patches_besides(before)
-        head = self.git.text("rev-parse", "HEAD")
-        state.writing = SyncPoint(head, plan.target.name, series_digest(carried), left_out)
+        plan, untouched = state.plan, self.project.patches_besides(upgrade.contents.patches)
+        behind = plan.left_behind(self.project)
+        tip, in_tree = self.git.text("rev-parse", "HEAD"), carried
+        if plan.catches_up:
+            # The tree gets the whole series, which also shows that all of it applies together.
+            known = {patch.name: patch for patch in self.project.patches()}
+            names = names_after([*known], carried, untouched)
+            known |= {patch.name: patch for patch in carried}
+            in_tree = [known[name] for name in names if known[name].folder not in behind]
+            tip = commit_patches(self.git, upstream_tag(plan.target.name), in_tree)
+        left_out = sorted({*untouched} - {patch.name for patch in in_tree})
+        state.writing = SyncPoint(tip, plan.target.name, series_digest(in_tree), left_out)
         self._save(state)
         self.project.write(
             carried,
-            untouched=left_out,
+            untouched=untouched,
             pins=None if plan.catches_up else plan.target,
-            left_behind=plan.left_behind(self.project),
+            left_behind=behind,
+            beneath=None if plan.catches_up else upgrade.needed_beneath(self.project.contents()),
         )
         self._finish(state.writing)
 
@@ -190,6 +200,8 @@ class Rebase:
         # What the user has committed on top since comes along, ready for an export.
         tip = "HEAD" if self.git.is_ancestor(point.commit, "HEAD") else point.commit
         with signals_deferred():
+            if loose_commit(self.git, "HEAD", tip):
+                keep(self.git, "HEAD", None, "your commits")
             self.tree.switch(BRANCH, tip, point.base, point)
             self._end()
             count = len(self.project.contents().patches)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from graft_tool.errors import GraftError
 from graft_tool.git import Git
 from graft_tool.names.check import check_names
 from graft_tool.names.findings import Finding
@@ -16,10 +17,12 @@ from graft_tool.rebase.merge import RESOLUTIONS, Merge, Status
 from graft_tool.rebase.plan import Plan
 from graft_tool.rebase.report import Report
 from graft_tool.releases.downloads import Downloads
+from graft_tool.releases.left_behind import read_beneath
 from graft_tool.releases.pins import Pins
 from graft_tool.releases.sdist import read_sdist
-from graft_tool.series.applying import SourceFile, touched_by
+from graft_tool.series.applying import SourceFile, apply_all, touched_by
 from graft_tool.series.areas import is_left_out
+from graft_tool.series.contents import Contents
 from graft_tool.series.patch import Patch
 from graft_tool.worktree.commits import (
     commit_patches,
@@ -34,6 +37,10 @@ class Upgrade:
     def __init__(self, project: Project, downloads: Downloads, plan: Plan) -> None:
         self.downloads, self.source, self.target = downloads, plan.source, plan.target
         self.contents = plan.contents(project)
+        # Features that catch up are carried from the shared patches as they were, to today's.
+        late = (plan.only or ()) if plan.catches_up else ()
+        self._old_beneath = read_beneath(project.root, late)
+        self._new_beneath = project.all_contents().beneath(late) if late else []
 
     @cached_property
     def _stock(self) -> dict[str, dict[str, SourceFile]]:
@@ -47,7 +54,7 @@ class Upgrade:
 
         The merge alone does not need them whole: tests and docs matter only if they are patched.
         """
-        touched, stock = touched_by(self.contents.patches), self._stock
+        touched, stock = touched_by([*self.contents.patches, *self._new_beneath]), self._stock
 
         def bring(pins: Pins) -> str:
             files = stock[pins.name]
@@ -58,17 +65,35 @@ class Upgrade:
 
         with ThreadPoolExecutor() as pool:
             base, *_ = pool.map(bring, {p.name: p for p in (self.source, self.target)}.values())
+        base = commit_patches(git, base, self._old_beneath, wheel_only=True)
         tip = commit_patches(git, base, self.contents.patches)
         return git.text("rev-list", "--reverse", f"{base}..{tip}").split()
 
+    def onto(self, git: Git) -> str:
+        """The commit that the patches are carried onto."""
+        return commit_patches(git, upstream_tag(self.target.name), self._new_beneath)
+
     def carried(self, git: Git) -> list[Patch]:
-        return patches_between(git, upstream_tag(self.target.name), "HEAD")
+        onto = self.onto(git) if self._new_beneath else upstream_tag(self.target.name)
+        return patches_between(git, onto, "HEAD")
+
+    def needed_beneath(self, everything: Contents) -> dict[str, bytes]:
+        """For each feature that stays behind and does not apply alone, the diff that it needs."""
+        needed = {}
+        for feature in set(everything.features) - set(self.contents.features):
+            try:
+                own = [patch for patch in everything.patches if patch.folder == feature]
+                apply_all(self._stock[self.source.name], own)
+            except GraftError:
+                diffs = (p.diff.removeprefix(b"---\n") for p in everything.beneath([feature]))
+                needed[feature] = b"".join(diffs)
+        return needed
 
     def findings(self, carried: Sequence[Patch], unmerged: Collection[str] = ()) -> list[Finding]:
-        old = PatchedSource.of(self._stock[self.source.name], self.contents)
-        new = PatchedSource.of(
-            self._stock[self.target.name], replace(self.contents, patches=carried)
-        )
+        before = replace(self.contents, patches=[*self._old_beneath, *self.contents.patches])
+        after = replace(self.contents, patches=[*self._new_beneath, *carried])
+        old = PatchedSource.of(self._stock[self.source.name], before)
+        new = PatchedSource.of(self._stock[self.target.name], after)
         return check_names(self.downloads, old, new, unmerged)
 
     def dry_run(self, remembered_in: Path | None) -> Report:
@@ -79,7 +104,7 @@ class Upgrade:
             if remembered_in and (remembered_in / ".git/objects").is_dir():
                 _borrow_resolutions(git, Git(remembered_in))
             commits = self.commit_series(git, whole=False)
-            git.run("checkout", "--quiet", "--detach", upstream_tag(self.target.name))
+            git.run("checkout", "--quiet", "--detach", self.onto(git))
             for commit, patch in zip(commits, self.contents.patches, strict=True):
                 merge = Merge(git, commit, patch)
                 outcome, unresolved = merge.attempt(remembered=True)

@@ -1,14 +1,17 @@
 """The features whose patches are still for an earlier base, each with that base's source."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from graft_tool.errors import GraftError
 from graft_tool.files import encode, read_lines
 from graft_tool.releases.pins import RELEASE, Pin, Pins
+from graft_tool.series.patch import Patch
 
 LEFT_BEHIND_FILE = "patches/left-behind"
+# For a feature whose hunks have lines of the shared patches as context: those, as they were.
+BENEATH_FOLDER = "patches/left-behind.d"
 _TOP = """\
 # Features that a rebase left behind, and that builds leave out.
 # FEATURE  RELEASE  SHA256  SOURCE ARCHIVE  [where that is, if no index has it]
@@ -30,6 +33,13 @@ def read_left_behind(root: Path) -> dict[str, Pins]:
                 "Write the feature, its release, and the sha256 and name of that release's source."
             )
     return features
+
+
+def read_beneath(root: Path, features: Iterable[str]) -> list[Patch]:
+    """What to apply to the old base before these features. The longest file holds the others."""
+    names = (f"{BENEATH_FOLDER}/{feature}" for feature in features)
+    found = [Patch("beneath", (root / n).read_bytes(), n) for n in names if (root / n).exists()]
+    return sorted(found, key=lambda patch: len(patch.data))[-1:]
 
 
 def left_behind_text(features: Mapping[str, Pins]) -> bytes | None:

@@ -47,6 +47,12 @@ class Contents:
             },
         )
 
+    def beneath(self, features: Collection[str]) -> list[Patch]:
+        """The shared patches, and the user's, that these features' patches may build on."""
+        own = [number for number, patch in enumerate(self.patches) if patch.folder in features]
+        earlier = self.patches[: max(own, default=0)]
+        return [patch for patch in earlier if patch.folder not in self.features]
+
 
 def _overlay_folder(path: str) -> str:
     parts = path.split("/")

@@ -38,7 +38,7 @@ def series_files(
 
     The untouched ones stay too, in their places in the series.
     """
-    old_names, coming = _listed_names(folder), (patch.name for patch in patches)
+    old_names = _listed_names(folder)
     if clashes := [patch for patch in patches if patch.name in untouched]:
         raise GraftError(
             f"a commit would overwrite {clashes[0]}, which is not in this tree. Reword it."
@@ -46,13 +46,21 @@ def series_files(
     for patch in patches:
         if patch.name not in old_names and (folder / patch.name).exists():
             raise GraftError(f"{patch} exists, and is not in patches/series. Move it away.")
-    places = [name if name in untouched else next(coming, None) for name in old_names]
-    names = [*filter(None, places), *coming]
+    names = names_after(old_names, patches, untouched)
     files: dict[str, bytes | None] = {name: None for name in old_names if name not in untouched}
     files |= {patch.name: patch.data for patch in patches}
     if names != old_names:
         files["series"] = encode(_series_text(read_lines(folder / "series"), names))
     return files
+
+
+def names_after(
+    old_names: Sequence[str], patches: Sequence[Patch], untouched: Collection[str]
+) -> list[str]:
+    """The series with these patches in the places of all but the untouched ones."""
+    coming = (patch.name for patch in patches)
+    places = [name if name in untouched else next(coming, None) for name in old_names]
+    return [*filter(None, places), *coming]
 
 
 def series_digest(patches: Sequence[Patch]) -> str:

@@ -91,10 +91,12 @@ class Tree:
         if synced and self.git.branch() == BRANCH and self.git.resolve("HEAD") != synced.commit:
             others = self.git.text("for-each-ref", "--points-at=HEAD", "refs/heads")
             if "\n" not in others:
+                exportable = synced.base == self.project.pins().name and self._is_written(synced)
+                advice = "Run scripts/graft export, or keep" if exportable else "Keep"
                 raise GraftError(
                     f"{self.folder} has work that is not exported, up to "
                     f"{self.git.text('log', '-1', '--oneline')!r}. "
-                    "Run scripts/graft export, or keep it on a branch: git branch NAME."
+                    f"{advice} it on a branch: git branch NAME HEAD."
                 )
         require_no_loose_commit(self.git, ("HEAD", f"refs/heads/{BRANCH}"))
 
