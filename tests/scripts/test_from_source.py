@@ -115,6 +115,7 @@ def test_a_variable_that_would_ship_other_code_is_refused(fork, variable, words)
     assert words in fork.error_of("build", *FROM_SOURCE)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_build_that_fails_or_drops_a_patch_leaves_no_wheel(fork):
     fork.add_patch("lost.patch", new_file_diff("vllm/CVS/lost.txt"))  # setuptools prunes it.

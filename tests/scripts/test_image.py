@@ -25,6 +25,7 @@ from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from support.projects import (
     HEADER,
+    ROOT,
     SOURCE,
     TAGS,
     Checkout,
@@ -37,6 +38,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("buildah"), reason="needs build
 
 PYTHON = Path(sys._base_executable).resolve()
 SITE = "/opt/site"
+SOURCE_URL = "--source-url=https://example.com/fork"
 PLAIN = ("--quiet", "--tls-verify=false")
 
 
@@ -272,25 +274,28 @@ def from_registry(name, kind="manifests"):
         return json.load(response)
 
 
-def test_both_platforms_are_pushed_under_one_digest(store, registry, small, tmp_path):
-    # Both stand-ins hold this machine's Python, so neither needs an emulator.
-    store("manifest", "create", "bases")
+@pytest.fixture
+def push(store, registry, small, tmp_path):
+    """Builds on a base of both platforms. Both hold this machine's Python, so none is emulated."""
+    store("manifest", "create", bases := f"{registry}/stock:1")
     for machine in ("amd64", "arm64"):
         name = store.base(small_wheel(tmp_path, "1.0.0"), f"base-{machine}", f"--arch={machine}")
-        store("manifest", "add", "bases", f"containers-storage:localhost/{name}")
-    store("manifest", "push", *PLAIN, "--all", "bases", f"docker://{registry}/stock:1")
-    options = [f"--tag={registry}/ours:1", "--push", "--source-url=https://example.com/fork"]
+        store("manifest", "add", bases, f"containers-storage:localhost/{name}")
+    store("manifest", "push", *PLAIN, "--all", "--rm", bases, f"docker://{bases}")
 
-    def push(*more):
-        result = store.build(small, f"{registry}/stock:1", "--insecure", *options, *more)
+    def build(platforms):
+        options = [f"--tag={registry}/ours:1", "--push", "--insecure", SOURCE_URL]
+        result = store.build(small, bases, f"--platform={platforms}", *options)
         assert result.returncode == 0, result.stderr
         assert re.fullmatch(rf"{registry}/ours@sha256:\w{{64}}\n", result.stdout)
         return result.stdout.strip()
 
-    single = push("--platform=linux/arm64")
-    both = push("--platform=linux/amd64,linux/arm64")
+    return build
+
+
+def test_both_platforms_are_pushed_under_one_digest(store, registry, push):
+    both = push("linux/amd64,linux/arm64")
     listed = {m["platform"]["architecture"]: m["digest"] for m in from_registry(both)["manifests"]}
-    assert listed["arm64"] == single.partition("@")[2]
     bases = set()
     for machine in ("amd64", "arm64"):
         digest = from_registry(f"{registry}/ours@{listed[machine]}")["config"]["digest"]
@@ -302,13 +307,24 @@ def test_both_platforms_are_pushed_under_one_digest(store, registry, small, tmp_
     assert len(bases) == 2
     store("pull", *PLAIN, both)
     assert store.python(both, "-c", "import vllm.core; print(vllm.core.line_5)") == "patched"
-    assert push("--platform=linux/amd64", "--platform=linux/arm64") == both
 
-    assert (
-        "needs --insecure"
-        in store.build(small, "base-amd64", "--platform=linux/amd64", *options).stderr
-    )
 
+@pytest.mark.slow
+def test_the_release_script_and_a_tag_that_is_used_again(store, registry, push, small, tmp_path):
+    single, both = push("linux/arm64"), push("linux/amd64,linux/arm64")
+    assert single.partition("@")[2] in [each["digest"] for each in from_registry(both)["manifests"]]
+    assert push("linux/arm64") == single
+
+    shutil.copytree(ROOT / ".ci", small.root / ".ci")
+    small.environment["GRAFT_BASE_IMAGE"] = f"{registry}/stock:1"
+    release = [f"{registry}/ours", out := tmp_path / "release", "--insecure", SOURCE_URL]
+    assert "VERSION asks for v1.0.0+graft.1" in small.run(".ci/release", "v2", *release).stderr
+    assert small.run(".ci/release", "v1.0.0+graft.1", *release).returncode == 0
+    assert (out / "image.txt").read_text() == f"{both}\n"
+    assert len(list(out.glob("*.whl"))) == len((out / "SHA256SUMS").read_text().splitlines()) == 2
+
+    options = ["--platform=linux/amd64", f"--tag={registry}/ours:1", "--push"]
+    assert "needs --insecure" in store.build(small, "base-amd64", *options).stderr
     store("push", *PLAIN, "base-amd64", f"docker://{registry}/stock:amd64")
     result = store.build(small, f"{registry}/stock:amd64", "--insecure", "--platform=linux/arm64")
     assert "is for linux/amd64, and not for linux/arm64" in result.stderr

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from support.projects import CORE_DIFF, HEADER, NUMBERS, Checkout, git, one_line_diff
+from support.projects import CORE_DIFF, HEADER, NUMBERS, Checkout, git, new_file_diff, one_line_diff
 from support.signals import ALL_STEPS, WRITES, signalled
 
 MESSAGE = "Do my work\n\nI need it.\n\nUpstream-Status: Pending"
@@ -107,7 +107,7 @@ def before_rebase(small, core="top = 0\n" + NUMBERS):
 
 
 def before_first_rebase_with_a_conflict(small):
-    small.add_patch("demo/other.patch", one_line_diff("vllm/other.py", "other = 1", "other = 2"))
+    small.add_patch("demo/new.patch", new_file_diff("vllm/new.txt"))
     small.publish("1.1.0", {"vllm/core.py": THEIRS})
     return ["rebase", "1.1.0"], [["rebase", "--continue"], ["rebase", "--abort"]]
 

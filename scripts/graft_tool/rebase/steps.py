@@ -248,7 +248,7 @@ class Rebase:
         """The state, with the tree put back to it if a merge was cut short."""
         state = State.from_json(json.loads(self.tree.rebase_state.read_bytes()))
         if state.merging:
-            if self.git.resolve("HEAD") == state.tip:
+            if self.git.is_ancestor(state.tip, "HEAD"):
                 undo_merge(self.git, state.merging)
             state.merging = ()
             self._save(state)
