@@ -15,9 +15,29 @@ from harness import results
 from harness.decoding import step_times_in_turns
 from harness.engine import Engine
 from vllm_overlay.cli.node import DEVICE
-from vllm_overlay.common.trials.attention import WIDE, Shape, ragged, uniform
+from vllm_overlay.common.trials.attention import (
+    GEMMA3,
+    GPT_OSS,
+    WIDE,
+    Shape,
+    grouped,
+    ragged,
+    skewed,
+    uniform,
+)
 from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.fish_kvcache.checks import Decode
+
+# A step plans once for all its layers, of which Qwen3-4B and Fish Speech have so many.
+LAYERS = 36
+
+
+def _layers(window: int, heads: dict[str, Any]) -> list[Shape]:
+    """A model's two kinds of layer, at short and mid contexts."""
+    sizes = ((1, 1024), (4, 512), (8, 1024), (32, 512), (64, 2048), (128, 512), (256, 256))
+    kinds = ((f", window {window}", window), ("", 0))
+    return [uniform(*size, name, window=w, **heads) for name, w in kinds for size in sizes]
+
 
 SHAPES = {
     "short": [
@@ -40,8 +60,26 @@ SHAPES = {
         uniform(48, 1000, ", 8 queries", queries=8),
         uniform(32, 2000, ", wide, 4 queries", queries=4, **WIDE),
     ],
+    "skewed": [
+        *(skewed(30000, 63, 200), skewed(30000, 15, 200), skewed(16000, 127, 300)),
+        *(skewed(20000, 40, 500), skewed(9000, 23, 100), skewed(32000, 220, 150)),
+    ],
+    "shared": [
+        *(grouped(64, 64, 4096, 256), grouped(16, 16, 16384, 256), grouped(128, 8, 2048, 512)),
+        grouped(64, 64, 1024, 256),
+    ],
+    "shared, unseen": [
+        *(grouped(6, 6, 7040, 90), grouped(40, 20, 3008, 700), grouped(90, 3, 1536, 100)),
+        *(grouped(200, 200, 1280, 333), grouped(24, 4, 320, 1000)),
+        grouped(24, 12, 6016, 200, ", 3 queries", queries=3),
+        grouped(48, 48, 3008, 400, ", wide", **WIDE),
+        grouped(30, 10, 5056, 300, ", 28:4 heads", heads=28, kv_heads=4),
+    ],
+    "gpt-oss": _layers(128, GPT_OSS),
+    "Gemma 3": _layers(1024, GEMMA3),
 }
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+_DRAWN = ("short", "long", "shared")
 
 
 def measure_shape(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
@@ -49,7 +87,9 @@ def measure_shape(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
     if any(gap.error > gap.limit for gap in trial.compare()):
         raise RuntimeError(f"{shape.name}, {dtype}: the kernel differs from its reference")
     megabytes = round(shape.cache_bytes(dtype.itemsize) / 1e6, 1)
-    return {"mb": megabytes, "fa3_us": trial.stock_us(), "ours_us": trial.ours_us()}
+    planning = trial.planning_us()
+    ours = round(trial.ours_us() + planning / LAYERS, 2)
+    return {"mb": megabytes, "fa3_us": trial.stock_us(), "ours_us": ours, "planning_us": planning}
 
 
 def measure_kernels() -> dict[str, Any]:
@@ -87,8 +127,8 @@ def measure_engine() -> list[dict[str, float]]:
 def draw(card: str, sections: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(9, 3.8), layout="constrained")
-    rows = [row for row in sections["kernels"]["data"]["rows"] if row["kind"] != "unseen"]
+    figure, axes = pyplot.subplots(figsize=(10, 4.6), layout="constrained")
+    rows = [row for row in sections["kernels"]["data"]["rows"] if row["kind"] in _DRAWN]
     for shift, dtype in ((-0.2, "bf16"), (0.2, "fp8")):
         bars = [row for row in rows if row["dtype"] == dtype]
         speed_ups = [row["fa3_us"] / row["ours_us"] for row in bars]

@@ -15,7 +15,6 @@ from harness import MODELS
 from harness.decoding import distance, generate, random_prompts, rescore
 from harness.engine import Engine, child_environment
 from harness.server import Server
-from support.configs import model_folder
 
 pytestmark = pytest.mark.gpu
 
@@ -35,10 +34,7 @@ PROMPTS = random_prompts([1, 63, 64, 65, 1900, *range(20, 460, 20)])
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    windowed = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "sliding_window": 64}
-    windowed["layer_types"] = ["full_attention", "sliding_attention"] * 2
-    models = tmp_path_factory.mktemp("models")
+def engines():
     with ExitStack() as stack:
         started = {"server": stack.enter_context(Server("qwen3", **COMMON | FISH))}
         for name, (model, arguments) in CASES.items():
@@ -49,8 +45,6 @@ def engines(tmp_path_factory):
                 started[name, kind] = stack.enter_context(
                     Engine(model, **COMMON | arguments | extra)
                 )
-        folder = model_folder(models, "qwen3", **windowed)
-        started["windowed"] = stack.enter_context(Engine(folder, **COMMON | FISH))
         yield started
 
 
@@ -92,19 +86,13 @@ def test_counts_are_exact_under_replay(engines):
     # One prefill, then lengths 55 to 84; a lone sequence splits beyond one tile of 64.
     assert (counts.short_hits, counts.long_hits, counts.fallbacks) == (10, 20, {"prefill": 1})
     log = engines["bf16", "fish"].log.read_text()
-    assert log.count("takes the fast path") == log.count("goes to FlashAttention") == 1
+    assert log.count("takes the fast path") == log.count("falls back as") == 1
 
 
 def test_the_drafters_graph_follows_its_lengths(engines):
     _, counts = engines["hybrid-mtp", "fish"].call(counted, random_prompts([300], seed=3), 21)
     # Each step verifies once and drafts twice more, inside a graph.
     assert counts.long_hits >= 3 * 18
-
-
-def test_windowed_layers_fall_back_beside_fast_ones(engines):
-    answers, counts = engines["windowed"].call(counted, PROMPTS[:8], 32)
-    assert distance(engines["windowed"].call(rescore, PROMPTS[:8], answers), answers).mean < 0.015
-    assert counts.fallbacks["sliding_window"] == counts.short_hits + counts.long_hits > 0
 
 
 def test_metrics_of_vllm_serve(engines):

@@ -1,22 +1,31 @@
-"""Selection, routing and counting, with vLLM's real config, attention layer and builder."""
+"""Routing, counting and graphs, with vLLM's real config, attention layer and builder."""
 
 import pytest
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import flash_attn
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.utils import AttentionGroup
 
-from support.configs import batch_of, one_rank, vllm_config
+from support import cpu_kernels
+from support.configs import batch_of, model_folder, one_rank, vllm_config
 from vllm_overlay.common import metrics
 from vllm_overlay.common.split_kv import reference
+from vllm_overlay.common.split_kv.plan import Plan
+from vllm_overlay.fish_kvcache import hooks, routing
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
 from vllm_overlay.fish_kvcache.counters import Counts, read_counters
 from vllm_overlay.fish_kvcache.fallbacks import Reason
+from vllm_overlay.fish_kvcache.ops import tuning
 from vllm_overlay.fish_kvcache.selection import SWITCH
+from vllm_overlay.fish_kvcache.triton_backend import FishImageBackend, FishTritonBackend
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
+WIDE_GRAPH = ([1, 1, 30], [1, 1, 30])
 
 
 def drafts(count):
@@ -24,66 +33,152 @@ def drafts(count):
 
 
 class Group:
-    """One attention layer and its builder."""
+    """Attention layers and their builder. Every row has the same blocks."""
 
-    def __init__(self, config, head_size=64, **layer):
-        self.config = config
+    def __init__(self, config, head_size=64, backend=FishKVCacheBackend, windows=(None,), **layer):
+        self.config, self.names = config, [f"layers.{index}" for index in range(len(windows))]
         with one_rank(config):
-            self.layer = Attention(
-                4, head_size, 0.1, 2, prefix="layers.0", attn_backend=FishKVCacheBackend, **layer
-            )
-            spec = self.layer.get_kv_cache_config(config).spec
-            builder = FishKVCacheBackend.get_builder_cls()
-            self.builder = builder(spec, ["layers.0"], config, torch.device("cpu"))
-        self.layer.kv_cache = torch.randn(6, 2, 64, 2 * head_size).bfloat16()
+            self.layers = [
+                Attention(
+                    4, head_size, 0.1, 2, prefix=name, attn_backend=backend,
+                    per_layer_sliding_window=window, **layer,
+                )
+                for name, window in zip(self.names, windows, strict=True)
+            ]  # fmt: skip
+            spec = self.layers[0].get_kv_cache_config(config).spec.copy_with_new_block_size(64)
+            self.group = AttentionGroup(backend, self.names, spec, 0)
+            self.group.create_metadata_builders(config, torch.device("cpu"))
+        self.builder = self.group.get_metadata_builder()
+        for each in self.layers:
+            each.kv_cache = torch.randn(6, 2, 64, 2 * head_size).bfloat16()
+        # As in the runner, each batch lies in the same buffers.
+        self.buffers = torch.zeros(2, 10, dtype=torch.int32)
+        self.table = torch.arange(1, 6, dtype=torch.int32).repeat(9, 1)
         read_counters(reset=True)
 
+    def batch(self, queries, lengths, **fields):
+        batch = batch_of(queries, lengths, self.table[: len(queries)], **fields)
+        batch.query_start_loc = self.buffers[0, : len(queries) + 1].copy_(batch.query_start_loc)
+        batch.seq_lens = self.buffers[1, : len(queries)].copy_(batch.seq_lens)
+        return batch
+
     def build(self, queries, lengths, **fields):
-        table = torch.arange(1, 6, dtype=torch.int32).repeat(len(queries), 1)
-        return self.builder.build(0, batch_of(queries, lengths, table, **fields))
+        return self.builder.build(0, self.batch(queries, lengths, **fields))
+
+    def check(self, metadata, queries, lengths, **options):
+        for layer in self.layers:
+            query = torch.randn(metadata.num_actual_tokens, 4, 64).bfloat16()
+            with set_forward_context(dict.fromkeys(self.names, metadata), self.config):
+                out = layer(query.flatten(1), None, None).view_as(query).float()
+            keys, values = layer.kv_cache[1:].transpose(1, 2).flatten(0, 1).float().chunk(2, -1)
+            rows = zip(query[: sum(queries)].float().split(queries), lengths, strict=True)
+            window = layer.sliding_window or 0
+            wanted = [
+                reference.attend(row, keys[:n], values[:n], 0.1, window=window, **options)
+                for row, n in rows
+            ]
+            torch.testing.assert_close(out[: sum(queries)], torch.cat(wanted), atol=2e-2, rtol=1e-2)
 
 
 @pytest.fixture
-def make_group(monkeypatch):
-    # The CPU build has no FlashAttention to ask.
+def flash_rows(monkeypatch):
+    """The CPU build has no FlashAttention. This lists the query lengths of each call."""
+    calls = []
+
+    def flash(**arguments):
+        calls.append(arguments["cu_seqlens_q"].diff().tolist())
+        cpu_kernels.flash_attn_varlen_func(**arguments)
+
+    monkeypatch.setattr(flash_attn, "flash_attn_varlen_func", flash, raising=False)
     monkeypatch.setattr(flash_attn, "flash_attn_supports_sinks", lambda: True, raising=False)
+    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: 2)
+    return calls
+
+
+@pytest.fixture
+def make_group(monkeypatch, flash_rows):
     monkeypatch.setattr(current_platform, "opaque_attention_op", lambda: False)
-    return lambda arguments=None, **layer: Group(vllm_config("qwen3", **arguments or {}), **layer)
+
+    def make(arguments=None, model="qwen3", **layer):
+        return Group(vllm_config(model, **arguments or {}), **layer)
+
+    return make
 
 
-def test_a_verify_batch_goes_through_the_layer_to_our_kernel(make_group):
-    group = make_group(drafts(2))
-    query = torch.randn(4, 4, 64).bfloat16()
-    with set_forward_context({"layers.0": group.build([3, 1], [200, 9])}, group.config):
-        out = group.layer(query.flatten(1), None, None).view(4, 4, 64)
-    keys, values = group.layer.kv_cache[1:].transpose(1, 2).flatten(0, 1).float().chunk(2, -1)
-    for tokens, length in ((slice(0, 3), 200), (slice(3, 4), 9)):
-        wanted = reference.attend(query[tokens].float(), keys[:length], values[:length], 0.1)
-        torch.testing.assert_close(out[tokens].float(), wanted, atol=1e-2, rtol=1e-2)
+def test_a_verify_batch_goes_through_the_layer_to_our_kernel(make_group, flash_rows):
+    group, batch = make_group(drafts(2)), ([3, 1], [200, 9])
+    group.check(group.build(*batch), *batch)
+    assert not flash_rows
+
+
+def test_each_layer_of_a_group_keeps_its_window_sinks_and_cap(make_group, flash_rows):
+    sinks, batch = torch.tensor([5.0, 0, 3, 1]), ([1, 1], [150, 9])
+    group = make_group(windows=(None, 20), sinks=sinks, logits_soft_cap=0.5)
+    group.check(group.build(*batch), *batch, sinks=sinks, soft_cap=0.5)
+    assert not flash_rows and read_counters() == Counts(0, 1, {})
+
+
+@pytest.mark.parametrize("backend", [FishKVCacheBackend, FishTritonBackend])
+def test_one_mixed_graph_replays_any_batch(make_group, flash_rows, backend):
+    """A replay runs what was captured, on the buffers that the latest build has filled."""
+    group = make_group(backend=backend)
+    captured = group.builder.build_for_cudagraph_capture(group.batch(*WIDE_GRAPH))
+    batches = [([1, 5, 0], [70, 60, 0]), ([1, 1, 0], [9, 60, 0]), ([7, 25, 0], [64, 25, 0])]
+    for batch in batches:
+        group.build(*batch, num_actual_tokens=32)
+        group.check(captured, *batch)
+    if backend is FishKVCacheBackend:
+        assert flash_rows == [[0, 5, 0], [0, 0, 0], [7, 25, 0]]
+    assert read_counters() == Counts(2, 1, {"prefill": 1})
+
+
+def test_outside_a_graph_decodes_stay_fast_if_they_are_worth_a_launch(
+    make_group, flash_rows, monkeypatch
+):
+    monkeypatch.setattr(routing, "EAGER_LEAST_ELEMENTS", 100 * 256)
+    group = make_group()
+    for batch in (([1, 1, 5], [90, 9, 60]), ([1, 1, 5], [90, 10, 60]), ([1, 5, 1], [100, 9, 60])):
+        group.check(group.build(*batch), *batch)
+    assert flash_rows == [[1, 1, 5], [0, 0, 5], [0, 5, 1]]
+
+
+@pytest.mark.parametrize("backend", [FishImageBackend, FishTritonBackend])
+def test_only_rows_inside_an_image_leave_the_fast_path(make_group, tmp_path, backend, monkeypatch):
+    monkeypatch.setattr(routing, "EAGER_LEAST_ELEMENTS", 0)
+    model = model_folder(tmp_path, "qwen3", is_mm_prefix_lm=True)
+    group, images = make_group(drafts(2), model, backend=backend), {0: [(4, 20)], 1: [(4, 20)]}
+    assert group.config.model_config.is_mm_prefix_lm
+
+    def route(queries, lengths):
+        return group.build(queries, lengths, mm_req_doc_ranges=images).route
+
+    assert isinstance(route([3, 1], [60, 40]), Plan)
+    assert isinstance(route([3, 30], [60, 30]), Plan)
+    assert route([3, 3], [60, 21]) is Reason.PREFILL
 
 
 def test_counters_and_their_reset(make_group, monkeypatch):
     monkeypatch.setenv(SWITCH, "required")  # A prefill is no error.
-    group = make_group()
+    monkeypatch.setattr(tuning, "_LEAST_SAVED_BYTES", 0)
+    group = make_group({"enable_prefix_caching": True})
     metrics.collect()
     assert group.build([1, 30], [9, 30]).route is Reason.PREFILL
-    metadata = group.build([1], [60])
+    metadata = group.build([1, 1], [60, 60])
     metadata.seq_lens += 200
     group.builder.update_draft_decode_metadata(metadata)
     group.builder.update_draft_decode_metadata(metadata)
-    assert read_counters(reset=True) == Counts(1, 2, {"prefill": 1})
+    assert read_counters(reset=True) == Counts(1, 2, {"prefill": 1}, shared_tokens=512)
     assert read_counters() == Counts(0, 0, {})
-    exported = {label: s.value for s in metrics.collect() for label in s.labels.values()}
-    assert exported == {"short": 1, "long": 2, "prefill": 1}
+    exported = {next(iter(s.labels.values()), s.name): s.value for s in metrics.collect()}
+    assert exported == {"short": 1, "long": 2, "prefill": 1, "vllm:fish_kvcache_shared_tokens": 512}
     assert metrics.collect() is None
+    group.check(metadata, [1, 1], [260, 260])
 
 
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        (Reason.SLIDING_WINDOW, {"per_layer_sliding_window": 64}),
-        (Reason.SOFT_CAP, {"logits_soft_cap": 30.0}),
-        (Reason.SINKS, {"sinks": torch.zeros(4)}),
+        (Reason.SLIDING_WINDOW, {"backend": FishTritonBackend, "chunk_lookback": 1}),
         (Reason.ALIBI, {"alibi_slopes": [0.5] * 4}),
         (Reason.HEAD_SIZE, {"head_size": 96}),
         (Reason.QUERY_LENGTH, {"arguments": drafts(8)}),
@@ -117,3 +212,37 @@ def test_what_only_a_batch_shows(make_group, monkeypatch):
 def test_off_wins_over_the_named_backend(make_group, monkeypatch):
     monkeypatch.setenv(SWITCH, "0")
     assert make_group().build([1], [9]).route is Reason.DISABLED
+
+
+@pytest.mark.parametrize(
+    ("asked", "support", "layer", "mode"),
+    [
+        (None, "ALWAYS", {}, "FULL"),
+        (None, "UNIFORM_BATCH", {}, "FULL_AND_PIECEWISE"),
+        (None, "ALWAYS", {"head_size": 96}, "FULL_AND_PIECEWISE"),
+        ("FULL_AND_PIECEWISE", "ALWAYS", {}, "FULL_AND_PIECEWISE"),
+    ],
+)
+def test_whole_steps_are_captured_unless_the_user_chose(make_group, asked, support, layer, mode):
+    options = {"cudagraph_mode": asked} if asked else {}
+    group = make_group(
+        {"attention_backend": "FISH_KVCACHE", "compilation_config": options}, **layer
+    )
+    compilation = group.config.compilation_config
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # The default on a GPU.
+    hooks.choose_graph_mode(group.config, [[group.group]], AttentionCGSupport[support])
+    assert compilation.cudagraph_mode.name == mode
+
+
+@pytest.mark.parametrize(("backend", "width"), [("FISH_KVCACHE", 1), ("FLASH_ATTN", None)])
+def test_under_full_decodes_have_graphs_of_their_own(make_group, monkeypatch, backend, width):
+    monkeypatch.setattr(current_platform, "get_global_graph_pool", lambda: None)
+    config = make_group({"attention_backend": backend}).config
+    config.compilation_config.prefill_cudagraph_capture_token_sizes = [4, 64]
+    config.compilation_config.decode_cudagraph_capture_request_sizes = [4]
+    config.compilation_config.max_cudagraph_capture_size = 64
+    manager = CudaGraphManager(config, torch.device("cpu"), CUDAGraphMode.FULL, {1: 8})
+    manager._graphs_captured = True
+    decode, mixed = manager.dispatch(3, 3, 1, 0), manager.dispatch(3, 40, None, 0)
+    assert decode.cg_mode == mixed.cg_mode == CUDAGraphMode.FULL
+    assert (decode.uniform_token_count, mixed.num_tokens) == (width, 64)

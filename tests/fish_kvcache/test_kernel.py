@@ -7,69 +7,12 @@ import pytest
 import torch
 
 from support.aot import SHARED_MEMORY, compile_launches
+from support.dense_decode import BF16, FP8, FP16, LAYOUTS, Case, plan_for
 from support.paged import Ragged
 from vllm_overlay.common.gpu import H100, GpuLimits
-from vllm_overlay.common.split_kv import reference
-from vllm_overlay.common.split_kv.merge import Scratch
-from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
-from vllm_overlay.common.split_kv.schedule import Geometry, Schedule, SplitRule
-from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
+from vllm_overlay.common.split_kv.plan import shared_scratch
+from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.fish_kvcache.ops.tuning import choose, make_planner
-
-BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
-# Orders of [layer, block, head, token] in memory: vLLM's six layouts.
-LAYOUTS = ["LBNH", "LBHN", "LHBN", "BLHN", "BLNH", "BHLN"]
-
-
-class Case:
-    def __init__(self, geometry, dtype, batch, layout="LBNH", scales=1):
-        self.geometry, self.batch, device = geometry, batch, batch.table.device
-        sizes = {"L": 2, "B": batch.blocks, "H": geometry.kv_heads, "N": batch.block_size}
-        shape = [*(sizes[axis] for axis in layout), 2 * geometry.head_size]
-        pool = torch.full(shape, torch.nan, device=device)
-        order = (*map(layout.index, "LBHN"), 4)
-        for row, length in enumerate(batch.lengths):
-            blocks, slots = batch.places(row)
-            tokens = torch.randn(length, geometry.kv_heads, shape[-1]).to(device)
-            pool.permute(order)[1][blocks, :, slots] = tokens
-        self.cache = pool.to(dtype).permute(order)[1]
-        # A slice of a wider projection, as models pass it.
-        wide = 2 * torch.randn(batch.offsets[-1], geometry.heads + 2, geometry.head_size)
-        self.query = wide.to(device).to(dtype)[:, : geometry.heads]
-        self.out = torch.empty(
-            self.query.shape, dtype=BF16 if dtype == FP8 else dtype, device=device
-        )
-        self.scales = Fp8Scales(*(torch.rand(3, scales).to(device) + 0.5)) if dtype == FP8 else None
-
-    def run(self, plan):
-        self.out.fill_(torch.nan)
-        attend(self.query, self.cache, self.batch.table, plan, 0.1, self.out, self.scales)
-
-    def check(self):
-        ones = torch.ones(3, 1, device=self.out.device)
-        q_scale, k_scale, v_scale = vars(self.scales).values() if self.scales else ones
-        q_scale = q_scale.expand(self.geometry.kv_heads).repeat_interleave(self.geometry.group)
-        for row in range(len(self.batch.lengths)):
-            blocks, slots = self.batch.places(row)
-            keys, values = self.cache[blocks, :, slots].double().chunk(2, dim=-1)
-            query = self.query[self.batch.tokens(row)].double() * q_scale[:, None]
-            wanted = reference.attend(
-                query, keys * k_scale[:, None], values * v_scale[:, None], 0.1
-            )
-            errors = (self.out[self.batch.tokens(row)] - wanted).norm(dim=-1)
-            assert (errors <= torch.finfo(self.out.dtype).eps * wanted.norm(dim=-1)).all(), row
-
-
-def plan_for(case, merge_apart, items=6):
-    """Few items, which keeps the interpreter fast and still splits the long rows."""
-    rows, device, geometry = len(case.batch.lengths), case.out.device, case.geometry
-    tuning = choose(geometry, case.cache.itemsize, 1 if merge_apart else 1000, H100)
-    tuning = replace(tuning, rule=SplitRule(items, tuning.rule.tile, 64, not merge_apart))
-    scratch = Scratch.allocate(geometry, tuning.rule.most_split_items, device)
-    scratch.partials.fill_(torch.nan), scratch.log_sums.fill_(torch.nan), scratch.arrivals.fill_(9)
-    plan = Plan(geometry, tuning, rows, Schedule.allocate(rows, rows + items, device), scratch)
-    plan.refresh(case.batch.query_start_loc, case.batch.seq_lens)
-    return plan
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +32,7 @@ def seeded():
         (Geometry(10, 2, 64, 3), FP8, 128, "BHLN"),
         (Geometry(8, 1, 256, 8), FP8, 64, "LBNH"),
         (Geometry(71, 1, 64, 1), BF16, 64, "LBNH"),
+        (Geometry(8, 1, 512, 3), BF16, 64, "LBNH"),
     ],
     ids=str,
 )
@@ -102,6 +46,32 @@ def test_equals_the_reference(device, geometry, dtype, block_size, layout, merge
     assert plan.schedule.spans[0, 3] > 2
     for _ in range(2):  # The next layer reuses the plan.
         case.run(plan)
+    case.check()
+
+
+@pytest.mark.parametrize("merge_apart", [True, False])
+@pytest.mark.parametrize(
+    ("geometry", "dtype", "block_size", "layer"),
+    [
+        (Geometry(8, 1, 64, 1, window=128), BF16, 64, {"sinks": True}),
+        (Geometry(4, 2, 256, 4, window=257), BF16, 16, {"soft_cap": 2.0}),
+        (Geometry(8, 1, 64, 8, window=3), FP16, 16, {}),
+        (Geometry(4, 1, 128, 2), FP8, 64, {"sinks": True, "soft_cap": 5.0}),
+        (Geometry(4, 1, 512, 1, window=300), FP8, 64, {"query": BF16}),
+    ],
+    ids=str,
+)
+def test_windows_sinks_and_caps(device, geometry, dtype, block_size, layer, merge_apart):
+    most, window = geometry.queries, geometry.window or 200
+    # The window starts inside a tile, at a tile's first and last token, and before the sequence.
+    lengths = [600, window + most + 63, window + most + 62, most + 1, 0]
+    if "sinks" in layer:  # From one that drowns every token to one that is not there.
+        sinks = torch.linspace(9, -3, geometry.heads, device=device).bfloat16()
+        layer = layer | {"sinks": sinks.where(sinks > -3, -torch.inf)}
+    case = Case(geometry, dtype, Ragged(lengths, [most] * 5, block_size, device), **layer)
+    plan = plan_for(case, merge_apart, items=12)
+    assert (plan.schedule.spans[0, 3] > 1) == (window > 64)
+    case.run(plan)
     case.check()
 
 
@@ -163,12 +133,14 @@ def test_the_scratch_is_small_and_fits_every_batch(geometry):
 
 
 def launch_each_kind(capability):
-    kinds = [(Geometry(32, 8, 128, 1), BF16, 1), (Geometry(16, 2, 256, 8), FP16, 1000)]
+    kinds = [(Geometry(32, 8, 128, 1), BF16, 2), (Geometry(16, 2, 256, 8), FP16, 1000)]
     kinds += [(Geometry(32, 8, 128, 1), FP8, 1000)] if capability >= 90 else []
+    kinds += [(Geometry(16, 2, 512, 1), BF16, 1000)]
+    gpu = GpuLimits(132, SHARED_MEMORY[capability])
     for geometry, dtype, rows in kinds:
         case = Case(geometry, dtype, Ragged([8], [1], 64, "cpu"))
-        tuning = choose(geometry, dtype.itemsize, rows, GpuLimits(132, SHARED_MEMORY[capability]))
-        case.run(replace(plan_for(case, True), tuning=tuning))
+        tuning = choose(geometry, dtype.itemsize, rows, gpu, block_size=64)
+        case.run(replace(plan_for(case, True, sharing=True, gpu=gpu), tuning=tuning))
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
@@ -178,9 +150,8 @@ def test_compiles_without_spills(capability):
     for kernel in kernels:
         assert kernel.stack_bytes == 0, kernel.name
         assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name
-        assert ("griddepcontrol" in kernel.ptx) == (
-            capability >= 90 and "schedule" not in kernel.name
-        )
+        plans = kernel.name in ("_link_kernel", "_schedule_kernel")
+        assert ("griddepcontrol" in kernel.ptx) == (capability >= 90 and not plans)
 
 
 def launch_batches(*sizes):

@@ -1,5 +1,6 @@
 """Who gets FISH_KVCACHE, in which form and with which graphs, by vLLM's real config code."""
 
+import pickle
 import types
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import pytest
 import torch
 import vllm
 from vllm import ModelRegistry, envs
-from vllm.config import set_current_vllm_config
+from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata as nixl
+from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention import selector
 from vllm.v1.attention.backends import fa_utils
@@ -98,6 +100,9 @@ def test_an_empty_switch_is_unset(asked_for, monkeypatch, value):
     ("layer", "ours", "stock"),
     [
         ({}, "FishKVCacheBackend", "FLASH_ATTN"),
+        ({"size": 512}, "FishTritonBackend", "TRITON_ATTN"),
+        ({"size": 256, "use_mm_prefix": True}, "FishImageBackend", "TRITON_FLASH_ATTN"),
+        ({"size": 512, "use_mm_prefix": True}, "FishTritonBackend", "TRITON_ATTN"),
     ],
 )
 def test_each_form_agrees_with_a_nixl_peer_that_runs_stock(asked_for, layer, ours, stock):
@@ -138,3 +143,29 @@ def test_a_model_takes_it_for_flash_attn(monkeypatch):
     kinds = {"full_attention": FISH, "sliding_window": FLASH}
     config = vllm_config("gemma4", attention_config={"backend_per_kind": kinds})
     assert config.attention_config.backend_per_kind == kinds
+
+
+@pytest.fixture
+def graphs_of(monkeypatch):
+    """The compilation config that a worker on a GPU gets."""
+    monkeypatch.setattr(current_platform, "support_static_graph_mode", lambda: True)
+    monkeypatch.setattr(current_platform, "check_and_update_config", lambda config: None)
+
+    def configure(named=FISH, **compilation):
+        sizes = {"max_model_len": 2048, "max_num_batched_tokens": 8192}
+        config = vllm_config(
+            "qwen3", attention_backend=named, compilation_config=compilation, **sizes
+        )
+        assert str(config)
+        return pickle.loads(pickle.dumps(config.compilation_config))
+
+    return configure
+
+
+def test_graphs_cover_mixed_steps_unless_the_user_sets_sizes(graphs_of, monkeypatch):
+    assert graphs_of().max_prefill_cudagraph_capture_tokens == 4096
+    assert graphs_of(max_prefill_cudagraph_capture_tokens=64).max_cudagraph_capture_size == 64
+    assert graphs_of(cudagraph_mode="PIECEWISE").cudagraph_mode == CUDAGraphMode.PIECEWISE
+    stock = graphs_of(FLASH)
+    monkeypatch.setenv(SWITCH, "off")
+    assert graphs_of().cudagraph_capture_sizes == stock.cudagraph_capture_sizes == [1, 2, 4, 8, 16]

@@ -20,6 +20,12 @@ class Ragged:
         self.query_start_loc = torch.tensor(self.offsets, dtype=torch.int32, device=device)
         self.seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
 
+    def share(self, row, source, blocks):
+        """A prefix hit: the row starts with so many of the source's blocks, if both have them."""
+        pasts = (self.lengths[r] - self.queries[r] for r in (row, source))
+        blocks = min(blocks, *(max(past, 0) // self.block_size for past in pasts))
+        self.table[row, :blocks] = self.table[source, :blocks]
+
     def places(self, row):
         """The block and the slot of each of a row's tokens."""
         positions = torch.arange(self.lengths[row], device=self.table.device)

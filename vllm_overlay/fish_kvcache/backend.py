@@ -1,11 +1,10 @@
-"""FlashAttention's backend, builder and layer code, with decode batches taken by our kernel."""
+"""FlashAttention's backend, builder and layer code, with decode rows taken by our kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
-from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionLayer,
@@ -21,31 +20,41 @@ from vllm.v1.attention.backends.flash_attn import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
-from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
-from vllm_overlay.common.split_kv.schedule import Geometry
-from vllm_overlay.fish_kvcache.counters import process_tally
-from vllm_overlay.fish_kvcache.fallbacks import Reason, layer_reason
-from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
-from vllm_overlay.fish_kvcache.ops.tuning import make_planner
-from vllm_overlay.fish_kvcache.selection import refuse_if_required
+from vllm_overlay.common.split_kv.plan import Plan
+from vllm_overlay.fish_kvcache.fallbacks import Reason
+from vllm_overlay.fish_kvcache.layer import FastPath, attend_decodes
+from vllm_overlay.fish_kvcache.routing import Router, graph_support
 
 logger = init_logger(f"vllm.{__name__}")
+
+# A wider step fills the GPU without splits, whose buffers take 32 times its output in float32.
+_MOST_SPLIT_TOKENS = 512
 
 
 @dataclass
 class FishKVCacheMetadata(FlashAttentionMetadata):
     route: Plan | Reason = Reason.PREFILL
+    plans: dict[int, Plan] = field(default_factory=dict)  # By window.
+    prefills: FlashAttentionMetadata | None = None  # The rows that the plans leave.
 
 
 class FishKVCacheMetadataBuilder(FlashAttentionMetadataBuilder):
-    # A graph holds one kernel, so a decode graph must never replay a batch with a prefill.
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_update_block_table = False  # A plan depends on its table.
+
+    @classmethod
+    def get_cudagraph_support(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> AttentionCGSupport:
+        stock = super().get_cudagraph_support(vllm_config, kv_cache_spec)
+        return graph_support(stock, vllm_config, kv_cache_spec)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(
         cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
     ) -> int | None:
-        return max_decode_query_len(vllm_config)
+        support = cls.get_cudagraph_support(vllm_config, kv_cache_spec)
+        bounded = support == AttentionCGSupport.UNIFORM_BATCH
+        return max_decode_query_len(vllm_config) if bounded else None
 
     def __init__(
         self,
@@ -55,17 +64,14 @@ class FishKVCacheMetadataBuilder(FlashAttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        # The group shares its metadata, so one layer that falls back takes the others along.
-        layers = vllm_config.compilation_config.static_forward_context
-        reasons = [layers[name].impl.reason for name in layer_names if name in layers]
-        self._reason = next(filter(None, reasons), None)
-        self._tally = process_tally()
-        # Settings follow the widest decode and not each batch, so capture and replay agree.
-        self._queries = max_decode_query_len(vllm_config)
-        if self._reason is None:
-            geometry = Geometry(self.num_heads_q, self.num_heads_kv, self.headdim, self._queries)
-            rows = vllm_config.scheduler_config.max_num_seqs
-            self._planner = make_planner(geometry, kv_cache_spec.dtype.itemsize, rows, device)
+        self.router = Router(kv_cache_spec, self.num_heads_q, layer_names, vllm_config, device)
+        self._prefill_starts = torch.empty(
+            self.router.most_rows + 1, dtype=torch.int32, device=device
+        )
+        self._most_splits: int = self.max_num_splits
+        # FlashAttention then schedules in each layer, on the device. A schedule made here would be
+        # of no use to a decode batch, which may yet replay a graph that reads it.
+        self.aot_schedule: bool = self.aot_schedule and self.router.reason is not None
 
     def build(
         self,
@@ -74,38 +80,35 @@ class FishKVCacheMetadataBuilder(FlashAttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> FishKVCacheMetadata:
         batch = common_attn_metadata
-        reason = self._reason_for(batch)
-        # A fast build skips FlashAttention's own scheduler.
-        stock = super().build(common_prefix_len, batch, fast_build or reason is None)
-        if reason is None:
-            logger.info_once("FISH_KVCACHE: the first batch takes the fast path.")
-            lengths = batch.seq_lens[: batch.num_reqs]
-            plan = self._planner.plan(batch.query_start_loc, lengths, self._tally.totals)
-            return FishKVCacheMetadata(**vars(stock), route=plan)
-        if reason.concerns_decode:
-            refuse_if_required(reason.value)
-        logger.info_once(
-            "FISH_KVCACHE: the first batch goes to FlashAttention as %s.", reason.value
+        splits = (
+            batch.num_actual_tokens <= _MOST_SPLIT_TOKENS or self.router.reason is Reason.DISABLED
         )
-        self._tally.count(reason)
-        return FishKVCacheMetadata(**vars(stock), route=reason)
+        self.max_num_splits = self._most_splits if splits else min(self._most_splits, 1)
+        stock = super().build(common_prefix_len, batch, fast_build)
+        routing, prefills = self.router.route(batch), None
+        if routing.decode_rows is not None:
+            # Decode rows become empty, as padding is.
+            starts = batch.query_start_loc[: batch.num_reqs + 1]
+            starts = torch.maximum(
+                starts, starts[routing.decode_rows], out=self._prefill_starts[: len(starts)]
+            )
+            prefills = replace(stock, query_start_loc=starts) if routing.has_prefill else None
+        return FishKVCacheMetadata(
+            **vars(stock), route=routing.route, plans=routing.plans, prefills=prefills
+        )
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> FlashAttentionMetadata:
+        self.router.will_capture(common_attn_metadata)
+        return super().build_for_cudagraph_capture(common_attn_metadata)
 
     def update_draft_decode_metadata(self, metadata: FishKVCacheMetadata) -> None:
-        if isinstance(route := metadata.route, Plan):
-            lengths = metadata.seq_lens[: route.rows]
-            route.refresh(metadata.query_start_loc, lengths, self._tally.totals)
-        else:
-            self._tally.count(route)
-            super().update_draft_decode_metadata(metadata)
-
-    def _reason_for(self, batch: CommonAttentionMetadata) -> Reason | None:
-        if batch.max_query_len > self._queries:
-            return Reason.PREFILL
-        if self._reason is not None:
-            return self._reason
-        if batch.causal is not True:
-            return Reason.NON_CAUSAL
-        return Reason.BATCH_SIZE if batch.num_reqs > self._planner.most_rows else None
+        super().update_draft_decode_metadata(metadata)
+        self.router.follow_draft(
+            metadata.route, metadata.plans, metadata.query_start_loc, metadata.seq_lens,
+            metadata.block_table,
+        )  # fmt: skip
 
 
 class FishKVCacheImpl(FlashAttentionImpl):
@@ -127,15 +130,8 @@ class FishKVCacheImpl(FlashAttentionImpl):
             num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window, kv_cache_dtype,
             logits_soft_cap, attn_type, kv_sharing_target_layer_name, sinks,
         )  # fmt: skip
-        vllm_config = get_current_vllm_config_or_none()
-        self.reason = layer_reason(self, vllm_config)
-        if self.reason is not None and self.reason.concerns_decode:
-            refuse_if_required(self.reason.value)
-        if self.reason is None and vllm_config is not None:
-            # Made with the weights, so that memory profiling counts it.
-            queries = max_decode_query_len(vllm_config)
-            geometry = Geometry(self.num_heads, self.num_kv_heads, self.head_size, queries)
-            shared_scratch(geometry, torch.get_default_device())
+        self.fast_path = FastPath(self)
+        self.reason = self.fast_path.reason
 
     def forward(
         self,
@@ -144,22 +140,19 @@ class FishKVCacheImpl(FlashAttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: FlashAttentionMetadata,
+        attn_metadata: FishKVCacheMetadata,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        plan = getattr(attn_metadata, "route", None)
-        if self.reason or not isinstance(plan, Plan) or output_scale is not None:
-            return super().forward(
-                layer, query, key, value, kv_cache, attn_metadata, output,
-                output_scale, output_block_scale,
-            )  # fmt: skip
-        scales = None
-        if kv_cache.itemsize == 1:
-            kv_cache = kv_cache.view(current_platform.fp8_dtype())
-            scales = Fp8Scales(layer._q_scale, layer._k_scale, layer._v_scale)
-        attend(query, kv_cache, attn_metadata.block_table, plan, self.scale, output, scales)
+        plan = self.fast_path.plan_in(attn_metadata) if output_scale is None else None
+        rest = attn_metadata if plan is None else attn_metadata.prefills
+        if plan is None or rest is not None:
+            super().forward(
+                layer, query, key, value, kv_cache, rest, output, output_scale, output_block_scale
+            )
+        if plan is not None:
+            attend_decodes(self, layer, query, kv_cache, attn_metadata.block_table, plan, output)
         return output
 
 

@@ -4,8 +4,19 @@ from functools import partial
 
 import torch
 
-from vllm_overlay.common.split_kv import reference as attention_reference
-from vllm_overlay.common.trials.attention import WIDE, Batch, Shape, ragged, uniform
+from vllm_overlay.common.split_kv import reference
+from vllm_overlay.common.split_kv.plan import Plan
+from vllm_overlay.common.trials.attention import (
+    BLOCK_SIZE,
+    GPT_OSS,
+    WIDE,
+    Batch,
+    Shape,
+    grouped,
+    ragged,
+    uniform,
+)
+from vllm_overlay.common.trials.timing import time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
@@ -15,41 +26,59 @@ class Decode(Trial):
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
         self.batch = batch = Batch(shape, dtype.itemsize, device)
         self.cache, self.query = batch.dense_cache(dtype), batch.query.to(dtype)
-        planner = make_planner(shape.geometry, dtype.itemsize, len(shape.lengths), device)
-        self.plan = planner.plan(batch.query_start_loc, batch.seq_lens)
+        # As with --max-num-seqs 256, since planning takes longer in larger buffers.
+        rows = max(len(shape.lengths), 256)
+        self.planner = make_planner(
+            shape.geometry, dtype.itemsize, rows, device, block_size=BLOCK_SIZE
+        )
+        self.plan = self.make_plan(batch.tables[0])
         self.factors, self.scales = (1.0, 1.0, 1.0), None
         if dtype.itemsize == 1:
             self.factors = (0.75, 1.5, 0.5)
             self.scales = Fp8Scales(*(torch.tensor([f], device=device) for f in self.factors))
 
+    def make_plan(self, table: torch.Tensor) -> Plan:
+        """It fits all of the batch's tables, which share alike."""
+        return self.planner.plan(self.batch.query_start_loc, self.batch.seq_lens, block_table=table)
+
     def attend(self, table: torch.Tensor) -> None:
-        scale, out = self.batch.shape.scale, self.batch.out
-        attend(self.query, self.cache, table, self.plan, scale, out, self.scales)
+        scale, out, sinks = self.batch.shape.scale, self.batch.out, self.batch.sinks
+        attend(self.query, self.cache, table, self.plan, scale, out, self.scales, sinks=sinks)
 
     def compare(self) -> list[Gap]:
         batch, (q_scale, k_scale, v_scale) = self.batch, self.factors
         self.attend(batch.tables[0])
-        wanted = []
+        wanted, layer = [], partial(reference.attend, window=batch.shape.window, sinks=batch.sinks)
         for row, query in enumerate(self.query.float().split(batch.shape.queries)):
             tokens = batch.pages(self.cache, row).float().transpose(0, 1)
             keys, values = tokens[: batch.shape.lengths[row]].chunk(2, dim=-1)
             scale = batch.shape.scale * q_scale * k_scale
-            wanted.append(attention_reference.attend(query, keys, values * v_scale, scale))
+            wanted.append(layer(query, keys, values * v_scale, scale))
         return [Gap.between("outputs", batch.out, torch.cat(wanted), 1e-2)]
 
     def ours_us(self) -> float:
         return self.batch.time_us(self.attend)
+
+    def planning_us(self) -> float:
+        """Once a step, for all layers."""
+        return round(time_us([partial(self.make_plan, self.batch.tables[0])] * 8), 2)
 
     def stock_us(self) -> float:
         return self.batch.time_us(self.batch.flash_attention(self.cache))
 
 
 # Few sequences merge their splits in a second launch, and many in the kernel itself.
-_SHAPES = (uniform(8, 1024), ragged(64), uniform(4, 2048, ", wide, 4 queries", queries=4, **WIDE))
+_SHAPES = (uniform(8, 1024), ragged(64), grouped(32, 8, 2048, 200))
+_WIDE = uniform(4, 2048, ", wide, 4 queries", queries=4, **WIDE)
+_WINDOWED = uniform(32, 1000, ", window and sinks", window=128, **GPT_OSS)
 CHECKS = [
-    *(Check(f"bf16, {shape.name}", partial(Decode, shape, torch.bfloat16)) for shape in _SHAPES),
+    *(
+        Check(f"bf16, {shape.name}", partial(Decode, shape, torch.bfloat16))
+        for shape in (*_SHAPES, _WIDE)
+    ),
+    Check(f"bf16, {_WINDOWED.name}", partial(Decode, _WINDOWED, torch.bfloat16), 90),
     *(
         Check(f"fp8, {shape.name}", partial(Decode, shape, torch.float8_e4m3fn), 90)
-        for shape in _SHAPES[:2]
+        for shape in _SHAPES
     ),
 ]

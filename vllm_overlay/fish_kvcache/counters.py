@@ -1,4 +1,4 @@
-"""How many batches took the fast path, and why the others did not.
+"""How many batches took the fast path, why the others did not, and what sharing saved.
 
 A batch counts once for each group of layers that share a block table. The GPU does the counting,
 so graph replays count too, and it counts into pinned host memory, so /metrics needs no copy.
@@ -17,6 +17,7 @@ from vllm_overlay.fish_kvcache.fallbacks import Reason
 
 _PATHS = ("short", "long")
 _REASONS = tuple(Reason)
+_LABELS = (*_PATHS, *_REASONS, None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Counts:
     short_hits: int  # Every sequence of the batch took one pass.
     long_hits: int  # At least one was split.
     fallbacks: dict[str, int]  # By reason; only those that occurred.
+    shared_tokens: int = 0  # Cached tokens that a row did not read again.
 
 
 @triton.jit(do_not_specialize=["index"])
@@ -33,9 +35,10 @@ def _count_kernel(tally_ptr: tl.tensor, index: tl.tensor) -> None:
 
 class Tally:
     def __init__(self) -> None:
-        size = len(_PATHS) + len(_REASONS)
+        size = len(_LABELS)
         pinned = torch.cuda.is_available()
         self.totals = torch.zeros(size, dtype=torch.int64, device="cpu", pin_memory=pinned)
+        self.shared_tokens = self.totals[-1:]
         self._at_reset = self._exported = [0] * size
 
     def count(self, reason: Reason) -> None:
@@ -45,21 +48,25 @@ class Tally:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         totals = self.totals.tolist()
-        short, long, *misses = (
+        short, long, *misses, shared = (
             now - then for now, then in zip(totals, self._at_reset, strict=True)
         )
         if reset:
             self._at_reset = totals
         pairs = zip(_REASONS, misses, strict=True)
-        return Counts(short, long, {reason.name.lower(): count for reason, count in pairs if count})
+        fallbacks = {reason.name.lower(): count for reason, count in pairs if count}
+        return Counts(short, long, fallbacks, shared)
 
     def samples(self) -> Iterator[metrics.Sample]:
         before, self._exported = self._exported, self.totals.tolist()
-        for label, now, then in zip((*_PATHS, *_REASONS), self._exported, before, strict=True):
+        for label, now, then in zip(_LABELS, self._exported, before, strict=True):
             if now == then:
                 continue
-            if isinstance(label, Reason):
-                name, text = "fallbacks", "Batches that FISH_KVCACHE gave to FlashAttention."
+            if label is None:
+                name, text = "shared_tokens", "Cached tokens that FISH_KVCACHE did not read again."
+                labels = {}
+            elif isinstance(label, Reason):
+                name, text = "fallbacks", "Batches that FISH_KVCACHE left to the prefill kernel."
                 labels = {"reason": label.name.lower()}
             else:
                 name, text = "hits", "Batches on FISH_KVCACHE's fast path."

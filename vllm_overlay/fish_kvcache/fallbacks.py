@@ -1,48 +1,51 @@
-"""Why a batch goes to FlashAttention."""
+"""Why a batch goes to the kernel that runs prefills."""
 
 from enum import Enum
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionType, max_decode_query_len
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
 from vllm_overlay.common.split_kv.schedule import HEAD_SIZES, MAX_QUERIES
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
+
+StockImpl = FlashAttentionImpl | TritonAttentionImpl
 
 
 class Reason(Enum):
     """The name in lower case is the counter's label; the value explains it."""
 
-    PREFILL = "the batch holds a prefill"
+    PREFILL = "the batch holds a prefill, and too little to decode beside it"
     ENCODER = "the layer is not decoder self-attention"
     DISABLED = f"{SWITCH} is off"
     HEAD_SIZE = f"the head size is not one of {HEAD_SIZES}"
     QUERY_LENGTH = f"speculation gives a request more than {MAX_QUERIES} query tokens"
-    SLIDING_WINDOW = "the layer has a sliding window"
-    SOFT_CAP = "the layer caps its logits"
-    SINKS = "the layer has attention sinks"
+    SLIDING_WINDOW = "the layer's window keeps the prompt, or moves by chunks"
     ALIBI = "the layer uses ALiBi"
     CONTEXT_PARALLEL = "context parallelism is on"
     BATCH_INVARIANT = "VLLM_BATCH_INVARIANT is on, and splits depend on the batch"
     NON_CAUSAL = "the mask is not plainly causal"
     BATCH_SIZE = "the batch has more rows than --max-num-seqs"
+    # Released names that no layer gets: the fast path takes both.
+    SOFT_CAP = "the layer caps its logits"
+    SINKS = "the layer has attention sinks"
 
     @property
     def concerns_decode(self) -> bool:
         return self not in (Reason.PREFILL, Reason.ENCODER)
 
 
-def layer_reason(impl: FlashAttentionImpl, vllm_config: VllmConfig | None) -> Reason | None:
+def layer_reason(impl: StockImpl, vllm_config: VllmConfig | None) -> Reason | None:
     """What keeps all of a layer's batches off the fast path."""
     checks = {
         Reason.ENCODER: impl.attn_type != AttentionType.DECODER,
         Reason.DISABLED: mode() is Mode.OFF,
         Reason.HEAD_SIZE: impl.head_size not in HEAD_SIZES,
-        Reason.SLIDING_WINDOW: impl.sliding_window != (-1, -1),
-        Reason.SOFT_CAP: bool(impl.logits_soft_cap),
-        Reason.SINKS: impl.sinks is not None,
+        Reason.SLIDING_WINDOW: getattr(impl, "chunk_lookback", -1) >= 0,
         Reason.ALIBI: impl.alibi_slopes is not None,
-        Reason.BATCH_INVARIANT: impl.batch_invariant_enabled,
+        Reason.BATCH_INVARIANT: envs.VLLM_BATCH_INVARIANT,
     }
     if vllm_config is not None and (model := vllm_config.model_config) is not None:
         parallel = vllm_config.parallel_config
@@ -51,6 +54,6 @@ def layer_reason(impl: FlashAttentionImpl, vllm_config: VllmConfig | None) -> Re
         checks[Reason.QUERY_LENGTH] = max_decode_query_len(vllm_config) > MAX_QUERIES
         checks[Reason.SLIDING_WINDOW] |= model.rswa_window is not None
         checks[Reason.NON_CAUSAL] = (
-            model.is_mm_prefix_lm or vllm_config.attention_config.use_non_causal
+            vllm_config.attention_config.use_non_causal or model.is_diffusion
         )
     return next((reason for reason, applies in checks.items() if applies), None)

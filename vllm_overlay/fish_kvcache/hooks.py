@@ -6,12 +6,20 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_overlay.fish_kvcache.selection import choose_backend
+from vllm_overlay.fish_kvcache import graphs
+from vllm_overlay.fish_kvcache.graphs import choose_graph_mode, has_decode_graphs
+from vllm_overlay.fish_kvcache.selection import choose_backend, is_on
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-__all__ = ["choose_backend", "configuring_model", "stock_names"]
+__all__ = [
+    "choose_backend",
+    "choose_graph_mode",
+    "configuring_model",
+    "has_decode_graphs",
+    "stock_names",
+]
 
 
 def stock_names(backends: str) -> str:
@@ -37,3 +45,5 @@ def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
         attention.backend_per_kind.update(dict.fromkeys(kinds, fish))
         if named and attention.backend is flash:
             attention.backend = fish
+    if is_on(vllm_config):
+        graphs.set_defaults(vllm_config)

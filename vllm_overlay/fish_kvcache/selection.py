@@ -1,4 +1,4 @@
-"""When FISH_KVCACHE is chosen without being named, and what its switch says."""
+"""Which layers get FISH_KVCACHE, in which form, and what its switch says."""
 
 from enum import Enum
 from typing import TYPE_CHECKING
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -16,6 +16,8 @@ logger = init_logger(f"vllm.{__name__}")
 
 ARCHITECTURE = "FishSpeechSlowARForConditionalGeneration"
 SWITCH = "VLLM_OMNI_FISH_KVCACHE_ATTN"
+# For layers that FlashAttention cannot serve alone. Each is registered when a layer first needs it.
+_FORMS = {"FISH_KVCACHE_IMAGES": "FishImageBackend", "FISH_KVCACHE_TRITON": "FishTritonBackend"}
 
 
 class Mode(Enum):
@@ -43,14 +45,29 @@ def refuse_if_required(cause: str) -> None:
         )
 
 
+def _is_fish_speech(vllm_config: "VllmConfig") -> bool:
+    model = vllm_config.model_config
+    return model is not None and ARCHITECTURE in (model.architecture, *model.architectures)
+
+
+def is_on(vllm_config: "VllmConfig") -> bool:
+    attention = vllm_config.attention_config
+    named = AttentionBackendEnum.FISH_KVCACHE in (
+        attention.backend,
+        *attention.backend_per_kind.values(),
+    )
+    default = attention.backend is None and _is_fish_speech(vllm_config)
+    return (named or default) and vllm_config.model_config is not None and mode() is not Mode.OFF
+
+
 def choose_backend(
     named: AttentionBackendEnum | None, vllm_config: "VllmConfig", layer: "AttentionSelectorConfig"
 ) -> AttentionBackendEnum | None:
     """The backend for a layer, or None for vLLM's own choice."""
-    fish, model = AttentionBackendEnum.FISH_KVCACHE, vllm_config.model_config
-    if model is None or named is fish:
-        return named
-    if ARCHITECTURE not in (model.architecture, *model.architectures) or mode() is Mode.OFF:
+    fish = AttentionBackendEnum.FISH_KVCACHE
+    if named is fish:
+        return _form_for(layer) if current_platform.is_cuda() else fish
+    if not _is_fish_speech(vllm_config) or mode() is Mode.OFF:
         return named
     if named is not None:
         refuse_if_required(f"--attention-backend is {named.name}")
@@ -58,12 +75,30 @@ def choose_backend(
 
     obstacles = ["this is not an NVIDIA GPU"]
     if current_platform.is_cuda():
-        capability = current_platform.get_device_capability()
-        obstacles = fish.get_class().validate_configuration(
-            device_capability=capability, **layer._asdict()
-        )
+        obstacles = _obstacles(fish, layer)
     if not obstacles:
         return fish
     refuse_if_required("; ".join(obstacles))
     logger.warning_once("Fish Speech runs without FISH_KVCACHE: %s.", "; ".join(obstacles))
     return None
+
+
+def _obstacles(backend: AttentionBackendEnum, layer: "AttentionSelectorConfig") -> list[str]:
+    capability = current_platform.get_device_capability()
+    return backend.get_class().validate_configuration(
+        device_capability=capability, **layer._asdict()
+    )
+
+
+def _form_for(layer: "AttentionSelectorConfig") -> AttentionBackendEnum:
+    """If none fits, the plain one, which vLLM then refuses with its reasons."""
+    fish = AttentionBackendEnum.FISH_KVCACHE
+    for name in (
+        "FISH_KVCACHE_IMAGES" if layer.use_mm_prefix else fish.name,
+        "FISH_KVCACHE_TRITON",
+    ):
+        if name not in AttentionBackendEnum.__members__:
+            register_backend(name, f"{__package__}.triton_backend.{_FORMS[name]}")
+        if not _obstacles(AttentionBackendEnum[name], layer):
+            return AttentionBackendEnum[name]
+    return fish

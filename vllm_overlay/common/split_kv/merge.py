@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.common.split_kv.schedule import Geometry, load_span, unit_rows
+from vllm_overlay.common.split_kv.schedule import Geometry, load_slot, load_span, unit_rows
 
 LOG2_E = 1.4426950408889634
 # Stands for minus infinity where two of them would be subtracted.
 LOWEST = tl.constexpr(-1e30)
+# What a team's program adds to a row's arrivals. The row's own programs add 1.
+_TEAM_ARRIVAL = tl.constexpr(2**16)
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ def softmax_step(
 def finish(
     output: tl.tensor, log_sum: tl.tensor, out_ptr: tl.tensor, out_token_stride: tl.tensor,
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor,
-    first_token: tl.tensor, queries: tl.tensor, first_item: tl.tensor, splits: tl.tensor,
+    first_token: tl.tensor, queries: tl.tensor, first_slot: tl.tensor, parts: tl.tensor,
     GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr,
-    MERGE_APART: tl.constexpr,
+    MERGE_APART: tl.constexpr, slots_ptr: tl.tensor | None = None,
 ) -> None:  # fmt: skip
     """Deliver a program's normalised output [query rows, D]. The grid is (units, items)."""
     D: tl.constexpr = output.shape[1]
@@ -62,33 +64,73 @@ def finish(
     _, token, head, live = unit_rows(
         unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, output.shape[0]
     )
-    if splits == 1:
-        tl.store(
-            (out_ptr + token * out_token_stride + head * D)[:, None] + channels,
-            output,
-            mask=live[:, None],
-        )
+    if parts == 1:
+        out_ptrs = (out_ptr + token * out_token_stride + head * D)[:, None] + channels
+        tl.store(out_ptrs, output, mask=live[:, None])
     else:
-        slot = (tl.program_id(1) * UNITS + unit) * ROWS + tl.arange(0, output.shape[0])
-        tl.store(partials_ptr + slot[:, None] * D + channels, output, mask=live[:, None])
-        tl.store(log_sums_ptr + slot, log_sum, mask=live)
+        if slots_ptr is None:
+            slot, shared_parts = tl.program_id(1), None
+        else:
+            slot, shared_parts = load_slot(slots_ptr)
+        place = (slot * UNITS + unit) * ROWS + tl.arange(0, output.shape[0])
+        _store_part(output, log_sum, partials_ptr, log_sums_ptr, place, live)
         if not MERGE_APART:  # noqa: SIM102 (the first test is decided at compile time)
-            if _is_last(arrivals_ptr + first_item * UNITS + unit, splits):
+            if _is_last(arrivals_ptr + first_slot * UNITS + unit, parts, shared_parts):
                 _places, tokens, heads, exist = unit_rows(
                     unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, ROWS
                 )
-                slots = (first_item * UNITS + unit) * ROWS + tl.arange(0, ROWS)
+                places = (first_slot * UNITS + unit) * ROWS + tl.arange(0, ROWS)
                 merged = _merge_rows(
-                    partials_ptr, log_sums_ptr, slots, exist, splits, UNITS * ROWS, D
+                    partials_ptr, log_sums_ptr, places, exist, parts, UNITS * ROWS, D
                 )
-                out_ptrs = out_ptr + tokens * out_token_stride + heads * D
-                tl.store(out_ptrs[:, None] + channels, merged, mask=exist[:, None])
+                row_ptrs = out_ptr + tokens * out_token_stride + heads * D
+                tl.store(row_ptrs[:, None] + channels, merged, mask=exist[:, None])
 
 
 @triton.jit
-def _is_last(arrivals_ptr: tl.tensor, splits: tl.tensor) -> tl.tensor:
+def finish_team(
+    output: tl.tensor, log_sum: tl.tensor, partials_ptr: tl.tensor, log_sums_ptr: tl.tensor,
+    arrivals_ptr: tl.tensor, row: tl.tensor, first_slot: tl.tensor, live: tl.tensor,
+    part: tl.tensor,
+    UNITS: tl.constexpr, ROWS: tl.constexpr, MERGE_APART: tl.constexpr,
+) -> None:  # fmt: skip
+    """Give each member its share of a team's normalised output. See `schedule.team_rows`."""
+    first_unit = first_slot * UNITS + tl.program_id(0)
+    place = (first_unit + part * UNITS) * ROWS + row
+    _store_part(output, log_sum, partials_ptr, log_sums_ptr, place, live)
+    if not MERGE_APART:
+        tl.debug_barrier()  # Every thread's stores precede the release.
+        tl.atomic_add(
+            arrivals_ptr + first_unit, _TEAM_ARRIVAL, mask=live & (row == 0), sem="release"
+        )
+
+
+@triton.jit
+def _store_part(
+    output: tl.tensor, log_sum: tl.tensor, partials_ptr: tl.tensor, log_sums_ptr: tl.tensor,
+    place: tl.tensor, live: tl.tensor,
+) -> None:  # fmt: skip
+    D: tl.constexpr = output.shape[1]
+    partial_ptrs = partials_ptr + place[:, None] * D + tl.arange(0, D)[None, :]
+    tl.store(partial_ptrs, output, mask=live[:, None])
+    tl.store(log_sums_ptr + place, log_sum, mask=live)
+
+
+@triton.jit
+def _is_last(
+    arrivals_ptr: tl.tensor, parts: tl.tensor, shared_parts: tl.tensor | None
+) -> tl.tensor:
+    """Whether this program merges the row. If so, all parts have arrived when it returns."""
     tl.debug_barrier()  # Every thread's stores precede the release.
-    is_last = tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == splits - 1
+    arrivals = tl.atomic_add(arrivals_ptr, 1, sem="acq_rel")
+    if shared_parts is None:
+        is_last = arrivals == parts - 1
+    else:
+        # A team that merged all its members would take too long, so each waits for it. The GPU
+        # starts programs in the grid's order, and teams come first and wait for no one.
+        is_last = arrivals % _TEAM_ARRIVAL == parts - shared_parts - 1
+        while is_last & (arrivals < shared_parts * _TEAM_ARRIVAL):
+            arrivals = tl.atomic_add(arrivals_ptr, 0, sem="acquire")
     tl.store(arrivals_ptr, 0, mask=is_last)
     return is_last
 
@@ -99,7 +141,7 @@ def _merge_rows(
     splits: tl.tensor,
     SLOTS: tl.constexpr, D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The outputs [rows, D] for these slots of a first item. An item has SLOTS of them."""
+    """The outputs [rows, D] for these places of a first slot. A slot has SLOTS of them."""
     BLOCK_S: tl.constexpr = (4096 + slots.shape[0] * D - 1) // (slots.shape[0] * D)
     largest = tl.full([slots.shape[0], 1], LOWEST, tl.float32)
     total = tl.zeros([slots.shape[0], 1], tl.float32)

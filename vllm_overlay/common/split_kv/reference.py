@@ -4,15 +4,34 @@ import torch
 
 
 def attend(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    *,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Causal attention of a sequence's last tokens [queries, heads, D] on [length, KV heads, D].
 
-    A query that sees no token gets zeros.
+    A sink [heads] is the score of one more token, whose value is zero. A query that sees no token
+    gets zeros.
     """
+    if window:
+        keys, values = (tokens[-(window + len(query) - 1) :] for tokens in (keys, values))
     group = query.shape[1] // keys.shape[1]
     keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
     scores = torch.einsum("qhd,nhd->hqn", query, keys) * scale
-    visible = torch.ones_like(scores[0], dtype=torch.bool).tril(len(keys) - len(query))
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).masked_fill(~visible, 0)
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    past = len(keys) - len(query)
+    visible = torch.ones_like(scores[0], dtype=torch.bool).tril(past)
+    if window:
+        visible = visible.triu(past - window + 1)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    log_sum = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_sum = log_sum.logaddexp(sinks.to(scores.dtype)[:, None, None])
+    weights = (scores - log_sum).exp().masked_fill(~visible, 0)
     return torch.einsum("hqn,nhd->qhd", weights, values)

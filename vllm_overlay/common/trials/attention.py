@@ -13,6 +13,8 @@ from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
 
 BLOCK_SIZE, MAX_LENGTH, FA3_SPLITS = 64, 32768, 32
+GPT_OSS = {"heads": 64, "kv_heads": 8, "head_size": 64, "sinks": True}
+GEMMA3 = {"heads": 16, "kv_heads": 8, "head_size": 256}  # The 12B model.
 WIDE = {"heads": 16, "kv_heads": 2, "head_size": 256}  # As in Qwen3.5.
 
 
@@ -24,21 +26,40 @@ class Shape:
     kv_heads: int = 8
     head_size: int = 128
     queries: int = 1
+    window: int = 0
+    sinks: bool = False
+    # Each run of `group` rows has the same blocks for its first `shared` tokens.
+    group: int = 1
+    shared: int = 0
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.heads, self.kv_heads, self.head_size, self.queries)
+        return Geometry(self.heads, self.kv_heads, self.head_size, self.queries, self.window)
 
     @property
     def scale(self) -> float:
         return self.head_size**-0.5
 
     def cache_bytes(self, bytes_per_element: float) -> int:
-        return int(sum(self.lengths) * self.kv_heads * 2 * self.head_size * bytes_per_element)
+        """What a call must read."""
+        tokens = sum(min(length, self.window or length) for length in self.lengths)
+        tokens -= self.shared * (len(self.lengths) - -(-len(self.lengths) // self.group))
+        return int(tokens * self.kv_heads * 2 * self.head_size * bytes_per_element)
 
 
 def uniform(batch: int, length: int, suffix: str = "", **fields: int) -> Shape:
     return Shape(f"{batch} x {length}{suffix}", (length,) * batch, **fields)
+
+
+def grouped(
+    batch: int, group: int, shared: int, own: int, suffix: str = "", **fields: int
+) -> Shape:
+    name = f"{batch} in groups of {group}, {shared} + {own}{suffix}"
+    return Shape(name, (shared + own,) * batch, group=group, shared=shared, **fields)
+
+
+def skewed(longest: int, others: int, length: int) -> Shape:
+    return Shape(f"{longest} and {others} x {length}", (longest,) + (length,) * others)
 
 
 def ragged(batch: int, seed: int = 0) -> Shape:
@@ -59,13 +80,21 @@ class Batch:
         size = (rows * shape.queries, shape.heads, shape.head_size)
         self.query = torch.randn(size, dtype=torch.bfloat16, device=device)
         self.out = torch.full_like(self.query, torch.nan)
+        self.sinks = torch.randn_like(self.query[0, :, 0]) + 4 if shape.sinks else None
 
         copies = copies_for_cold_cache(shape.cache_bytes(bytes_per_element), device)
         positions = torch.arange(0, MAX_LENGTH, BLOCK_SIZE, device=device)
-        used = (positions < self.seq_lens[:, None]).expand(copies, -1, -1)
+        used = positions < self.seq_lens[:, None]
+        if shape.window:
+            used &= positions + BLOCK_SIZE + shape.window + shape.queries > self.seq_lens[:, None]
+        firsts = torch.arange(rows, device=device) // shape.group * shape.group
+        prefix = slice(shape.shared // BLOCK_SIZE)
+        used[firsts != torch.arange(rows, device=device), prefix] = False
+        used = used.expand(copies, -1, -1)
         self.blocks = int(used.sum())
         self.tables = torch.zeros(used.shape, dtype=torch.int32, device=device)
         self.tables[used] = torch.randperm(self.blocks, dtype=torch.int32, device=device)
+        self.tables[:, :, prefix] = self.tables[:, firsts, prefix]
 
     def dense_cache(self, dtype: torch.dtype) -> torch.Tensor:
         """[blocks, KV heads, block size, 2 * head size], in vLLM's default layout."""
@@ -95,6 +124,7 @@ class Batch:
         shape, query = self.shape, self.query.to(cache.dtype)
         options: dict[str, Any] = {"cu_seqlens_q": self.query_start_loc, "causal": True}
         options |= {"max_seqlen_q": shape.queries, "max_seqlen_k": max(shape.lengths)}
+        options["window_size"] = (shape.window - 1, 0) if shape.window else (-1, -1)
         if gpu.capability() == 90:
             options |= {"max_seqlen_k": MAX_LENGTH, "num_splits": FA3_SPLITS}
             metadata = get_scheduler_metadata(
@@ -108,7 +138,7 @@ class Batch:
                 **options,
             )
             one = torch.ones((), device=self.device).expand(len(shape.lengths), shape.kv_heads)
-            options |= {"fa_version": 3, "scheduler_metadata": metadata}
+            options |= {"fa_version": 3, "scheduler_metadata": metadata, "s_aux": self.sinks}
             options |= {"q_descale": one, "k_descale": one, "v_descale": one}
         keys, values = cache.transpose(1, 2).split(shape.head_size, dim=-1)
         return lambda table: flash_attn_varlen_func(

@@ -1,0 +1,103 @@
+"""FISH_KVCACHE under mixed steps and shared prompts, against the same engine's prefills."""
+
+from unittest.mock import patch
+
+import pytest
+
+from harness import MODELS
+from harness.decoding import distance, generate, random_prompts, rescore
+from harness.engine import Engine
+
+pytestmark = pytest.mark.gpu
+
+ARGUMENTS = {
+    "attention_backend": "FISH_KVCACHE",
+    "environment": {"VLLM_OMNI_FISH_KVCACHE_ATTN": "required"},
+    "max_num_seqs": 32,
+    "max_num_batched_tokens": 256,
+    "kv_cache_memory_bytes": 2**30,
+}
+DRAFTS = {"method": "draft_model", "model": str(MODELS / "qwen3"), "num_speculative_tokens": 2}
+IMAGES = {"is_mm_prefix_lm": True}
+PIECEWISE = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
+# Model, arguments, the mode that it must end in, and the mean logprob gap that rounding explains.
+CASES = {
+    "qwen3": ("qwen3", {}, "FULL", 0.015),
+    "fp8": ("qwen3", {"kv_cache_dtype": "fp8", "block_size": 16}, "FULL", 0.03),
+    "drafts": ("qwen3", {"speculative_config": DRAFTS}, "FULL", 0.015),
+    "piecewise": ("qwen3", {"compilation_config": PIECEWISE}, "FULL_AND_PIECEWISE", 0.015),
+    "gpt_oss": ("gpt_oss", {"block_size": 16}, "FULL", 0.03),
+    "gemma3": ("gemma3", {"disable_hybrid_kv_cache_manager": True}, "FULL", 0.015),
+    "gemma3-images": ("gemma3", {"hf_overrides": IMAGES}, None, 0.015),
+    "gemma4": ("gemma4", {}, "FULL", 0.015),
+}
+
+
+def traffic():
+    """Two system prompts, one with several samples of a question, among requests of their own."""
+    first, second, question = random_prompts([1400, 900, 200], seed=1)
+    starts = [first, first + question, second, [], first] * 8
+    owns = random_prompts([3 + 37 * row % 200 for row in range(len(starts))], seed=2)
+    return [start + own for start, own in zip(starts, owns, strict=True)]
+
+
+def serve(llm, prompts, tokens):
+    """The answers, the counters, the graph mode, and how often the host ran our kernel."""
+    from vllm_overlay.fish_kvcache import layer, routing
+    from vllm_overlay.fish_kvcache.counters import read_counters
+
+    read_counters(reset=True)
+    with (
+        patch.object(layer, "attend", wraps=layer.attend) as attend,
+        patch.object(routing, "EAGER_LEAST_ELEMENTS", 0),
+    ):
+        answers = generate(llm, prompts, tokens)
+    mode = llm.collective_rpc(lambda worker: worker.compilation_config.cudagraph_mode.name)[0]
+    return answers, read_counters(), mode, attend.call_count
+
+
+def past_poisoned_blocks(llm, prompts, tokens):
+    """vLLM points a table at block 0 wherever a window has moved on."""
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    caches = [layer.kv_cache for layer in layers if getattr(layer, "sliding_window", None)]
+    assert caches
+    for cache in caches:
+        cache.data[0] = float("nan")
+    answers = generate(llm, prompts, tokens)
+    for cache in caches:
+        cache.data[0] = 0
+    return answers
+
+
+def with_stale_groups(llm, prompts):
+    """The links of the batch before, in which all rows shared their start."""
+    generate(llm, prompts, 1)  # Then only each prompt's last token is left to compute.
+    generate(llm, [prompts[0] + [token] for token in range(2, 2 + len(prompts))], 4)
+    with patch("vllm_overlay.common.split_kv.prefixes.link_rows"):
+        return generate(llm, prompts, 48)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_decodes_as_it_prefills(name):
+    model, arguments, wanted_mode, rounding = CASES[name]
+    with Engine(model, **ARGUMENTS | arguments) as engine:
+
+        def gap_of(prompts, answers):
+            gap = distance(engine.call(rescore, prompts, answers), answers)
+            print(f"{name}: {gap}")
+            return gap.mean
+
+        answers, counts, mode, launches = engine.call(serve, traffic(), 48)
+        print(f"{name}: {counts}, {mode}, {launches} launches")
+        assert gap_of(traffic(), answers) < rounding
+        assert counts.shared_tokens > 100_000
+        # Only the first steps have nothing to decode.
+        assert counts.fallbacks.keys() == {"prefill"}
+        assert 4 * counts.fallbacks["prefill"] < counts.short_hits + counts.long_hits
+        assert wanted_mode in (mode, None) and (launches == 0) == (mode == "FULL")
+        if name == "gpt_oss":
+            prompts = random_prompts([100, 37, 64], seed=3)
+            assert gap_of(prompts, engine.call(past_poisoned_blocks, prompts, 200)) < rounding
+        if name == "qwen3":
+            prompts = random_prompts([1089] * 12, seed=4)
+            assert gap_of(prompts, engine.call(with_stale_groups, prompts)) > 3 * rounding
