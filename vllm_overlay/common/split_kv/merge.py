@@ -56,7 +56,7 @@ def finish(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor,
     first_token: tl.tensor, queries: tl.tensor, first_slot: tl.tensor, parts: tl.tensor,
     GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr,
-    MERGE_APART: tl.constexpr, slots_ptr: tl.tensor | None = None,
+    MERGE_APART: tl.constexpr, slots_ptr: tl.tensor | None = None, IN_FLIGHT: tl.constexpr = 4096,
 ) -> None:  # fmt: skip
     """Deliver a program's normalised output [query rows, D]. The grid is (units, items)."""
     D: tl.constexpr = output.shape[1]
@@ -81,7 +81,7 @@ def finish(
                 )
                 places = (first_slot * UNITS + unit) * ROWS + tl.arange(0, ROWS)
                 merged = _merge_rows(
-                    partials_ptr, log_sums_ptr, places, exist, parts, UNITS * ROWS, D
+                    partials_ptr, log_sums_ptr, places, exist, parts, UNITS * ROWS, D, IN_FLIGHT
                 )
                 row_ptrs = out_ptr + tokens * out_token_stride + heads * D
                 tl.store(row_ptrs[:, None] + channels, merged, mask=exist[:, None])
@@ -137,28 +137,29 @@ def _is_last(
 
 @triton.jit
 def _merge_rows(
-    partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, slots: tl.tensor, live: tl.tensor,
-    splits: tl.tensor,
-    SLOTS: tl.constexpr, D: tl.constexpr,
+    partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, places: tl.tensor, live: tl.tensor,
+    parts: tl.tensor,
+    PLACES: tl.constexpr, D: tl.constexpr, IN_FLIGHT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The outputs [rows, D] for these places of a first slot. A slot has SLOTS of them."""
-    BLOCK_S: tl.constexpr = (4096 + slots.shape[0] * D - 1) // (slots.shape[0] * D)
-    largest = tl.full([slots.shape[0], 1], LOWEST, tl.float32)
-    total = tl.zeros([slots.shape[0], 1], tl.float32)
-    output = tl.zeros([slots.shape[0], D], tl.float32)
-    for start in range(0, splits, BLOCK_S):
-        split = start + tl.arange(0, BLOCK_S)[:, None, None]
-        slot, exists = split * SLOTS + slots[None, :, None], (split < splits) & live[None, :, None]
+    """The outputs [rows, D] for these places of a first slot. A slot has PLACES of them.
+
+    With rows before parts, the warps divide the rows, and no sum crosses threads.
+    """
+    BLOCK_S: tl.constexpr = (IN_FLIGHT + places.shape[0] * D - 1) // (places.shape[0] * D)
+    largest = tl.full([places.shape[0], 1], LOWEST, tl.float32)
+    total = tl.zeros([places.shape[0], 1], tl.float32)
+    output = tl.zeros([places.shape[0], D], tl.float32)
+    for start in range(0, parts, BLOCK_S):
+        part = start + tl.arange(0, BLOCK_S)[None, :, None]
+        place, exists = places[:, None, None] + part * PLACES, live[:, None, None] & (part < parts)
         # Other programs wrote these, so they must not come from this SM's cache.
-        log_sum = tl.load(
-            log_sums_ptr + slot, mask=exists, other=float("-inf"), cache_modifier=".cg"
-        )
-        partial_ptrs = partials_ptr + slot * D + tl.arange(0, D)[None, None, :]
+        partial_ptrs = partials_ptr + place * D + tl.arange(0, D)[None, None, :]
         partial = tl.load(partial_ptrs, mask=exists, other=0.0, cache_modifier=".cg")
-        new_largest = tl.maximum(largest, tl.max(log_sum, axis=0))
-        weight, fade = tl.exp2(log_sum - new_largest[None, :, :]), tl.exp2(largest - new_largest)
-        output = output * fade + tl.sum(weight * partial, axis=0)
-        total = total * fade + tl.sum(weight, axis=0)
+        log_sum = tl.load(log_sums_ptr + place, mask=exists, other=float("-inf"), cache_modifier=".cg")
+        new_largest = tl.maximum(largest, tl.max(log_sum, axis=1))
+        weight, fade = tl.exp2(log_sum - new_largest[:, None, :]), tl.exp2(largest - new_largest)
+        output = output * fade + tl.sum(weight * partial, axis=1)
+        total = total * fade + tl.sum(weight, axis=1)
         largest = new_largest
     return output / tl.maximum(total, 1e-30)
 

@@ -137,7 +137,7 @@ def _add_to(count_ptr: tl.tensor, amount: tl.tensor) -> None:
 
 
 _SIZES = ["rows", "grid_items", "counters", "most_queries", "window"]
-_RULE = ["target", "wave", "tile", "shortest", "rounding", "least_saving"]
+_RULE = ["target", "wave", "tile", "shortest", "rounding", "least_saving", "team"]
 
 
 @triton.jit(do_not_specialize=_SIZES + _RULE)
@@ -147,8 +147,8 @@ def _schedule_kernel(
     members_ptr: tl.tensor, slots_ptr: tl.tensor, saved_ptr: tl.tensor, rows: tl.tensor,
     grid_items: tl.tensor, target: tl.tensor, wave: tl.tensor, tile: tl.tensor,
     shortest: tl.tensor, rounding: tl.tensor, most_queries: tl.tensor, window: tl.tensor,
-    least_saving: tl.tensor, counters: tl.tensor,
-    TEAM: tl.constexpr, BLOCK: tl.constexpr,
+    least_saving: tl.tensor, team: tl.tensor, counters: tl.tensor,
+    SHARING: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.arange(0, BLOCK)
     first_token = tl.load(query_start_loc_ptr + row, mask=row < rows, other=0)
@@ -157,9 +157,9 @@ def _schedule_kernel(
     length = tl.load(seq_lens_ptr + row, mask=queries > 0, other=0)
     first_tile = tl.where(window > 0, tl.maximum(length - queries + 1 - window, 0) // tile, 0)
     team_tiles = 0
-    if TEAM:
+    if SHARING:
         depth, size, first_row, rank = prefixes.find_groups(links_ptr, rows, BLOCK)
-        leads = rank % TEAM == 0
+        leads = rank % team == 0
         saved = tl.sum(tl.where(leads, 0, depth)).to(tl.int64) * tile
         depth = tl.where(saved >= least_saving, depth, 0)
         first_tile += depth
@@ -175,7 +175,7 @@ def _schedule_kernel(
     splits = tl.where(queries > 0, tl.maximum(tl.cdiv(tiles, part), 1), 0)
 
     used, parts = tl.zeros([], tl.int32), splits
-    if TEAM:
+    if SHARING:
         shared_part = _part(depth, wave_share, rounding)
         shared = tl.cdiv(depth, shared_part)
         parts += shared
@@ -187,7 +187,7 @@ def _schedule_kernel(
         counted = tl.where(order == turn, splits, 0)
         first_item = tl.where(order == turn, used + _starts(counted), first_item)
         used += tl.sum(counted)
-    first_slot = _starts(tl.where(parts > 1, parts, 0)) if TEAM else first_item
+    first_slot = _starts(tl.where(parts > 1, parts, 0)) if SHARING else first_item
 
     _store_span(spans_ptr + row * 4, first_token, queries, first_slot, parts, row < rows)
     for split in range(tl.max(splits)):
@@ -196,13 +196,13 @@ def _schedule_kernel(
         end = tl.minimum(start + part * tile, length)
         _store_span(items_ptr + item * 8, row, start, end, length, exists)
         _store_span(items_ptr + item * 8 + 4, first_token, queries, first_slot, parts, exists)
-        if TEAM:
+        if SHARING:
             tl.store(slots_ptr + item * 2, first_slot + shared + split, mask=exists)
             tl.store(slots_ptr + item * 2 + 1, shared, mask=exists)
-    if TEAM:  # noqa: SIM102 (the first test is decided at compile time)
+    if SHARING:  # noqa: SIM102 (the first test is decided at compile time)
         if team_tiles > 0:
             member = tl.gather(_starts(tl.where(rank == 0, size, 0)), first_row, 0) + rank
-            members, team_items = tl.minimum(size - rank, TEAM), tl.where(leads, shared, 0)
+            members, team_items = tl.minimum(size - rank, team), tl.where(leads, shared, 0)
             first_of_team = _starts(team_items)
             _store_span(
                 members_ptr + member * 4, first_token, queries, first_slot, parts, depth > 0
@@ -261,7 +261,8 @@ def make_schedule(
         grid_items=rule.most_items(rows), target=rule.items, wave=rule.wave, tile=rule.tile,
         shortest=rule.shortest, rounding=int(rule.round_to_nearest), most_queries=most_queries,
         window=window, least_saving=sharing.least_saving if sharing else 0,
-        TEAM=sharing.team if sharing else 0, counters=0 if arrivals is None else len(arrivals),
+        team=sharing.team if sharing else 0, SHARING=sharing is not None,
+        counters=0 if arrivals is None else len(arrivals),
         BLOCK=block, num_warps=min(block // 32, 8),
     )  # fmt: skip
 

@@ -92,7 +92,7 @@ def _fish_decode_kernel(
     STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
     members_ptr: tl.tensor | None = None, slots_ptr: tl.tensor | None = None,
     MEMBER_ROWS: tl.constexpr = 0, TEAM_ROWS: tl.constexpr = 0, TEAM_TILE: tl.constexpr = 0,
-    TEAM_STAGES: tl.constexpr = 0,
+    TEAM_STAGES: tl.constexpr = 0, IN_FLIGHT: tl.constexpr = 4096,
 ) -> None:  # fmt: skip
     """Teams and rows share one launch, so that a batch without teams pays for no second one."""
     FP8: tl.constexpr = k_scale_ptr is not None
@@ -195,7 +195,7 @@ def _fish_decode_kernel(
     split_merge.finish(
         output, largest + tl.log2(total), out_ptr, out_token_stride, partials_ptr, log_sums_ptr,
         arrivals_ptr, first_token, queries, first_slot, parts, GROUP, UNITS_A_HEAD, UNITS, ROWS,
-        MERGE_APART, slots_ptr,
+        MERGE_APART, slots_ptr, IN_FLIGHT,
     )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ from vllm_overlay.common.split_kv.schedule import Geometry, SplitRule
 
 _KIB = 1024
 # Below this, the merge costs more than reading the prefix again from L2.
-_LEAST_SAVED_BYTES = 32 * _KIB * _KIB
+_LEAST_SAVED_BYTES = 2560 * _KIB
 
 
 def choose(
@@ -32,7 +32,7 @@ def choose(
     if not block_size or geometry.window or team < 2:
         return tuning
     token_bytes = 2 * geometry.head_size * element_size
-    least_saving = _LEAST_SAVED_BYTES // (token_bytes * geometry.kv_heads)
+    least_saving = _LEAST_SAVED_BYTES * min(max(rows, 8), 64) // (token_bytes * geometry.kv_heads)
     rule = replace(tuning.rule, sharing=SharingRule(block_size, team, 256, least_saving))
     # A team takes little more shared memory than a row, and no more registers than four programs
     # on an SM have. Batches without teams then run as many programs at once as they would anyway.
@@ -60,7 +60,7 @@ def _for_rows_alone(geometry: Geometry, element_size: int, rows: int, gpu: GpuLi
     tile = next((n for n in (64, 32) if 3 * n * token_bytes + 24 * _KIB <= shared_bytes), 16)
     tile_bytes, programs = tile * token_bytes, rows * geometry.units
     fills_sm = tile_bytes * (2 if geometry.unit_rows <= 8 else 3) > shared_bytes // 2
-    warps = 8 if geometry.head_size > 256 else 4
+    warps = 8 if geometry.head_size > 256 and geometry.unit_rows > 8 else 4
 
     # A window of a few tiles is read sooner than its parts would be merged.
     if 0 < geometry.window <= 2 * tile:
@@ -75,7 +75,7 @@ def _for_rows_alone(geometry: Geometry, element_size: int, rows: int, gpu: GpuLi
     stages = 2 if shallow else 3
     # Only sequences well above the mean length split.
     items = min(rows, most_items(geometry, gpu))
-    wave = most_items(geometry, gpu, _resident(geometry, tile_bytes, stages, gpu))
+    wave = most_items(geometry, gpu, min(2, _resident(geometry, tile_bytes, stages, gpu)))
     rule = SplitRule(items, tile, shortest=256, round_to_nearest=True, wave=wave)
     return Tuning(rule, stages, merge_apart=False, warps=warps)
 
