@@ -46,6 +46,8 @@ def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[s
     return {"speculative_config": speculation, "kv_cache_memory_bytes": int(gib * GIB), **arguments}
 
 
+_DENSE: dict[str, Any] = {"kv_cache_memory_bytes": 7 * GIB}
+_FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
 COMPARISONS = {
     "recoverssm": Comparison(
         "qwen3_5_4b",
@@ -68,6 +70,19 @@ COMPARISONS = {
         "qwen4_exp",
         {"tuned": _drafts(3, 3, 6, **TUNED), "ours": _drafts(3, 3, 4, use_replayssm=True)},
         {Load(64, 512, 256, 700): ("tuned", "ours")},
+    ),
+    "fish_kvcache": Comparison(
+        "qwen3_4b",
+        {
+            "default": _DENSE,
+            "tuned": _DENSE | TUNED | {"max_num_seqs": 128},
+            "full": _DENSE | TUNED | {"max_num_seqs": 128, "compilation_config": _FULL},
+            "ours": _DENSE | {"attention_backend": "FISH_KVCACHE"},
+        },
+        {
+            Load(64, 512, 256, 800): ("default", "tuned", "full", "ours"),
+            Load(64, 128, 256, 600, shared=4096): ("default", "tuned", "full", "ours"),
+        },
     ),
 }
 

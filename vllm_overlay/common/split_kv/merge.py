@@ -155,7 +155,9 @@ def _merge_rows(
         # Other programs wrote these, so they must not come from this SM's cache.
         partial_ptrs = partials_ptr + place * D + tl.arange(0, D)[None, None, :]
         partial = tl.load(partial_ptrs, mask=exists, other=0.0, cache_modifier=".cg")
-        log_sum = tl.load(log_sums_ptr + place, mask=exists, other=float("-inf"), cache_modifier=".cg")
+        log_sum = tl.load(
+            log_sums_ptr + place, mask=exists, other=float("-inf"), cache_modifier=".cg"
+        )
         new_largest = tl.maximum(largest, tl.max(log_sum, axis=1))
         weight, fade = tl.exp2(log_sum - new_largest[:, None, :]), tl.exp2(largest - new_largest)
         output = output * fade + tl.sum(weight * partial, axis=1)
