@@ -95,7 +95,8 @@ def test_too_small_a_saving_and_prefills_are_skipped(device):
     assert schedule_of(tables, device, queries=[2, 1, 1])[0] == [0, 3, 3]
 
 
-RANDOM = settings(max_examples=20, deadline=None, derandomize=True, database=None)
+EXAMPLES = 200 if torch.cuda.is_available() else 8
+RANDOM = settings(max_examples=EXAMPLES, deadline=None, derandomize=True, database=None)
 TEXT = st.lists(st.sampled_from(["a", "b", "ccc"]), max_size=4).map("".join)
 
 

@@ -35,16 +35,25 @@ PROMPTS = random_prompts([1, 63, 64, 65, 1900, *range(20, 460, 20)])
 
 @pytest.fixture(scope="module")
 def engines():
-    with ExitStack() as stack:
-        started = {"server": stack.enter_context(Server("qwen3", **COMMON | FISH))}
-        for name, (model, arguments) in CASES.items():
-            for kind, extra in (
-                ("flash", {"attention_backend": "FLASH_ATTN"}),
-                ("fish", FISH | REQUIRED),
-            ):
-                started[name, kind] = stack.enter_context(
+    """Both engines of a case start when a test first asks for one."""
+
+    class Started(dict):
+        def __missing__(self, key):
+            model, arguments = CASES[key[0]]
+            sides = {"flash": {"attention_backend": "FLASH_ATTN"}, "fish": FISH | REQUIRED}
+            for side, extra in sides.items():
+                self[key[0], side] = stack.enter_context(
                     Engine(model, **COMMON | arguments | extra)
                 )
+            return self[key]
+
+    with ExitStack() as stack:
+        yield Started()
+
+
+@pytest.fixture
+def server():
+    with Server("qwen3", **COMMON | FISH) as started:
         yield started
 
 
@@ -95,7 +104,7 @@ def test_the_drafters_graph_follows_its_lengths(engines):
     assert counts.long_hits >= 3 * 18
 
 
-def test_metrics_of_vllm_serve(engines):
+def test_metrics_of_vllm_serve(server):
     def totals():
         lines = re.findall(
             r'vllm:fish_kvcache_\w+_total{.*(?:path|reason)="(\w+)".*} (\S+)',
@@ -103,7 +112,7 @@ def test_metrics_of_vllm_serve(engines):
         )
         return {label: float(value) for label, value in lines}
 
-    server, request = engines["server"], {"max_tokens": 31, "ignore_eos": True}
+    request = {"max_tokens": 31, "ignore_eos": True}
     server.post("/v1/completions", request | {"prompt": [5] * 54})
     before = totals()
     server.post("/v1/completions", request | {"prompt": [6] * 54})

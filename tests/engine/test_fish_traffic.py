@@ -7,6 +7,7 @@ import pytest
 from harness import MODELS
 from harness.decoding import distance, generate, random_prompts, rescore
 from harness.engine import Engine
+from support.configs import model_folder
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +19,12 @@ ARGUMENTS = {
     "kv_cache_memory_bytes": 2**30,
 }
 DRAFTS = {"method": "draft_model", "model": str(MODELS / "qwen3"), "num_speculative_tokens": 2}
-IMAGES = {"is_mm_prefix_lm": True}
+IMAGES = {"hf_overrides": {"is_mm_prefix_lm": True}}
+CAPPED = {
+    "architectures": ["Gemma2ForCausalLM"],
+    "model_type": "gemma2",
+    "attn_logit_softcapping": 1.0,
+}
 PIECEWISE = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
 # Model, arguments, the mode that it must end in, and the mean logprob gap that rounding explains.
 CASES = {
@@ -28,7 +34,8 @@ CASES = {
     "piecewise": ("qwen3", {"compilation_config": PIECEWISE}, "FULL_AND_PIECEWISE", 0.015),
     "gpt_oss": ("gpt_oss", {"block_size": 16}, "FULL", 0.03),
     "gemma3": ("gemma3", {"disable_hybrid_kv_cache_manager": True}, "FULL", 0.015),
-    "gemma3-images": ("gemma3", {"hf_overrides": IMAGES}, None, 0.015),
+    "gemma2": ("gemma3", {"config": CAPPED}, "FULL", 0.015),
+    "gemma3-images": ("gemma3", IMAGES, None, 0.015),
     "gemma4": ("gemma4", {}, "FULL", 0.015),
 }
 
@@ -78,8 +85,10 @@ def with_stale_groups(llm, prompts):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_decodes_as_it_prefills(name):
+def test_decodes_as_it_prefills(name, tmp_path):
     model, arguments, wanted_mode, rounding = CASES[name]
+    if "config" in arguments:
+        model, arguments = model_folder(tmp_path, model, **arguments["config"]), {}
     with Engine(model, **ARGUMENTS | arguments) as engine:
 
         def gap_of(prompts, answers):
@@ -101,3 +110,35 @@ def test_decodes_as_it_prefills(name):
         if name == "qwen3":
             prompts = random_prompts([1089] * 12, seed=4)
             assert gap_of(prompts, engine.call(with_stale_groups, prompts)) > 3 * rounding
+
+
+def with_an_image(llm, function, *arguments):
+    """The harness has no image processor, so the runner is told that each prompt holds one."""
+
+    class Everywhere(dict):
+        def get(self, request, default):
+            return [(5, 150)]
+
+    def tell(worker, ranges):
+        worker.model_runner.model_state.mm_prefix_ranges = ranges
+
+    llm.collective_rpc(tell, args=(Everywhere(),))
+    try:
+        return function(llm, *arguments)
+    finally:
+        llm.collective_rpc(tell, args=(None,))
+
+
+def test_decodes_beside_images_agree_with_stock():
+    prompts = random_prompts(range(155, 700, 45))
+    common = ARGUMENTS | IMAGES | {"enable_prefix_caching": False}
+    with (
+        Engine("gemma3", **common) as ours,
+        Engine("gemma3", **common | {"attention_backend": None, "environment": {}}) as stock,
+    ):
+        answers, counts, *_ = ours.call(with_an_image, serve, prompts, 32)
+        gap = distance(stock.call(with_an_image, generate, prompts, 32), answers)
+        unmasked = distance(stock.call(generate, prompts, 32), answers)
+    print(f"{gap}, without the mask {unmasked}, {counts}")
+    assert gap.mean < 0.015 < unmasked.mean / 2
+    assert 4 * counts.fallbacks["prefill"] < counts.short_hits + counts.long_hits

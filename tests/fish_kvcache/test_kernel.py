@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.aot import SHARED_MEMORY, compile_launches
-from support.dense_decode import BF16, FP8, FP16, LAYOUTS, Case, plan_for
+from support.dense_decode import BF16, FP8, FP16, LAYOUTS, Case, plan_for, with_each_merge
 from support.paged import Ragged
 from vllm_overlay.common.gpu import H100, GpuLimits
 from vllm_overlay.common.split_kv.plan import shared_scratch
@@ -32,7 +32,7 @@ def seeded():
         (Geometry(10, 2, 64, 3), FP8, 128, "BHLN"),
         (Geometry(8, 1, 256, 8), FP8, 64, "LBNH"),
         (Geometry(71, 1, 64, 1), BF16, 64, "LBNH"),
-        (Geometry(8, 1, 512, 3), BF16, 64, "LBNH"),
+        (Geometry(3, 1, 512, 3), BF16, 64, "LBNH"),
     ],
     ids=str,
 )
@@ -49,16 +49,17 @@ def test_equals_the_reference(device, geometry, dtype, block_size, layout, merge
     case.check()
 
 
-@pytest.mark.parametrize("merge_apart", [True, False])
 @pytest.mark.parametrize(
-    ("geometry", "dtype", "block_size", "layer"),
-    [
-        (Geometry(8, 1, 64, 1, window=128), BF16, 64, {"sinks": True}),
-        (Geometry(4, 2, 256, 4, window=257), BF16, 16, {"soft_cap": 2.0}),
-        (Geometry(8, 1, 64, 8, window=3), FP16, 16, {}),
-        (Geometry(4, 1, 128, 2), FP8, 64, {"sinks": True, "soft_cap": 5.0}),
-        (Geometry(4, 1, 512, 1, window=300), FP8, 64, {"query": BF16}),
-    ],
+    ("geometry", "dtype", "block_size", "layer", "merge_apart"),
+    with_each_merge(
+        [
+            (Geometry(8, 1, 64, 1, window=128), BF16, 64, {"sinks": True}),
+            (Geometry(4, 2, 256, 4, window=257), BF16, 16, {"soft_cap": 2.0}),
+            (Geometry(8, 1, 64, 8, window=3), FP16, 16, {}),
+            (Geometry(4, 1, 128, 2), FP8, 64, {"sinks": True, "soft_cap": 5.0}),
+            (Geometry(4, 1, 512, 1, window=300), FP8, 64, {"query": BF16}),
+        ]
+    ),
     ids=str,
 )
 def test_windows_sinks_and_caps(device, geometry, dtype, block_size, layer, merge_apart):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from support.dense_decode import BF16, FP8, FP16, Case, plan_for
+from support.dense_decode import BF16, FP8, FP16, Case, plan_for, with_each_merge
 from support.paged import Ragged
 from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
@@ -28,15 +28,15 @@ def share_at_random(batch, draw):
             batch.share(row, draw.choice(order[:place]), tokens // batch.block_size)
 
 
-@pytest.mark.parametrize("merge_apart", [True, False])
-@pytest.mark.parametrize("kind", range(len(KINDS)))
-def test_random_sharing(device, kind, merge_apart):
-    geometry, dtype, block_size, layer = KINDS[kind]
+@pytest.mark.parametrize(
+    ("geometry", "dtype", "block_size", "layer", "merge_apart"), with_each_merge(KINDS), ids=str
+)
+def test_random_sharing(device, geometry, dtype, block_size, layer, merge_apart):
     if "sinks" in layer:
         layer = layer | {"sinks": torch.linspace(6, 0, geometry.heads, device=device)}
     on_gpu = device.type == "cuda"
     for seed in range(12 if on_gpu else 1):
-        draw = random.Random(f"{kind} {merge_apart} {seed}")
+        draw = random.Random(f"{geometry} {merge_apart} {seed}")
         torch.manual_seed(seed)
         rows = draw.randint(17, 32) if on_gpu else 5
         lengths = [draw.randint(140, 4000 if on_gpu else 350) for _ in range(rows)]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 from vllm_overlay.common.gpu import H100
@@ -15,6 +16,16 @@ from vllm_overlay.fish_kvcache.ops.tuning import choose
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 # Orders of [layer, block, head, token] in memory: vLLM's six layouts.
 LAYOUTS = ["LBNH", "LBHN", "LHBN", "BLHN", "BLNH", "BHLN"]
+
+
+def with_each_merge(cases):
+    """Parameters that end in `merge_apart`. In the interpreter, the cases take turns."""
+    slow = [] if torch.cuda.is_available() else [pytest.mark.slow]
+    return [
+        pytest.param(*case, apart, marks=slow if (index + apart) % 2 else [])
+        for index, case in enumerate(cases)
+        for apart in (True, False)
+    ]
 
 
 class Case:
