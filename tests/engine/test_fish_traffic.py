@@ -35,7 +35,7 @@ CASES = {
     "gpt_oss": ("gpt_oss", {"block_size": 16}, "FULL", 0.03),
     "gemma3": ("gemma3", {"disable_hybrid_kv_cache_manager": True}, "FULL", 0.015),
     "gemma2": ("gemma3", {"config": CAPPED}, "FULL", 0.015),
-    "gemma3-images": ("gemma3", IMAGES, None, 0.015),
+    "gemma3-images": ("gemma3", IMAGES, "FULL_AND_PIECEWISE", 0.015),
     "gemma4": ("gemma4", {}, "FULL", 0.015),
 }
 
@@ -103,7 +103,7 @@ def test_decodes_as_it_prefills(name, tmp_path):
         # Only the first steps have nothing to decode.
         assert counts.fallbacks.keys() == {"prefill"}
         assert 4 * counts.fallbacks["prefill"] < counts.short_hits + counts.long_hits
-        assert wanted_mode in (mode, None) and (launches == 0) == (mode == "FULL")
+        assert mode == wanted_mode and (launches == 0) == (mode == "FULL")
         if name == "gpt_oss":
             prompts = random_prompts([100, 37, 64], seed=3)
             assert gap_of(prompts, engine.call(past_poisoned_blocks, prompts, 200)) < rounding

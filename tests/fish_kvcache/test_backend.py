@@ -157,6 +157,19 @@ def test_only_rows_inside_an_image_leave_the_fast_path(make_group, tmp_path, bac
     assert route([3, 3], [60, 21]) is Reason.PREFILL
 
 
+@pytest.mark.parametrize(
+    ("window", "support"), [(512, "UNIFORM_SINGLE_TOKEN_DECODE"), (64, "NEVER")]
+)
+def test_decodes_get_graphs_if_no_image_outruns_a_window(make_group, tmp_path, window, support):
+    model = model_folder(tmp_path, "gemma3", is_mm_prefix_lm=True)  # Its window is 512.
+    group = make_group(model=model, backend=FishImageBackend, windows=(window,))
+    assert (
+        group.builder.get_cudagraph_support(group.config, group.group.kv_cache_spec).name == support
+    )
+    last_of_an_image = group.build([1], [200], mm_req_doc_ranges={0: [(4, 199)]})
+    assert (last_of_an_image.route is Reason.PREFILL) == (support == "NEVER")
+
+
 def test_counters_and_their_reset(make_group, monkeypatch):
     monkeypatch.setenv(SWITCH, "required")  # A prefill is no error.
     monkeypatch.setattr(tuning, "_LEAST_SAVED_BYTES", 0)

@@ -22,8 +22,9 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
 from vllm_overlay.common.split_kv.plan import Plan
 from vllm_overlay.fish_kvcache.fallbacks import Reason
+from vllm_overlay.fish_kvcache.images import graph_support
 from vllm_overlay.fish_kvcache.layer import FastPath, attend_decodes
-from vllm_overlay.fish_kvcache.routing import Router, graph_support
+from vllm_overlay.fish_kvcache.routing import Router
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -5,18 +5,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.v1.attention.backend import (
-    AttentionCGSupport,
-    CommonAttentionMetadata,
-    max_decode_query_len,
-)
-from vllm.v1.attention.backends.composite import MMPrefixAttentionRouting
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
+from vllm.v1.attention.backend import CommonAttentionMetadata, max_decode_query_len
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from vllm_overlay.common.split_kv.plan import Plan
 from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.fish_kvcache.counters import process_tally
 from vllm_overlay.fish_kvcache.fallbacks import Reason
+from vllm_overlay.fish_kvcache.images import ImageRouting
 from vllm_overlay.fish_kvcache.layer import FastPath
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
 from vllm_overlay.fish_kvcache.selection import refuse_if_required
@@ -37,16 +33,6 @@ class Routing:
     has_prefill: bool = False
 
 
-def graph_support(
-    stock: AttentionCGSupport, vllm_config: VllmConfig, spec: KVCacheSpec
-) -> AttentionCGSupport:
-    """The other kernel's, but for image masks: the host decides which rows those concern."""
-    if not vllm_config.model_config.is_mm_prefix_lm:
-        return stock
-    masked = MMPrefixAttentionRouting.get_cudagraph_support(vllm_config, spec)
-    return min(stock, masked, key=lambda support: support.value)
-
-
 class Router:
     def __init__(
         self,
@@ -62,7 +48,7 @@ class Router:
         paths: list[FastPath] = [impl.fast_path for impl in impls]
         # The group shares its metadata, so one layer that falls back takes the others along.
         self.reason = next((path.reason for path in paths if path.reason), None)
-        self._images = MMPrefixAttentionRouting(names, vllm_config)
+        self._images = ImageRouting(names, vllm_config)
         self._tally = process_tally()
         self._uncounted = torch.empty_like(self._tally.totals, device=device)
         self._graph_tokens = 0  # Of the largest graph that was captured with a prefill.
@@ -148,18 +134,8 @@ class Router:
             return Reason.NON_CAUSAL
         if batch.num_reqs > self.most_rows:
             return Reason.BATCH_SIZE
-        if batch.mm_req_doc_ranges:
-            # The last chunk of an image may be as narrow as a decode.
-            widths = batch.query_start_loc_cpu.diff().tolist()
-            narrow = {
-                row: images
-                for row, images in batch.mm_req_doc_ranges.items()
-                if widths[row] <= self._geometry.queries
-            }
-            if self._images.variant_uses_mm_prefix(
-                self._images.select(batch.replace(mm_req_doc_ranges=narrow))
-            ):
-                return Reason.PREFILL
+        if self._images.masks_a_narrow_row(batch, self._geometry.queries):
+            return Reason.PREFILL
         return None
 
     def _pays(self, batch: CommonAttentionMetadata, decode_rows: int) -> bool:

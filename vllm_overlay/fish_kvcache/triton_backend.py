@@ -4,7 +4,6 @@ Each backend keeps the name of the one of upstream's that it stands for, and so 
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -12,7 +11,6 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionLayer, CommonAttentionMetadata
 from vllm.v1.attention.backends.composite import (
-    MMPrefixAttentionRouting,
     create_composite_attention_backend,
 )
 from vllm.v1.attention.backends.triton_attn import (
@@ -26,8 +24,9 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm_overlay.common.split_kv.plan import Plan
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
 from vllm_overlay.fish_kvcache.fallbacks import Reason
+from vllm_overlay.fish_kvcache.images import ImageRouting, graph_support
 from vllm_overlay.fish_kvcache.layer import FastPath, attend_decodes
-from vllm_overlay.fish_kvcache.routing import Router, graph_support
+from vllm_overlay.fish_kvcache.routing import Router
 
 
 @dataclass
@@ -91,7 +90,7 @@ class FishTritonMetadataBuilder(TritonAttentionMetadataBuilder):
 
 
 class FishTritonImpl(TritonAttentionImpl):
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
         super().__init__(*arguments, **keywords)
         self.fast_path = FastPath(self)
 
@@ -143,5 +142,5 @@ FishImageBackend = create_composite_attention_backend(
     name="FishImageBackend",
     backend_name="TRITON_FLASH_ATTN",
     module=__name__,
-    routing_policy=MMPrefixAttentionRouting,
+    routing_policy=ImageRouting,
 )
