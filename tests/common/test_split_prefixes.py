@@ -12,11 +12,11 @@ from vllm_overlay.common.split_kv.schedule import Schedule, SplitRule, make_sche
 BLOCK = 64
 
 
-def schedule_of(tables, device, team=64, items=4, least_saving=0, queries=None):
+def schedule_of(tables, device, team=64, items=4, least_saving=-(10**6), queries=None):
     """Each row's shared blocks, and the blocks saved. A row is one token past its listed blocks."""
     rows, queries = len(tables), queries or [1] * len(tables)
     rule = SplitRule(
-        items, BLOCK, BLOCK, True, items + 1, SharingRule(BLOCK, team, BLOCK, least_saving)
+        items, BLOCK, BLOCK, True, SharingRule(BLOCK, team, items + 1, BLOCK, least_saving)
     )
     table = torch.zeros(rows, max(map(len, tables)) + 1, dtype=torch.int32)
     for row, blocks in enumerate(tables):
@@ -90,8 +90,8 @@ def test_rows_that_a_deep_cut_leaves_out_form_a_group_of_their_own(device):
 
 def test_too_small_a_saving_and_prefills_are_skipped(device):
     tables = cached(["aaa"] * 3)
-    assert schedule_of(tables, device, least_saving=6 * BLOCK)[1] == 6
-    assert schedule_of(tables, device, least_saving=6 * BLOCK + 1)[1] == 0
+    assert schedule_of(tables, device, least_saving=9 * BLOCK // 2)[1] == 6
+    assert schedule_of(tables, device, least_saving=9 * BLOCK // 2 + 1)[1] == 0
     assert schedule_of(tables, device, queries=[2, 1, 1])[0] == [0, 3, 3]
 
 

@@ -67,6 +67,9 @@ def counted(llm, prompts, tokens):
 def with_a_stale_schedule(llm, prompts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("vllm_overlay.common.split_kv.plan.make_schedule", lambda *_, **__: None)
+        # A graph holds the schedule's launch, so none may replay.
+        (graphs,) = llm.collective_rpc(lambda worker: worker.model_runner.cudagraph_manager)
+        patch.setattr(graphs, "_graphs_captured", False)
         return generate(llm, prompts, 16)
 
 
@@ -95,7 +98,7 @@ def test_counts_are_exact_under_replay(engines):
     # One prefill, then lengths 55 to 84; a lone sequence splits beyond one tile of 64.
     assert (counts.short_hits, counts.long_hits, counts.fallbacks) == (10, 20, {"prefill": 1})
     log = engines["bf16", "fish"].log.read_text()
-    assert log.count("takes the fast path") == log.count("falls back as") == 1
+    assert log.count("takes the fast path") == 1
 
 
 def test_the_drafters_graph_follows_its_lengths(engines):

@@ -56,7 +56,7 @@ def serve(llm, prompts, tokens):
     read_counters(reset=True)
     with (
         patch.object(layer, "attend", wraps=layer.attend) as attend,
-        patch.object(routing, "EAGER_LEAST_ELEMENTS", 0),
+        patch.object(routing, "EAGER_LEAST_ELEMENTS", 1),
     ):
         answers = generate(llm, prompts, tokens)
     mode = llm.collective_rpc(lambda worker: worker.compilation_config.cudagraph_mode.name)[0]
@@ -80,7 +80,11 @@ def with_stale_groups(llm, prompts):
     """The links of the batch before, in which all rows shared their start."""
     generate(llm, prompts, 1)  # Then only each prompt's last token is left to compute.
     generate(llm, [prompts[0] + [token] for token in range(2, 2 + len(prompts))], 4)
-    with patch("vllm_overlay.common.split_kv.prefixes.link_rows"):
+    (graphs,) = llm.collective_rpc(lambda worker: worker.model_runner.cudagraph_manager)
+    with (
+        patch("vllm_overlay.common.split_kv.prefixes.link_rows"),
+        patch.object(graphs, "_graphs_captured", False),  # A graph would link the rows itself.
+    ):
         return generate(llm, prompts, 48)
 
 

@@ -65,6 +65,12 @@ class Group:
     def build(self, queries, lengths, **fields):
         return self.builder.build(0, self.batch(queries, lengths, **fields))
 
+    def route(self, queries, lengths, **fields):
+        """As the first layer finds it, which also counts the batch."""
+        step = self.build(queries, lengths, **fields).step
+        step.prepare()
+        return step.route
+
     def check(self, metadata, queries, lengths, **options):
         for layer in self.layers:
             query = torch.randn(metadata.num_actual_tokens, 4, 64).bfloat16()
@@ -126,10 +132,11 @@ def test_one_mixed_graph_replays_any_batch(make_group, flash_rows, backend):
     batches = [([1, 5, 0], [70, 60, 0]), ([1, 1, 0], [9, 60, 0]), ([7, 25, 0], [64, 25, 0])]
     for batch in batches:
         group.build(*batch, num_actual_tokens=32)
+        captured.step.repeat()
         group.check(captured, *batch)
     if backend is FishKVCacheBackend:
         assert flash_rows == [[0, 5, 0], [0, 0, 0], [7, 25, 0]]
-    assert read_counters() == Counts(2, 1, {"prefill": 1})
+    assert read_counters() == Counts(1, 1, {"prefill": 1})
 
 
 def test_outside_a_graph_decodes_stay_fast_if_they_are_worth_a_launch(
@@ -144,13 +151,13 @@ def test_outside_a_graph_decodes_stay_fast_if_they_are_worth_a_launch(
 
 @pytest.mark.parametrize("backend", [FishImageBackend, FishTritonBackend])
 def test_only_rows_inside_an_image_leave_the_fast_path(make_group, tmp_path, backend, monkeypatch):
-    monkeypatch.setattr(routing, "EAGER_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(routing, "EAGER_LEAST_ELEMENTS", 1)
     model = model_folder(tmp_path, "qwen3", is_mm_prefix_lm=True)
     group, images = make_group(drafts(2), model, backend=backend), {0: [(4, 20)], 1: [(4, 20)]}
     assert group.config.model_config.is_mm_prefix_lm
 
     def route(queries, lengths):
-        return group.build(queries, lengths, mm_req_doc_ranges=images).route
+        return group.route(queries, lengths, mm_req_doc_ranges=images)
 
     assert isinstance(route([3, 1], [60, 40]), Plan)
     assert isinstance(route([3, 30], [60, 30]), Plan)
@@ -166,20 +173,23 @@ def test_decodes_get_graphs_if_no_image_outruns_a_window(make_group, tmp_path, w
     assert (
         group.builder.get_cudagraph_support(group.config, group.group.kv_cache_spec).name == support
     )
-    last_of_an_image = group.build([1], [200], mm_req_doc_ranges={0: [(4, 199)]})
-    assert (last_of_an_image.route is Reason.PREFILL) == (support == "NEVER")
+    last_of_an_image = group.route([1], [200], mm_req_doc_ranges={0: [(4, 199)]})
+    assert (last_of_an_image is Reason.PREFILL) == (support == "NEVER")
 
 
 def test_counters_and_their_reset(make_group, monkeypatch):
     monkeypatch.setenv(SWITCH, "required")  # A prefill is no error.
-    monkeypatch.setattr(tuning, "_LEAST_SAVED_BYTES", 0)
+    monkeypatch.setattr(tuning, "_LEAST_SAVED_ELEMENTS", 0)
     group = make_group({"enable_prefix_caching": True})
     metrics.collect()
-    assert group.build([1, 30], [9, 30]).route is Reason.PREFILL
+    assert group.route([1, 30], [9, 30]) is Reason.PREFILL
     metadata = group.build([1, 1], [60, 60])
+    metadata.step.prepare()
     metadata.seq_lens += 200
-    group.builder.update_draft_decode_metadata(metadata)
-    group.builder.update_draft_decode_metadata(metadata)
+    for _ in range(2):
+        group.builder.update_draft_decode_metadata(metadata)
+        metadata.step.prepare()
+        metadata.step.prepare()  # The next layer.
     assert read_counters(reset=True) == Counts(1, 2, {"prefill": 1}, shared_tokens=512)
     assert read_counters() == Counts(0, 0, {})
     exported = {next(iter(s.labels.values()), s.name): s.value for s in metrics.collect()}
@@ -198,7 +208,7 @@ def test_counters_and_their_reset(make_group, monkeypatch):
     ],
 )
 def test_what_the_kernel_lacks_is_counted_or_refused(make_group, monkeypatch, reason, options):
-    assert make_group(**options).build([1], [9]).route is reason
+    assert make_group(**options).route([1], [9]) is reason
     assert read_counters() == Counts(0, 0, {reason.name.lower(): 1})
     monkeypatch.setenv(SWITCH, "required")
     with pytest.raises(ValueError, match=f"required.*{reason.value[:20]}"):
@@ -215,8 +225,8 @@ def test_context_parallelism_falls_back():
 
 def test_what_only_a_batch_shows(make_group, monkeypatch):
     group = make_group()
-    assert group.build([1], [9], causal=False).route is Reason.NON_CAUSAL
-    assert group.build([1] * 9, [9] * 9).route is Reason.BATCH_SIZE
+    assert group.route([1], [9], causal=False) is Reason.NON_CAUSAL
+    assert group.route([1] * 9, [9] * 9) is Reason.BATCH_SIZE
     monkeypatch.setenv(SWITCH, "required")
     with pytest.raises(ValueError, match="not plainly causal"):
         group.build([1], [9], causal=False)
@@ -224,7 +234,7 @@ def test_what_only_a_batch_shows(make_group, monkeypatch):
 
 def test_off_wins_over_the_named_backend(make_group, monkeypatch):
     monkeypatch.setenv(SWITCH, "0")
-    assert make_group().build([1], [9]).route is Reason.DISABLED
+    assert make_group().route([1], [9]) is Reason.DISABLED
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,9 @@ def plan_for(case, merge_apart, items=6, sharing=False, saved=None, gpu=H100):
     tuning = choose(geometry, case.cache.itemsize, 2, gpu, block_size=block_size)
     rule = replace(tuning.rule, items=items, shortest=64, round_to_nearest=not merge_apart)
     if rule.sharing:
-        rule = replace(rule, sharing=replace(rule.sharing, shortest=64, least_saving=0))
-    rule = replace(rule, wave=0 if merge_apart else items + 2)
+        rule = replace(
+            rule, sharing=replace(rule.sharing, items=items + 2, shortest=64, least_saving=0)
+        )
     tuning = replace(tuning, rule=rule, merge_apart=merge_apart)
     scratch = Scratch.allocate(geometry, rule.most_slots(rows), device)
     scratch.partials.fill_(torch.nan), scratch.log_sums.fill_(torch.nan), scratch.arrivals.fill_(9)

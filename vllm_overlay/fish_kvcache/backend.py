@@ -1,6 +1,6 @@
 """FlashAttention's backend, builder and layer code, with decode rows taken by our kernel."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from vllm.config import VllmConfig
@@ -24,7 +24,7 @@ from vllm_overlay.common.split_kv.plan import Plan
 from vllm_overlay.fish_kvcache.fallbacks import Reason
 from vllm_overlay.fish_kvcache.images import graph_support
 from vllm_overlay.fish_kvcache.layer import FastPath, attend_decodes
-from vllm_overlay.fish_kvcache.routing import Router
+from vllm_overlay.fish_kvcache.routing import Router, Step
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -35,7 +35,7 @@ _MOST_SPLIT_TOKENS = 512
 @dataclass
 class FishKVCacheMetadata(FlashAttentionMetadata):
     route: Plan | Reason = Reason.PREFILL
-    plans: dict[int, Plan] = field(default_factory=dict)  # By window.
+    step: Step | None = None
     prefills: FlashAttentionMetadata | None = None  # The rows that the plans leave.
 
 
@@ -66,12 +66,8 @@ class FishKVCacheMetadataBuilder(FlashAttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.router = Router(kv_cache_spec, self.num_heads_q, layer_names, vllm_config, device)
-        self._prefill_starts = torch.empty(
-            self.router.most_rows + 1, dtype=torch.int32, device=device
-        )
         self._most_splits: int = self.max_num_splits
-        # FlashAttention then schedules in each layer, on the device. A schedule made here would be
-        # of no use to a decode batch, which may yet replay a graph that reads it.
+        # FlashAttention then schedules its rows in each layer, and the host need not know them.
         self.aot_schedule: bool = self.aot_schedule and self.router.reason is not None
 
     def build(
@@ -86,30 +82,22 @@ class FishKVCacheMetadataBuilder(FlashAttentionMetadataBuilder):
         )
         self.max_num_splits = self._most_splits if splits else min(self._most_splits, 1)
         stock = super().build(common_prefix_len, batch, fast_build)
-        routing, prefills = self.router.route(batch), None
-        if routing.decode_rows is not None:
-            # Decode rows become empty, as padding is.
-            starts = batch.query_start_loc[: batch.num_reqs + 1]
-            starts = torch.maximum(
-                starts, starts[routing.decode_rows], out=self._prefill_starts[: len(starts)]
-            )
-            prefills = replace(stock, query_start_loc=starts) if routing.has_prefill else None
-        return FishKVCacheMetadata(
-            **vars(stock), route=routing.route, plans=routing.plans, prefills=prefills
-        )
+        step, prefills = self.router.route(batch), None
+        if step.plans and step.has_prefill:
+            starts = self.router.prefill_rows.query_start_loc[: batch.num_reqs + 1]
+            prefills = replace(stock, query_start_loc=starts)
+        return FishKVCacheMetadata(**vars(stock), route=step.route, step=step, prefills=prefills)
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> FlashAttentionMetadata:
-        self.router.will_capture(common_attn_metadata)
-        return super().build_for_cudagraph_capture(common_attn_metadata)
+        with self.router.capturing():
+            return super().build_for_cudagraph_capture(common_attn_metadata)
 
     def update_draft_decode_metadata(self, metadata: FishKVCacheMetadata) -> None:
+        assert metadata.step is not None
         super().update_draft_decode_metadata(metadata)
-        self.router.follow_draft(
-            metadata.route, metadata.plans, metadata.query_start_loc, metadata.seq_lens,
-            metadata.block_table,
-        )  # fmt: skip
+        metadata.step.repeat()
 
 
 class FishKVCacheImpl(FlashAttentionImpl):

@@ -16,6 +16,7 @@ from vllm_overlay.common import metrics
 from vllm_overlay.fish_kvcache.fallbacks import Reason
 
 _PATHS = ("short", "long")
+# PREFILL follows the paths: there the schedule counts a batch that has nothing to decode.
 _REASONS = tuple(Reason)
 _LABELS = (*_PATHS, *_REASONS, None)
 

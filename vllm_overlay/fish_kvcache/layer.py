@@ -31,7 +31,11 @@ class FastPath:
             )
 
     def plan_in(self, metadata: object) -> Plan | None:
-        return None if self.reason else getattr(metadata, "plans", {}).get(self.window)
+        """Ready to run. A profiling run has no metadata."""
+        if (step := getattr(metadata, "step", None)) is None:
+            return None
+        step.prepare()
+        return None if self.reason else step.plans.get(self.window)
 
 
 def attend_decodes(

@@ -1,7 +1,11 @@
 """Once a step, for a group of layers: which rows of the batch our kernel takes, and their plans."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
@@ -14,6 +18,7 @@ from vllm_overlay.fish_kvcache.counters import process_tally
 from vllm_overlay.fish_kvcache.fallbacks import Reason
 from vllm_overlay.fish_kvcache.images import ImageRouting
 from vllm_overlay.fish_kvcache.layer import FastPath
+from vllm_overlay.fish_kvcache.ops.prefill_rows import PrefillRows
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
 from vllm_overlay.fish_kvcache.selection import refuse_if_required
 
@@ -24,13 +29,30 @@ logger = init_logger(f"vllm.{__name__}")
 EAGER_LEAST_ELEMENTS = 2**27
 
 
-@dataclass(frozen=True)
-class Routing:
+@dataclass
+class Step:
+    """A batch's way through a group of layers.
+
+    The first layer prepares it, and not the builder. A full graph then holds that work too, and a
+    replay costs the host no launch.
+    """
+
     route: Plan | Reason  # The first of the plans, or why there is none.
-    plans: dict[int, Plan] = field(default_factory=dict)  # By window.
-    # If set, the other kernel must be ready to run the batch without so many leading rows.
-    decode_rows: int | None = None
-    has_prefill: bool = False
+    plans: dict[int, Plan]  # By window.
+    has_prefill: bool
+    work: Callable[[], None]
+    _done_in_capture: bool | None = None
+
+    def prepare(self) -> None:
+        # A warm-up may have used the same metadata, and a graph records none of that.
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self._done_in_capture is not capturing:
+            self._done_in_capture = capturing
+            self.work()
+
+    def repeat(self) -> None:
+        """A drafter has changed the lengths in place."""
+        self._done_in_capture = None
 
 
 class Router:
@@ -51,104 +73,78 @@ class Router:
         self._images = ImageRouting(names, vllm_config)
         self._tally = process_tally()
         self._uncounted = torch.empty_like(self._tally.totals, device=device)
-        self._graph_tokens = 0  # Of the largest graph that was captured with a prefill.
+        self._capturing = self._compiled = False
         # Settings follow the widest decode and not each batch, so capture and replay agree.
         queries = max_decode_query_len(vllm_config)
         self._geometry = Geometry(heads, spec.num_kv_heads, spec.head_size, queries)
-        self.most_rows = vllm_config.scheduler_config.max_num_seqs
+        self._most_rows = vllm_config.scheduler_config.max_num_seqs
+        self.prefill_rows = PrefillRows(self._most_rows, queries, device)
         block_size = spec.block_size if vllm_config.cache_config.enable_prefix_caching else 0
         # Without the hybrid cache manager, layers with and without a window are in one group.
         windows = [] if self.reason else sorted({path.window for path in paths} or {0})
         self._planners = {
             window: make_planner(
-                replace(self._geometry, window=window), spec.dtype.itemsize, self.most_rows,
+                replace(self._geometry, window=window), spec.dtype.itemsize, self._most_rows,
                 device, block_size=block_size,
             )
             for window in windows
         }  # fmt: skip
 
-    def will_capture(self, batch: CommonAttentionMetadata) -> None:
-        if batch.max_query_len > self._geometry.queries:
-            self._graph_tokens = max(self._graph_tokens, batch.num_actual_tokens)
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """A graph with a prefill replays any batch that fits, so it always holds both kernels."""
+        self._capturing = True
+        try:
+            yield
+        finally:
+            self._capturing = False
 
-    def route(self, batch: CommonAttentionMetadata) -> Routing:
-        has_prefill, decode_rows = batch.max_query_len > self._geometry.queries, batch.num_reqs
-        if has_prefill:
-            # vLLM puts decode rows first. One that comes later is run by both kernels.
-            wide = (batch.query_start_loc_cpu.diff() > self._geometry.queries).tolist()
-            decode_rows = [*wide[: batch.num_reqs], True].index(True)
-        # A graph with a prefill holds both kernels, and may replay any batch that fits.
-        may_replay = batch.num_actual_tokens <= self._graph_tokens
-        reason = self._reason_for(batch)
-        if has_prefill and (reason or not (may_replay or self._pays(batch, decode_rows))):
+    def route(self, batch: CommonAttentionMetadata) -> Step:
+        has_prefill, reason = batch.max_query_len > self._geometry.queries, self._reason_for(batch)
+        if has_prefill and (reason or not (self._capturing or self._pays(batch))):
             reason = Reason.PREFILL
         if reason is not None:
-            self._count_miss(reason)
-            return Routing(reason)
-
-        counts = self._tally.totals
-        if decode_rows:
-            logger.info_once("FISH_KVCACHE: the first batch takes the fast path.")
-        else:
-            self._count_miss(Reason.PREFILL)
-            counts = self._uncounted
+            if reason.concerns_decode:
+                refuse_if_required(reason.value)
+            return Step(reason, {}, has_prefill, partial(self._count_miss, reason))
         plans = {w: planner.plan_of(batch.num_reqs) for w, planner in self._planners.items()}
-        self._refresh(
-            plans, batch.query_start_loc, batch.seq_lens, batch.block_table_tensor, counts
-        )
-        first = next(iter(plans.values()))
-        return Routing(
-            first, plans, decode_rows if has_prefill or may_replay else None, has_prefill
-        )
+        work = partial(self._plan, batch, plans, has_prefill)
+        return Step(next(iter(plans.values())), plans, has_prefill, work)
 
-    def follow_draft(
-        self,
-        route: Plan | Reason,
-        plans: dict[int, Plan],
-        query_start_loc: torch.Tensor,
-        seq_lens: torch.Tensor,
-        block_table: torch.Tensor,
-    ) -> None:
-        """The same rows, a token longer. A graph may capture this."""
-        if isinstance(route, Reason):
-            self._tally.count(route)
-        self._refresh(plans, query_start_loc, seq_lens, block_table, self._tally.totals)
-
-    def _refresh(
-        self,
-        plans: dict[int, Plan],
-        query_start_loc: torch.Tensor,
-        seq_lens: torch.Tensor,
-        block_table: torch.Tensor,
-        counts: torch.Tensor,
-    ) -> None:
-        for plan in plans.values():
-            lengths, saved = seq_lens[: plan.rows], self._tally.shared_tokens
-            plan.refresh(query_start_loc, lengths, counts, block_table=block_table, saved=saved)
-            counts = self._uncounted
+    def _plan(self, batch: CommonAttentionMetadata, plans: dict[int, Plan], mixed: bool) -> None:
+        logger.info_once("FISH_KVCACHE: the first batch takes the fast path.")
+        lengths, tally = batch.seq_lens[: batch.num_reqs], self._tally
+        if mixed or not self._compiled:  # vLLM's warm-up may hold no mixed step.
+            self._compiled = True
+            self.prefill_rows.refresh(batch.query_start_loc, lengths)
+        for index, plan in enumerate(plans.values()):
+            plan.refresh(
+                batch.query_start_loc, lengths, self._uncounted if index else tally.totals,
+                block_table=batch.block_table_tensor, saved=tally.shared_tokens,
+            )  # fmt: skip
 
     def _reason_for(self, batch: CommonAttentionMetadata) -> Reason | None:
         if self.reason is not None:
             return self.reason
         if batch.causal is not True:
             return Reason.NON_CAUSAL
-        if batch.num_reqs > self.most_rows:
+        if batch.num_reqs > self._most_rows:
             return Reason.BATCH_SIZE
         if self._images.masks_a_narrow_row(batch, self._geometry.queries):
             return Reason.PREFILL
         return None
 
-    def _pays(self, batch: CommonAttentionMetadata, decode_rows: int) -> bool:
-        if (lengths := batch.seq_lens_cpu_upper_bound) is None:
-            return decode_rows > 0
-        lengths = lengths[:decode_rows]
+    def _pays(self, batch: CommonAttentionMetadata) -> bool:
+        if batch.seq_lens_cpu_upper_bound is None:
+            return False
+        widths = np.diff(batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1])
+        lengths = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs]
+        lengths = lengths[widths <= self._geometry.queries]
         if 0 not in self._planners:
-            lengths = lengths.clamp(max=max(self._planners))
+            lengths = lengths.clip(max=max(self._planners))
         per_token = 2 * self._geometry.kv_heads * self._geometry.head_size
-        return decode_rows > 0 and int(lengths.sum()) * per_token >= EAGER_LEAST_ELEMENTS
+        return int(lengths.sum()) * per_token >= EAGER_LEAST_ELEMENTS
 
     def _count_miss(self, reason: Reason) -> None:
-        if reason.concerns_decode:
-            refuse_if_required(reason.value)
         logger.info_once("FISH_KVCACHE: the first batch falls back as %s.", reason.value)
         self._tally.count(reason)

@@ -3,7 +3,7 @@
 Each backend keeps the name of the one of upstream's that it stands for, and so its NIXL peers.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from vllm.config import VllmConfig
@@ -21,18 +21,15 @@ from vllm.v1.attention.backends.triton_attn import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
-from vllm_overlay.common.split_kv.plan import Plan
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
-from vllm_overlay.fish_kvcache.fallbacks import Reason
 from vllm_overlay.fish_kvcache.images import ImageRouting, graph_support
 from vllm_overlay.fish_kvcache.layer import FastPath, attend_decodes
-from vllm_overlay.fish_kvcache.routing import Router
+from vllm_overlay.fish_kvcache.routing import Router, Step
 
 
 @dataclass
 class FishTritonMetadata(TritonAttentionMetadata):
-    route: Plan | Reason = Reason.PREFILL
-    plans: dict[int, Plan] = field(default_factory=dict)
+    step: Step | None = None
     prefills: TritonAttentionMetadata | None = None
 
 
@@ -53,7 +50,6 @@ class FishTritonMetadataBuilder(TritonAttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.router = Router(kv_cache_spec, self.num_heads_q, layer_names, vllm_config, device)
-        self._prefill_lengths = torch.empty(self.router.most_rows, dtype=torch.int32, device=device)
 
     def build(
         self,
@@ -63,30 +59,20 @@ class FishTritonMetadataBuilder(TritonAttentionMetadataBuilder):
     ) -> FishTritonMetadata:
         batch = common_attn_metadata
         stock = super().build(common_prefix_len, batch, fast_build)
-        routing, prefills = self.router.route(batch), None
-        if (rows := routing.decode_rows) is not None:
-            # This kernel needs a row for every token. So decode rows lose their context, and our
-            # kernel then overwrites their output.
-            lengths = self._prefill_lengths[: batch.num_reqs].copy_(
-                batch.seq_lens[: batch.num_reqs]
-            )
-            torch.diff(batch.query_start_loc[: rows + 1], out=lengths[:rows])
-            prefills = replace(stock, seq_lens=lengths) if routing.has_prefill else None
-        return FishTritonMetadata(
-            **vars(stock), route=routing.route, plans=routing.plans, prefills=prefills
-        )
+        step, prefills = self.router.route(batch), None
+        if step.plans and step.has_prefill:
+            prefills = replace(stock, seq_lens=self.router.prefill_rows.seq_lens[: batch.num_reqs])
+        return FishTritonMetadata(**vars(stock), step=step, prefills=prefills)
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> TritonAttentionMetadata:
-        self.router.will_capture(common_attn_metadata)
-        return super().build_for_cudagraph_capture(common_attn_metadata)
+        with self.router.capturing():
+            return super().build_for_cudagraph_capture(common_attn_metadata)
 
     def update_draft_decode_metadata(self, metadata: FishTritonMetadata) -> None:
-        self.router.follow_draft(
-            metadata.route, metadata.plans, metadata.query_start_loc, metadata.seq_lens,
-            metadata.block_table,
-        )  # fmt: skip
+        assert metadata.step is not None
+        metadata.step.repeat()
 
 
 class FishTritonImpl(TritonAttentionImpl):

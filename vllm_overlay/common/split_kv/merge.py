@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.common.split_kv.schedule import Geometry, load_slot, load_span, unit_rows
+from vllm_overlay.common.split_kv.schedule import Geometry, load_span, unit_rows
 
 LOG2_E = 1.4426950408889634
 # Stands for minus infinity where two of them would be subtracted.
@@ -56,9 +56,12 @@ def finish(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor,
     first_token: tl.tensor, queries: tl.tensor, first_slot: tl.tensor, parts: tl.tensor,
     GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr,
-    MERGE_APART: tl.constexpr, slots_ptr: tl.tensor | None = None, IN_FLIGHT: tl.constexpr = 4096,
+    MERGE_APART: tl.constexpr, slot: tl.tensor | None = None, shared_parts: tl.tensor | None = None,
 ) -> None:  # fmt: skip
-    """Deliver a program's normalised output [query rows, D]. The grid is (units, items)."""
+    """Deliver a program's normalised output [query rows, D]. The grid is (units, items).
+
+    In a schedule with teams, the last two arguments come from `schedule.load_slot`.
+    """
     D: tl.constexpr = output.shape[1]
     unit, channels = tl.program_id(0), tl.arange(0, D)[None, :]
     _, token, head, live = unit_rows(
@@ -68,11 +71,8 @@ def finish(
         out_ptrs = (out_ptr + token * out_token_stride + head * D)[:, None] + channels
         tl.store(out_ptrs, output, mask=live[:, None])
     else:
-        if slots_ptr is None:
-            slot, shared_parts = tl.program_id(1), None
-        else:
-            slot, shared_parts = load_slot(slots_ptr)
-        place = (slot * UNITS + unit) * ROWS + tl.arange(0, output.shape[0])
+        own_slot = tl.program_id(1) if slot is None else slot
+        place = (own_slot * UNITS + unit) * ROWS + tl.arange(0, output.shape[0])
         _store_part(output, log_sum, partials_ptr, log_sums_ptr, place, live)
         if not MERGE_APART:  # noqa: SIM102 (the first test is decided at compile time)
             if _is_last(arrivals_ptr + first_slot * UNITS + unit, parts, shared_parts):
@@ -81,7 +81,7 @@ def finish(
                 )
                 places = (first_slot * UNITS + unit) * ROWS + tl.arange(0, ROWS)
                 merged = _merge_rows(
-                    partials_ptr, log_sums_ptr, places, exist, parts, UNITS * ROWS, D, IN_FLIGHT
+                    partials_ptr, log_sums_ptr, places, exist, parts, UNITS * ROWS, D
                 )
                 row_ptrs = out_ptr + tokens * out_token_stride + heads * D
                 tl.store(row_ptrs[:, None] + channels, merged, mask=exist[:, None])
@@ -139,13 +139,13 @@ def _is_last(
 def _merge_rows(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, places: tl.tensor, live: tl.tensor,
     parts: tl.tensor,
-    PLACES: tl.constexpr, D: tl.constexpr, IN_FLIGHT: tl.constexpr,
+    PLACES: tl.constexpr, D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The outputs [rows, D] for these places of a first slot. A slot has PLACES of them.
 
     With rows before parts, the warps divide the rows, and no sum crosses threads.
     """
-    BLOCK_S: tl.constexpr = (IN_FLIGHT + places.shape[0] * D - 1) // (places.shape[0] * D)
+    BLOCK_S: tl.constexpr = (4096 + places.shape[0] * D - 1) // (places.shape[0] * D)
     largest = tl.full([places.shape[0], 1], LOWEST, tl.float32)
     total = tl.zeros([places.shape[0], 1], tl.float32)
     output = tl.zeros([places.shape[0], D], tl.float32)

@@ -22,6 +22,7 @@ _ENDLESS = tl.constexpr(2**24)
 class SharingRule:
     block_size: int
     team: int  # The most rows in one; at least 2.
+    items: int  # About how many the teams of a batch get.
     shortest: int  # Tokens that a prefix needs.
     least_saving: int  # Tokens that a batch must save, or nothing is shared.
 

@@ -67,24 +67,22 @@ class SplitRule:
     tile: int  # Items start at multiples of this.
     shortest: int  # The least that a share can be.
     round_to_nearest: bool = False  # Half a share is enough for one more item.
-    # What splits at all is cut into this many items, if they are then shorter than a share. They
-    # start together and end early, and their merge hides behind the short sequences.
-    wave: int = 0
     sharing: SharingRule | None = None
 
     def most_items(self, rows: int) -> int:
-        teams = self.sharing.most_teams(rows) if self.sharing else 0
-        return rows + teams + max(self.items, self.wave)
+        if self.sharing is None:
+            return rows + self.items
+        return rows + self.sharing.most_teams(rows) + max(self.items, self.sharing.items)
 
     @property
     def most_split_items(self) -> int:
         # A sequence of n > 1 items holds at least n - 1/2 shares.
-        return max(self.items, self.wave) * 4 // 3
+        return self.items * 4 // 3
 
     def most_slots(self, rows: int) -> int:
         if self.sharing is None:
             return self.most_split_items
-        return 2 * rows + self.sharing.team * max(self.items, self.wave)
+        return 2 * rows + self.sharing.team * max(self.items, self.sharing.items)
 
 
 @dataclass(frozen=True)
@@ -137,7 +135,7 @@ def _add_to(count_ptr: tl.tensor, amount: tl.tensor) -> None:
 
 
 _SIZES = ["rows", "grid_items", "counters", "most_queries", "window"]
-_RULE = ["target", "wave", "tile", "shortest", "rounding", "least_saving", "team"]
+_RULE = ["target", "team_target", "tile", "shortest", "rounding", "least_saving", "team"]
 
 
 @triton.jit(do_not_specialize=_SIZES + _RULE)
@@ -145,10 +143,10 @@ def _schedule_kernel(
     query_start_loc_ptr: tl.tensor, seq_lens_ptr: tl.tensor, items_ptr: tl.tensor,
     spans_ptr: tl.tensor, arrivals_ptr: tl.tensor, tally_ptr: tl.tensor, links_ptr: tl.tensor,
     members_ptr: tl.tensor, slots_ptr: tl.tensor, saved_ptr: tl.tensor, rows: tl.tensor,
-    grid_items: tl.tensor, target: tl.tensor, wave: tl.tensor, tile: tl.tensor,
+    grid_items: tl.tensor, target: tl.tensor, team_target: tl.tensor, tile: tl.tensor,
     shortest: tl.tensor, rounding: tl.tensor, most_queries: tl.tensor, window: tl.tensor,
     least_saving: tl.tensor, team: tl.tensor, counters: tl.tensor,
-    SHARING: tl.constexpr, BLOCK: tl.constexpr,
+    SHARING: tl.constexpr, IDLE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.arange(0, BLOCK)
     first_token = tl.load(query_start_loc_ptr + row, mask=row < rows, other=0)
@@ -161,22 +159,23 @@ def _schedule_kernel(
         depth, size, first_row, rank = prefixes.find_groups(links_ptr, rows, BLOCK)
         leads = rank % team == 0
         saved = tl.sum(tl.where(leads, 0, depth)).to(tl.int64) * tile
-        depth = tl.where(saved >= least_saving, depth, 0)
+        # A team's tile takes about half as long again as a row's.
+        gain = saved - tl.sum(tl.where(leads, depth, 0)).to(tl.int64) * tile // 2
+        depth = tl.where(gain >= least_saving, depth, 0)
         first_tile += depth
         team_tiles = tl.sum(tl.where(leads, depth, 0))
 
     tiles, least = tl.cdiv(length, tile) - first_tile, tl.cdiv(shortest, tile)
     share = tl.maximum(tl.cdiv(tl.sum(tiles) + team_tiles, target), least)
-    part, wave_share = _part(tiles, share, rounding), share
-    if wave > 0:
-        in_wave = tl.sum(tl.where(tiles > part, tiles, 0)) + team_tiles
-        wave_share = tl.minimum(tl.maximum(tl.cdiv(in_wave, wave), least), share)
-        part = tl.where(tiles > part, _part(tiles, wave_share, rounding), part)
+    part = _part(tiles, share, rounding)
     splits = tl.where(queries > 0, tl.maximum(tl.cdiv(tiles, part), 1), 0)
 
     used, parts = tl.zeros([], tl.int32), splits
     if SHARING:
-        shared_part = _part(depth, wave_share, rounding)
+        # Rows wait for their teams, so those get smaller shares if the grid has room.
+        busy = tl.sum(tl.where(splits > 1, tiles, 0)) + team_tiles
+        team_share = tl.minimum(tl.maximum(tl.cdiv(busy, team_target), least), share)
+        shared_part = _part(depth, team_share, rounding)
         shared = tl.cdiv(depth, shared_part)
         parts += shared
         used = tl.sum(tl.where(leads, shared, 0))
@@ -224,7 +223,8 @@ def _schedule_kernel(
         for counter in range(0, counters, 1024):
             tl.store(arrivals_ptr + counter + many, 0, mask=counter + many < counters)
     if tally_ptr is not None:
-        _add_to(tally_ptr + (tl.max(parts) > 1).to(tl.int32), 1)
+        most = tl.max(parts)
+        _add_to(tally_ptr + tl.where(most > 1, 1, tl.where(most == 0, IDLE, 0)), 1)
     # A fence. Attention reads the schedule before it waits for the kernel in front of it.
     tl.debug_barrier()
     tl.atomic_add(spans_ptr, 0, sem="release")
@@ -238,7 +238,8 @@ def make_schedule(
     schedule: Schedule,
     *,
     arrivals: torch.Tensor | None = None,  # Set to zero.
-    tally: torch.Tensor | None = None,  # [2]: counts batches with no split, and with one.
+    tally: torch.Tensor
+    | None = None,  # Batches with no split, with one, and (if [3]) with no item.
     window: int = 0,
     block_table: torch.Tensor | None = None,  # For a rule that shares.
     saved: torch.Tensor | None = None,  # [1]: counts the tokens that teams do not read again.
@@ -247,9 +248,13 @@ def make_schedule(
     rows = len(seq_lens)
     assert rows <= len(schedule.spans) and rule.most_items(rows) <= len(schedule.items)
     links = members = slots = None
+    teams = {"team": 0, "team_target": 0, "least_saving": 0}
     if sharing := rule.sharing:
         assert schedule.sharing is not None and block_table is not None and not window
         links, members, slots = vars(schedule.sharing).values()
+        teams.update(
+            team=sharing.team, team_target=sharing.items, least_saving=sharing.least_saving
+        )
         prefixes.link_rows(
             query_start_loc, seq_lens, block_table, most_queries, rule.tile, sharing, links
         )
@@ -258,12 +263,11 @@ def make_schedule(
         query_start_loc_ptr=query_start_loc, seq_lens_ptr=seq_lens, items_ptr=schedule.items,
         spans_ptr=schedule.spans, arrivals_ptr=arrivals, tally_ptr=tally, links_ptr=links,
         members_ptr=members, slots_ptr=slots, saved_ptr=saved, rows=rows,
-        grid_items=rule.most_items(rows), target=rule.items, wave=rule.wave, tile=rule.tile,
-        shortest=rule.shortest, rounding=int(rule.round_to_nearest), most_queries=most_queries,
-        window=window, least_saving=sharing.least_saving if sharing else 0,
-        team=sharing.team if sharing else 0, SHARING=sharing is not None,
-        counters=0 if arrivals is None else len(arrivals),
-        BLOCK=block, num_warps=min(block // 32, 8),
+        grid_items=rule.most_items(rows), target=rule.items, tile=rule.tile, shortest=rule.shortest,
+        rounding=int(rule.round_to_nearest), most_queries=most_queries, window=window,
+        counters=0 if arrivals is None else len(arrivals), **teams, SHARING=sharing is not None,
+        IDLE=2 if tally is not None and len(tally) > 2 else 0, BLOCK=block,
+        num_warps=min(block // 32, 8),
     )  # fmt: skip
 
 
@@ -318,6 +322,12 @@ def unit_rows(
     row = unit % UNITS_A_HEAD * ROWS + tl.arange(0, BLOCK_M)
     head = unit // UNITS_A_HEAD * GROUP + row % GROUP
     return row // GROUP, first_token + row // GROUP, head, row < queries * GROUP
+
+
+@triton.jit
+def is_spare(items_ptr: tl.tensor) -> tl.tensor:
+    """Whether this program may leave without `begin_item`. Those of the first item must wait."""
+    return (tl.load(items_ptr + tl.program_id(1) * 8 + 7) == 0) & (tl.program_id(1) > 0)
 
 
 @triton.jit

@@ -92,13 +92,20 @@ def _fish_decode_kernel(
     STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
     members_ptr: tl.tensor | None = None, slots_ptr: tl.tensor | None = None,
     MEMBER_ROWS: tl.constexpr = 0, TEAM_ROWS: tl.constexpr = 0, TEAM_TILE: tl.constexpr = 0,
-    TEAM_STAGES: tl.constexpr = 0, IN_FLIGHT: tl.constexpr = 4096,
+    TEAM_STAGES: tl.constexpr = 0, EARLY: tl.constexpr = True,
 ) -> None:  # fmt: skip
     """Teams and rows share one launch, so that a batch without teams pays for no second one."""
     FP8: tl.constexpr = k_scale_ptr is not None
     BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
     unit = tl.program_id(0)
     kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
+    if EARLY:  # noqa: SIM102
+        if split_schedule.is_spare(items_ptr):
+            return
+    if TEAM_ROWS:
+        slot, shared_parts = split_schedule.load_slot(slots_ptr)
+    else:
+        slot, shared_parts = None, None
     reading, work = split_schedule.begin_item(
         items_ptr, block_table_ptr, table_row_stride, TILE, BLOCK_SIZE, PDL
     )
@@ -195,7 +202,7 @@ def _fish_decode_kernel(
     split_merge.finish(
         output, largest + tl.log2(total), out_ptr, out_token_stride, partials_ptr, log_sums_ptr,
         arrivals_ptr, first_token, queries, first_slot, parts, GROUP, UNITS_A_HEAD, UNITS, ROWS,
-        MERGE_APART, slots_ptr, IN_FLIGHT,
+        MERGE_APART, slot, shared_parts,
     )  # fmt: skip
 
 

@@ -17,8 +17,8 @@ from vllm_overlay.common.split_kv.prefixes import SharingRule
 from vllm_overlay.common.split_kv.schedule import Geometry, SplitRule
 
 _KIB = 1024
-# Below this, the merge costs more than reading the prefix again from L2.
-_LEAST_SAVED_BYTES = 2560 * _KIB
+# What sharing must save for each row of a batch. Less is read from L2 sooner than it is merged.
+_LEAST_SAVED_ELEMENTS = 768 * _KIB
 
 
 def choose(
@@ -26,23 +26,29 @@ def choose(
 ) -> Tuning:
     """With the cache's block size, rows may share their prefixes."""
     tuning = _for_rows_alone(geometry, element_size, rows, gpu)
-    team_rows = 64 if geometry.head_size <= 256 else 16
+    # Teams are part of the same kernel. They get little more shared memory than a row has, and few
+    # enough registers that a batch without teams keeps as many programs on each SM.
+    tile, token = tuning.rule.tile, 2 * geometry.head_size
+    resident = _resident(geometry, tile * token * element_size, tuning.stages, gpu)
+    small = geometry.head_size <= 128 and geometry.unit_rows <= 8
+    team_rows = 64 if geometry.head_size <= 256 else 32
+    registers = 128 if small and (resident == 4 or tuning.merge_apart) else None
+    if resident == 4 and element_size == 1 and 4 * gpu.sms < rows * geometry.units <= 5 * gpu.sms:
+        team_rows, registers = 32, 96  # Five on an SM save a second wave.
+
     team = team_rows // (geometry.group * geometry.queries)
-    # A window moves past what is shared.
-    if not block_size or geometry.window or team < 2:
+    if not block_size or team < 2 or geometry.window:  # A window moves past what is shared.
         return tuning
-    token_bytes = 2 * geometry.head_size * element_size
-    least_saving = _LEAST_SAVED_BYTES * min(max(rows, 8), 64) // (token_bytes * geometry.kv_heads)
-    rule = replace(tuning.rule, sharing=SharingRule(block_size, team, 256, least_saving))
-    # A team takes little more shared memory than a row, and no more registers than four programs
-    # on an SM have. Batches without teams then run as many programs at once as they would anyway.
-    tile = rule.tile if geometry.head_size == 64 else max(rule.tile // 2, 16)
-    four = _resident(geometry, rule.tile * token_bytes, tuning.stages, gpu) == 4
+    per_sm = 3 if resident == 4 and rows > 32 else min(resident, 2)
+    items = 1 if tuning.merge_apart else most_items(geometry, gpu, per_sm)
+    saving = _LEAST_SAVED_ELEMENTS * min(max(rows, 8), 64) // (token * geometry.kv_heads)
+    sharing = SharingRule(block_size, team, items, shortest=256, least_saving=saving)
+    team_tile = tile if geometry.head_size == 64 else max(tile // 2, 16)
     return replace(
         tuning,
-        rule=rule,
-        team=TeamTuning(team_rows, tile, tuning.stages),
-        registers=128 if four else None,
+        rule=replace(tuning.rule, sharing=sharing),
+        team=TeamTuning(team_rows, team_tile, tuning.stages),
+        registers=registers,
     )
 
 
@@ -75,8 +81,7 @@ def _for_rows_alone(geometry: Geometry, element_size: int, rows: int, gpu: GpuLi
     stages = 2 if shallow else 3
     # Only sequences well above the mean length split.
     items = min(rows, most_items(geometry, gpu))
-    wave = most_items(geometry, gpu, min(2, _resident(geometry, tile_bytes, stages, gpu)))
-    rule = SplitRule(items, tile, shortest=256, round_to_nearest=True, wave=wave)
+    rule = SplitRule(items, tile, shortest=256, round_to_nearest=True)
     return Tuning(rule, stages, merge_apart=False, warps=warps)
 
 
