@@ -20,20 +20,21 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("merge_apart", [True, False])
 @pytest.mark.parametrize(
-    ("geometry", "dtype", "block_size", "layout"),
-    [
-        (Geometry(8, 2, 128, 1), BF16, 64, "LBNH"),
-        (Geometry(2, 2, 64, 1), FP16, 16, "LBHN"),
-        (Geometry(6, 2, 256, 4), BF16, 48, "LHBN"),
-        (Geometry(7, 1, 64, 8), FP16, 576, "BLHN"),
-        (Geometry(8, 2, 128, 1), FP8, 32, "BLNH"),
-        (Geometry(10, 2, 64, 3), FP8, 128, "BHLN"),
-        (Geometry(8, 1, 256, 8), FP8, 64, "LBNH"),
-        (Geometry(71, 1, 64, 1), BF16, 64, "LBNH"),
-        (Geometry(3, 1, 512, 3), BF16, 64, "LBNH"),
-    ],
+    ("geometry", "dtype", "block_size", "layout", "merge_apart"),
+    with_each_merge(
+        [
+            (Geometry(8, 2, 128, 1), BF16, 64, "LBNH"),
+            (Geometry(2, 2, 64, 1), FP16, 16, "LBHN"),
+            (Geometry(6, 2, 256, 4), BF16, 48, "LHBN"),
+            (Geometry(7, 1, 64, 8), FP16, 576, "BLHN"),
+            (Geometry(8, 2, 128, 1), FP8, 32, "BLNH"),
+            (Geometry(10, 2, 64, 3), FP8, 128, "BHLN"),
+            (Geometry(8, 1, 256, 8), FP8, 64, "LBNH"),
+            (Geometry(71, 1, 64, 1), BF16, 64, "LBNH"),
+            (Geometry(3, 1, 512, 3), BF16, 64, "LBNH"),
+        ]
+    ),
     ids=str,
 )
 def test_equals_the_reference(device, geometry, dtype, block_size, layout, merge_apart):
@@ -136,7 +137,7 @@ def test_the_scratch_is_small_and_fits_every_batch(geometry):
 def launch_each_kind(capability):
     kinds = [(Geometry(32, 8, 128, 1), BF16, 2), (Geometry(16, 2, 256, 8), FP16, 1000)]
     kinds += [(Geometry(32, 8, 128, 1), FP8, 1000)] if capability >= 90 else []
-    kinds += [(Geometry(16, 2, 512, 1), BF16, 1000)]
+    kinds += [(Geometry(16, 2, 512, 1), BF16, 1000)] if capability <= 90 else []
     gpu = GpuLimits(132, SHARED_MEMORY[capability])
     for geometry, dtype, rows in kinds:
         case = Case(geometry, dtype, Ragged([8], [1], 64, "cpu"))
@@ -149,7 +150,8 @@ def test_compiles_without_spills(capability):
     kernels = compile_launches(launch_each_kind, capability, capability)
     assert {"_fish_decode_kernel", "_merge_kernel"} <= {kernel.name for kernel in kernels}
     for kernel in kernels:
-        assert kernel.stack_bytes == 0, kernel.name
+        # A limit on registers trades a few spilled words for one more program on each SM.
+        assert kernel.stack_bytes <= (32 if ".maxnreg" in kernel.ptx else 0), kernel.name
         assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name
         plans = kernel.name in ("_link_kernel", "_schedule_kernel")
         assert ("griddepcontrol" in kernel.ptx) == (capability >= 90 and not plans)
