@@ -325,12 +325,6 @@ def unit_rows(
 
 
 @triton.jit
-def is_spare(items_ptr: tl.tensor) -> tl.tensor:
-    """Whether this program may leave without `begin_item`. Those of the first item must wait."""
-    return (tl.load(items_ptr + tl.program_id(1) * 8 + 7) == 0) & (tl.program_id(1) > 0)
-
-
-@triton.jit
 def load_slot(slots_ptr: tl.tensor) -> tuple[tl.tensor, ...]:
     """In a schedule with teams: the slot of this program's item, and its row's shared parts."""
     slot_ptr = slots_ptr + tl.program_id(1) * 2

@@ -92,17 +92,14 @@ def _fish_decode_kernel(
     STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
     members_ptr: tl.tensor | None = None, slots_ptr: tl.tensor | None = None,
     MEMBER_ROWS: tl.constexpr = 0, TEAM_ROWS: tl.constexpr = 0, TEAM_TILE: tl.constexpr = 0,
-    TEAM_STAGES: tl.constexpr = 0, EARLY: tl.constexpr = True,
+    TEAM_STAGES: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Teams and rows share one launch, so that a batch without teams pays for no second one."""
     FP8: tl.constexpr = k_scale_ptr is not None
     BLOCK_M: tl.constexpr = 8 if ROWS < 8 else ROWS
     unit = tl.program_id(0)
     kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
-    if EARLY:  # noqa: SIM102
-        if split_schedule.is_spare(items_ptr):
-            return
-    if TEAM_ROWS:
+    if TEAM_ROWS:  # Read now, while the kernel before still runs.
         slot, shared_parts = split_schedule.load_slot(slots_ptr)
     else:
         slot, shared_parts = None, None
