@@ -180,6 +180,16 @@ def test_decode_equals_attention_on_the_decoded_pages(
     case.check(case.attend(rule=SplitRule(6, 64, 64), merge_apart=merge_apart))
 
 
+@pytest.mark.parametrize(("soft_cap", "merge_apart"), [(0.0, True), (2.0, False), (50.0, True)])
+def test_decode_with_sinks_and_soft_caps(device, soft_cap, merge_apart):
+    case = Case(Geometry(6, 2, 64, 2), 4, Ragged([200, 0, 2], [2, 2, 2], 64, device))
+    sinks = torch.tensor([-torch.inf, -3, 0, 3, 6, 9], dtype=BF16, device=device)
+    softmax = {"soft_cap": soft_cap, "sinks": None if soft_cap == 50 else sinks}
+    case.encode()
+    out = case.attend(softmax, rule=SplitRule(4, 64, 64), merge_apart=merge_apart)
+    case.check(out, **softmax)
+
+
 @pytest.mark.parametrize("value_size", [1e-12, 3e3, 1e30])
 def test_decode_with_huge_key_means_and_extreme_values(device, value_size):
     case = Case(Geometry(4, 1, 128, 1), 4, Ragged([250], [1], 64, device), mean_size=40.0)
@@ -190,7 +200,7 @@ def test_decode_with_huge_key_means_and_extreme_values(device, value_size):
 
 @pytest.mark.parametrize(
     ("where", "size", "dtype"),
-    [("values", 4e4, BF16), ("values", 65e3, FP16), ("keys", 4e4, BF16), ("query", 3e6, BF16)],
+    [("values", 4e4, BF16), ("values", 65e3, FP16), ("keys", 4e4, BF16), ("query", 2e5, BF16)],
 )
 def test_one_huge_vector_stays_finite(device, where, size, dtype):
     case = Case(Geometry(4, 1, 128, 1), 4, Ragged([150], [1], 64, device), dtype)

@@ -21,8 +21,8 @@ from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 
 _UNIT, _LOG2_E = tl.constexpr(2.0**24), tl.constexpr(LOG2_E)
-# Lifts the weights, which are at most 1, away from fp16's underflow.
-_LIFT = tl.constexpr(2.0**12)
+# Queries are divided by this on their way to fp16, which then holds them up to a million.
+_SHRINK = tl.constexpr(16.0)
 
 
 @triton.jit
@@ -42,16 +42,15 @@ def _field(
 
 @triton.jit
 def _log2_and_inverse(scale: tl.tensor, ON_GPU: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """One instruction each on the GPU. Of a NaN or a zero, the inverse is finite."""
-    positive = tl.where(scale > 1e-30, scale, 1e-30)
+    """By the GPU's quick instructions. Of a NaN or a zero, the inverse is finite."""
     if ON_GPU:
         return tl.inline_asm_elementwise(
-            "{ .reg .f32 t; lg2.approx.ftz.f32 t, $2; rcp.approx.ftz.f32 $1, $3; mov.f32 $0, t; }",
-            "=f,=f,f,f",
-            [scale, positive], (tl.float32, tl.float32), is_pure=True, pack=1,
+            "{ .reg .f32 t; max.f32 t, $2, 1e-30; lg2.approx.ftz.f32 $0, $2; "
+            "rcp.approx.ftz.f32 $1, t; }",
+            "=f,=f,f", [scale], (tl.float32, tl.float32), is_pure=True, pack=1,
         )  # fmt: skip
     else:
-        return tl.log2(tl.where(scale == 0, 1.0, scale)), 1 / positive
+        return tl.log2(tl.where(scale == 0, 1.0, scale)), 1 / tl.where(scale > 0, scale, 1.0)
 
 
 @triton.jit
@@ -95,17 +94,14 @@ def _dotcache_decode_kernel(
     g0, g1, g2, g3 = quarters.load_one(key_gain_ptr + kv_head * D, Q)
     q0, q1, q2, q3 = quarters.rotate(q0 / g0, q1 / g1, q2 / g2, q3 / g3)
     whole_query = quarters.join(q0, q1, q2, q3) * scale  # [BLOCK_M, D]
-    # A query beyond fp16's range is divided by its excess, and its scores are multiplied by it.
-    excess = tl.maximum(tl.max(tl.abs(whole_query), axis=1) / (scale * 2.0**15), 1.0)[None, :]
-    q0, q1, q2, q3 = q0 / excess, q1 / excess, q2 / excess, q3 / excess
     # A high nibble stays where it is, so it counts 16 times.
     HIGH: tl.constexpr = 16.0 if KEY_BITS == 4 else 1.0
-    q0, q1 = q0.to(tl.float16), (q1 / HIGH).to(tl.float16)
-    q2, q3 = q2.to(tl.float16), (q3 / HIGH).to(tl.float16)
+    q0, q1 = (q0 * (1 / _SHRINK)).to(tl.float16), (q1 * (1 / _SHRINK / HIGH)).to(tl.float16)
+    q2, q3 = (q2 * (1 / _SHRINK)).to(tl.float16), (q3 * (1 / _SHRINK / HIGH)).to(tl.float16)
     query_sum = (
         q0.to(tl.float32) + q2.to(tl.float32) + HIGH * (q1.to(tl.float32) + q3.to(tl.float32))
     )
-    query_sum, dot_unit = tl.sum(query_sum, axis=0)[None, :] * excess, _UNIT * excess
+    query_sum = tl.sum(query_sum, axis=0)[None, :]
 
     words = tl.arange(0, Q)
     largest = tl.full([BLOCK_M], LOWEST, tl.float32)
@@ -144,7 +140,8 @@ def _dotcache_decode_kernel(
             )
         v_log2, v_inverse = _log2_and_inverse(v_scale, ON_GPU)
         mean_dots = tl.sum(whole_query * mean.to(tl.float32), axis=1)[None, :]
-        scores = (k_scale * scale)[:, None] * (dots * dot_unit - k_zero[:, None] * query_sum)
+        scores = dots * _UNIT - k_zero[:, None] * query_sum
+        scores *= (k_scale * (scale * _SHRINK))[:, None]
         if SOFT_CAP > 0:
             scores += share[:, None] * mean_dots
             tanh = 1 - 2 / (tl.exp(scores * (2 / SOFT_CAP)) + 1)
@@ -154,7 +151,7 @@ def _dotcache_decode_kernel(
 
         weights, fade, largest = split_merge.softmax_step(scores, position, visible, largest)
         sums = sums * fade + weights * v_inverse[:, None]
-        weights = (weights * _LIFT).to(tl.float16)
+        weights = weights.to(tl.float16)
         # From the rounded weights, so that a token's zero cancels its codes exactly.
         zeros = zeros * fade + weights.to(tl.float32) * v_zero[:, None]
         v0 = tl.dot(_field(v, 0, 0x0F, ON_GPU), weights, v0 * fade)
@@ -167,7 +164,7 @@ def _dotcache_decode_kernel(
     v0, v1, v2, v3 = quarters.rotate_back(
         v0 * _UNIT - zero, v1 * (_UNIT / 16) - zero, v2 * _UNIT - zero, v3 * (_UNIT / 16) - zero
     )
-    output = quarters.join(v0, v1, v2, v3) / (total * _LIFT)[:, None]
+    output = quarters.join(v0, v1, v2, v3) / total[:, None]
     log_sum = largest + tl.log2(total)
     if sinks_ptr is not None:  # A token of value zero, which a row's first item counts.
         sink = tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E
@@ -224,12 +221,24 @@ def choose(geometry: Geometry, rows: int, gpu: GpuLimits) -> Tuning:
     """Measured on Hopper. Unpacking needs many programs on each SM, so most batches split."""
     items = most_items(geometry, gpu, PROGRAMS_PER_SM)
     warps = 2 if geometry.unit_rows * geometry.head_size <= 2048 else 4
+    # Six small programs fit an SM at 168 registers a thread, and the compiler may take more.
+    registers = 168 if geometry.unit_rows <= 8 and geometry.head_size <= 128 else None
     if rows < items * 7 // 8:
         if 6 * rows > items:  # Fewer sequences would lose in their merge what more items gain.
             items = most_items(geometry, gpu)
-        return Tuning(SplitRule(items, 64, shortest=128), 3, merge_apart=True, warps=warps)
+        return Tuning(
+            SplitRule(items, 64, shortest=128),
+            3,
+            merge_apart=True,
+            warps=warps,
+            registers=registers,
+        )
     return Tuning(
-        SplitRule(items, 64, 512, round_to_nearest=True), 3, merge_apart=False, warps=warps
+        SplitRule(items, 64, 512, round_to_nearest=True),
+        3,
+        merge_apart=False,
+        warps=warps,
+        registers=registers,
     )
 
 
