@@ -201,7 +201,7 @@ def chat(llm, question):
     from vllm import SamplingParams
 
     messages = [{"role": "user", "content": question}]
-    return llm.chat(messages, SamplingParams(temperature=0, max_tokens=8))[0].outputs[0].text
+    return llm.chat(messages, SamplingParams(temperature=0, max_tokens=7))[0].outputs[0].text
 
 
 @pytest.mark.slow
