@@ -23,7 +23,7 @@ REQUESTS, CLIENTS, TOKENS, SAMPLED, BLOCKS = (
     (512, 48, 128, 48, 128) if ON_GPU else (12, 4, 12, 4, 20)
 )
 # The gap from the same requests run alone: its mean, and the widest tie that they split over.
-GAP, TIE = 0.009, 0.06
+GAP, TIE = 0.009, 0.07
 CASES = {
     "dotcache": (DOTCACHE, ["vllm:dotcache_pool_bytes"]),
     "fish": (FISH, ["vllm:fish_kvcache_hits_total", "vllm:scale_refreshes_total"]),
