@@ -73,7 +73,7 @@ REFUSALS = {
     if family not in GDN
 }
 # Fish gives every layer of these to FlashAttention.
-NO_FAST_PATH = ("mistral", "gemma2", "gemma4_text", "gpt_oss", "phi3", "bloom")
+NO_FAST_PATH = ("phi3", "bloom")
 # vLLM has no FP8 cache for MLA on the CPU. tests/engine has that case.
 CASES = [
     (f, name) for f in FAMILIES for name in FEATURES if (f, name) != ("deepseek_v3", "refresh")

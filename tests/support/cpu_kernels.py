@@ -80,7 +80,8 @@ def chunk_gated_delta_rule(*, q, k, v, g, beta, initial_state, cu_seqlens, **opt
     return out, states
 
 
-def fused_moe(out, x, w13, w2, w13_bias, w2_bias, weights, experts, activation, *_):
+def fused_moe(out, x, w13, w2, w13_bias, w2_bias, weights, experts, activation, isa, weighted):
+    weights = torch.ones_like(weights) if weighted else weights  # The input has them already.
     out.zero_()
     for expert in range(len(w13)):
         biases = [None if bias is None else bias[expert].float() for bias in (w13_bias, w2_bias)]
