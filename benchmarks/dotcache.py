@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,6 +22,9 @@ from vllm_overlay.common.trials.attention import BLOCK_SIZE, MAX_LENGTH, Batch, 
 from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.dotcache.checks import Decode
 from vllm_overlay.dotcache.ops.format import KEY_BITS
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 SHAPES = [
     uniform(32, 8192),
@@ -101,7 +104,7 @@ def measure_kernels() -> dict[str, Any]:
     return {"copy_tb_s": round(copy_rate_tb_s(), 2), "rows": rows}
 
 
-def tokens_a_gib(llm: Any) -> int:
+def tokens_a_gib(llm: "LLM") -> int:
     cache = llm.llm_engine.vllm_config.cache_config
     return round(cache.kv_cache_size_tokens * 2**30 / cache.kv_cache_memory_bytes)
 
@@ -112,7 +115,7 @@ def measure_engine() -> dict[str, Any]:
         "enable_prefix_caching": False,
         "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
     }
-    data = {}
+    data: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as model, ExitStack() as stack:
         config = json.loads((MODELS / "qwen3/config.json").read_text()) | {
             "num_hidden_layers": LAYERS

@@ -28,6 +28,7 @@ from vllm_overlay.dotcache.ops.basis import Basis, rotate, rotate_back
 from vllm_overlay.dotcache.ops.format import PageFormat
 
 if TYPE_CHECKING:
+    from transformers.models.llama.modeling_llama import LlamaAttention
     from vllm import LLM
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -110,7 +111,7 @@ class Model:
         return output.logits[0, :-1].log_softmax(-1)
 
     def _attend(
-        self, module: Any, *tensors: torch.Tensor, scaling: float, **_: Any
+        self, module: "LlamaAttention", *tensors: torch.Tensor, scaling: float, **_: object
     ) -> tuple[torch.Tensor, None]:
         queries, keys, values = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
         if self._through:
