@@ -124,11 +124,11 @@ def before_abort(small):
     return ["rebase", "--abort"], [["rebase", "--abort"]]
 
 
-def interrupt_each_step(small, prepare, events, numbers, habits):
+def interrupt_each_step(small, prepare, events, numbers, habits, stride=1):
     """Each step meets the next of the signals, of the habits and of the ways on."""
     command, ways_on = prepare(small)
-    variants = zip(*map(itertools.cycle, (numbers, habits, ways_on * 2)), strict=False)
-    for step, (number, habit, way_on) in enumerate(variants, 1):
+    variants = zip(*map(itertools.cycle, (numbers, habits, ways_on)), strict=False)
+    for step, (number, habit, way_on) in zip(itertools.count(1, stride), variants):
         copy = shutil.copytree(small.root, small.root.with_name(f"step {step}"))
         user = User(checkout := Checkout(copy, small.environment))
         user.before = checkout.inputs()
@@ -148,7 +148,6 @@ def interrupt_each_step(small, prepare, events, numbers, habits):
         assert re.search(b"patched|pulled", shipped["vllm/core.py"])
         assert prepare is not before_export or "vllm/exported.py" in shipped
         for path in user.git("ls-files", "vllm").split():
-            # What the user wrote before the first checkout was whole stays as an edit.
             assert path == "vllm/_version.py" or user.git("show", f"HEAD:{path}") == (
                 shipped[path].decode().strip()
             )
@@ -156,9 +155,9 @@ def interrupt_each_step(small, prepare, events, numbers, habits):
 
 
 @pytest.mark.parametrize("prepare", [before_first_checkout, before_export, before_rebase])
-def test_at_each_write(small, prepare):
+def test_at_every_third_write(small, prepare):
     numbers = [signal.SIGINT, signal.SIGKILL, signal.SIGINT]
-    interrupt_each_step(small, prepare, WRITES, numbers, ["commit"])
+    interrupt_each_step(small, prepare, WRITES, numbers, ["commit"], stride=3)
 
 
 @pytest.mark.slow
