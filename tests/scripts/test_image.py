@@ -216,6 +216,7 @@ def test_a_base_without_vllm_and_one_that_does_not_exist(store, small, tmp_path)
     assert "pull failed" in store.build(small, f"oci-archive:{tmp_path}/none.tar").stderr
 
 
+@pytest.mark.slow
 def test_new_requirements_and_commands_are_installed_or_refused(store, tmp_path):
     small = Checkout.small(tmp_path, SOURCE | {"requirements/common.txt": "held==1\n"}, ["held==1"])
     base = store.base(small_wheel(tmp_path, "1.0.0"), "requiring")

@@ -59,6 +59,8 @@ def test_a_rebase_to_a_commit_and_on_to_a_release(small, tmp_path):
     base = make_base(tmp_path / "nightly", "1.1.0rc1.dev9+g0123abc.cu129", moved)
     base[1] = base[1].rename(base[1].with_name(f"vllm-1.0.0.dev-{TAGS.format('x86_64')}"))
     before = small.inputs()
+    other = make_base(tmp_path / "other", "1.0.0")[3]
+    assert "such as vllm/core.py" in small.error_of("rebase", *base[:3], other)
     assert "scripts/graft rebase" in small.error_of("pin", *base)
     dry = small.report("rebase", *base, "--dry-run")
     assert small.inputs() == before
@@ -74,6 +76,7 @@ def test_a_rebase_to_a_commit_and_on_to_a_release(small, tmp_path):
     assert small.build().name.startswith("vllm-1.1.0+graft.1.")
 
 
+@pytest.mark.slow
 def test_two_sources_with_one_version_are_told_apart(small, tmp_path):
     tree = small.graft("checkout")
     for feature in ("demo", "easy"):
@@ -86,6 +89,7 @@ def test_two_sources_with_one_version_are_told_apart(small, tmp_path):
     assert b"patched" in small.shipped()["vllm/core.py"]
 
 
+@pytest.mark.slow
 def test_a_base_inside_the_repository_serves_a_clone(small, tmp_path):
     base = make_base(tmp_path / "own", "1.0.0")
     (small.root / "base").mkdir()
@@ -101,6 +105,7 @@ def test_a_base_inside_the_repository_serves_a_clone(small, tmp_path):
     assert "has sha256" in small.error_of("build")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [

@@ -8,6 +8,7 @@ from email import message_from_bytes
 import pytest
 from packaging.requirements import Requirement as Reference
 
+from graft_tool.errors import GraftError
 from graft_tool.package.metadata import MetadataEdits, requirements_of
 from graft_tool.package.requirements import Requirement
 from graft_tool.project import Project
@@ -118,11 +119,10 @@ def test_a_feature_declares_dependencies_and_entry_points(small):
         ("[scripts]", "[scripts", "not valid TOML"),
     ],
 )
-def test_a_bad_declaration_stops_the_build(small, old, new, words):
-    small.write("vllm_overlay/demo/feature.toml", FEATURE.replace(old, new))
-    error = small.error_of("build")
-    assert "feature.toml" in error
-    assert words in error
+def test_a_bad_declaration_is_refused(old, new, words):
+    overlay = {"vllm_overlay/demo/feature.toml": FEATURE.replace(old, new).encode()}
+    with pytest.raises(GraftError, match=rf"feature\.toml.*{words}"):
+        MetadataEdits.declared_in(overlay).edit_entry_points("[console_scripts]\nvllm = a:b\n")
 
 
 def test_every_requirement_of_the_real_wheel_can_be_moved():

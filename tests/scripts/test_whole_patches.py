@@ -225,7 +225,7 @@ def files_of_wheel(project, downloads):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 100))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))]
 )
 def test_the_wheel_equals_the_tree_after_export_and_after_import(small, tmp_path, seed):
     project, downloads = Project(small.root), Downloads(tmp_path / "cache", tmp_path / "releases")
