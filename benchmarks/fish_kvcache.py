@@ -1,11 +1,14 @@
 """FISH_KVCACHE beside FlashAttention 3: decode kernel time and engine step time.
 
-    python benchmarks/fish_kvcache.py [kernels] [engine] [chart]
+    python benchmarks/fish_kvcache.py [kernels] [sharing] [engine] [chart]
 
-The first two need a Hopper GPU and update the data file; chart draws from it.
+The first three need a Hopper GPU and update the data file; chart draws from it.
 """
 
 import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,22 +67,20 @@ SHAPES = {
         *(skewed(30000, 63, 200), skewed(30000, 15, 200), skewed(16000, 127, 300)),
         *(skewed(20000, 40, 500), skewed(9000, 23, 100), skewed(32000, 220, 150)),
     ],
-    "shared": [
-        *(grouped(64, 64, 4096, 256), grouped(16, 16, 16384, 256), grouped(128, 8, 2048, 512)),
-        grouped(64, 64, 1024, 256),
-    ],
-    "shared, unseen": [
-        *(grouped(6, 6, 7040, 90), grouped(40, 20, 3008, 700), grouped(90, 3, 1536, 100)),
-        *(grouped(200, 200, 1280, 333), grouped(24, 4, 320, 1000)),
-        grouped(24, 12, 6016, 200, ", 3 queries", queries=3),
-        grouped(48, 48, 3008, 400, ", wide", **WIDE),
-        grouped(30, 10, 5056, 300, ", 28:4 heads", heads=28, kv_heads=4),
-    ],
     "gpt-oss": _layers(128, GPT_OSS),
     "Gemma 3": _layers(1024, GEMMA3),
 }
+SHARING = {
+    "tuned": [
+        *(grouped(64, 64, 4096, 256), grouped(16, 16, 16384, 256), grouped(128, 8, 2048, 512)),
+        grouped(64, 64, 1024, 256),
+    ],
+    "unseen": [
+        *(grouped(6, 6, 7040, 90), grouped(40, 20, 3008, 700), grouped(90, 3, 1536, 100)),
+        *(grouped(200, 200, 1280, 333), grouped(24, 4, 320, 1000)),
+    ],
+}
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-_DRAWN = ("short", "long", "shared")
 
 
 def measure_shape(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
@@ -92,21 +93,22 @@ def measure_shape(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
     return {"mb": megabytes, "fa3_us": trial.stock_us(), "ours_us": ours, "planning_us": planning}
 
 
-def measure_kernels() -> dict[str, Any]:
+def measure_shapes(kinds: dict[str, list[Shape]]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
-    means = {}
     for name, dtype in DTYPES.items():
-        for kind, shapes in SHAPES.items():
+        for kind, shapes in kinds.items():
             for shape in shapes:
-                rows.append({"shape": shape.name, "kind": kind, "dtype": name})
-                rows[-1] |= measure_shape(shape, dtype)
-                print(
-                    *rows[-1].values(),
-                    f"{rows[-1]['fa3_us'] / rows[-1]['ours_us']:.2f}x",
-                    flush=True,
-                )
-            ratios = [row["fa3_us"] / row["ours_us"] for row in rows[-len(shapes) :]]
-            means[f"{name} {kind}"] = round(statistics.geometric_mean(ratios), 3)
+                row = measure_shape(shape, dtype)
+                rows.append({"shape": shape.name, "kind": kind, "dtype": name, **row})
+                print(*rows[-1].values(), f"{row['fa3_us'] / row['ours_us']:.2f}x", flush=True)
+    return rows
+
+
+def measure_kernels() -> dict[str, Any]:
+    rows, ratios = measure_shapes(SHAPES), defaultdict(list)
+    for row in rows:
+        ratios[f"{row['dtype']} {row['kind']}"].append(row["fa3_us"] / row["ours_us"])
+    means = {name: round(statistics.geometric_mean(each), 3) for name, each in ratios.items()}
     print(means)
     return {"copy_tb_s": round(copy_rate_tb_s(), 2), "geometric_means": means, "rows": rows}
 
@@ -127,8 +129,8 @@ def measure_engine() -> list[dict[str, float]]:
 def draw(card: str, sections: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(10, 4.6), layout="constrained")
-    rows = [row for row in sections["kernels"]["data"]["rows"] if row["kind"] in _DRAWN]
+    figure, axes = pyplot.subplots(figsize=(9, 3.8), layout="constrained")
+    rows = [row for row in sections["kernels"]["data"]["rows"] if row["kind"] in ("short", "long")]
     for shift, dtype in ((-0.2, "bf16"), (0.2, "fp8")):
         bars = [row for row in rows if row["dtype"] == dtype]
         speed_ups = [row["fa3_us"] / row["ours_us"] for row in bars]
@@ -141,6 +143,9 @@ def draw(card: str, sections: dict[str, Any], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    results.main(
-        "fish_kvcache", __doc__, {"kernels": measure_kernels, "engine": measure_engine}, draw
-    )
+    parts: dict[str, Callable[[], Any]] = {
+        "kernels": measure_kernels,
+        "sharing": partial(measure_shapes, SHARING),
+        "engine": measure_engine,
+    }
+    results.main("fish_kvcache", __doc__, parts, draw, drawn=["kernels"])

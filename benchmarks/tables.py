@@ -73,11 +73,27 @@ def recoverssm_engine() -> str:
     return f"{table(['', 'Stock', 'Ours', 'Ratio'], rows)}\n\n{where} {note}"
 
 
+def fish_serving() -> str:
+    return served("fish_kvcache")
+
+
+def fish_sharing() -> str:
+    rows, where = _measured("fish_kvcache", "sharing")
+    shapes: dict[str, list[str]] = {}
+    for row in rows:
+        cells = shapes.setdefault(row["shape"] + " †" * (row["kind"] == "unseen"), [])
+        cells += [f"{row['ours_us']:.0f}", f"{row['fa3_us'] / row['ours_us']:.2f}x"]
+    heading = ["Rows, shared + own tokens", "bf16, µs", "Against FA3", "FP8, µs", "Against FA3"]
+    return f"{table(heading, ([shape, *cells] for shape, cells in shapes.items()))}\n\n{where}"
+
+
 def fish_kernels() -> str:
     data, where = _measured("fish_kvcache", "kernels")
     by_dtype = {d: [row for row in data["rows"] if row["dtype"] == d] for d in ("bf16", "fp8")}
     rows = []
-    for kind, label in (("short", "short and mid"), ("long", "long"), ("unseen", "further")):
+    labels = {"short": "short and mid", "unseen": "further"}
+    for kind in dict.fromkeys(row["kind"] for row in data["rows"]):
+        label = labels.get(kind, kind)
         count = sum(row["kind"] == kind for row in by_dtype["bf16"])
         means = (f"{data['geometric_means'][f'{dtype} {kind}']:.2f}x" for dtype in by_dtype)
         rows.append([f"{count} {label} shapes, geometric mean", *means])
@@ -186,5 +202,6 @@ def dry_runs() -> str:
 
 BLOCKS = (
     *(recoverssm_kernels, recoverssm_engine, fish_kernels, fish_engine),
+    *(fish_serving, fish_sharing),
     *(dotcache_speed, dotcache_quality, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )

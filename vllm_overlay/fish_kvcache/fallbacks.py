@@ -1,6 +1,7 @@
 """Why a batch goes to the kernel that runs prefills."""
 
 from enum import Enum
+from typing import TypeAlias
 
 from vllm import envs
 from vllm.config import VllmConfig
@@ -11,7 +12,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 from vllm_overlay.common.split_kv.schedule import HEAD_SIZES, MAX_QUERIES
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
 
-StockImpl = FlashAttentionImpl | TritonAttentionImpl
+StockImpl: TypeAlias = FlashAttentionImpl | TritonAttentionImpl
 
 
 class Reason(Enum):

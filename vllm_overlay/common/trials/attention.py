@@ -47,12 +47,12 @@ class Shape:
         return int(tokens * self.kv_heads * 2 * self.head_size * bytes_per_element)
 
 
-def uniform(batch: int, length: int, suffix: str = "", **fields: int) -> Shape:
+def uniform(batch: int, length: int, suffix: str = "", **fields: Any) -> Shape:
     return Shape(f"{batch} x {length}{suffix}", (length,) * batch, **fields)
 
 
 def grouped(
-    batch: int, group: int, shared: int, own: int, suffix: str = "", **fields: int
+    batch: int, group: int, shared: int, own: int, suffix: str = "", **fields: Any
 ) -> Shape:
     name = f"{batch} in groups of {group}, {shared} + {own}{suffix}"
     return Shape(name, (shared + own,) * batch, group=group, shared=shared, **fields)
