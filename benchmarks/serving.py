@@ -2,15 +2,15 @@
 
     python benchmarks/serving.py [PART ...]
 
-A part's servers start side by side and take turns, so the card must hold them all: `recoverssm`
-takes 135 GiB. harness/serving.py has the method.
+A part's servers start side by side and take turns, so the card must hold them all: the largest
+takes 110 GiB. harness/serving.py has the method.
 """
 
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,28 +48,34 @@ def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[s
 
 _DENSE: dict[str, Any] = {"kv_cache_memory_bytes": 7 * GIB}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
+_RECOVERSSM = _drafts(3, 3, 21, use_replayssm=True)
 COMPARISONS = {
     "recoverssm": Comparison(
         "qwen3_5_4b",
+        {"tuned": _drafts(3, 3, 33, **TUNED), "ours": _RECOVERSSM},
         {
-            "default": _drafts(3, 3, 40),
-            "tuned": _drafts(3, 3, 30, **TUNED),
-            "ours": _drafts(3, 3, 20, use_replayssm=True),
+            Load(96, 512, 1024, 650): ("tuned", "ours"),
+            Load(32, 1000, 256, 450): ("tuned", "ours"),
+            Load(16, 512, 1024, 1000): ("tuned", "ours"),
+            Load(48, 200, 400, 360, shared=1500): ("tuned", "ours"),
         },
+    ),
+    "recoverssm_defaults": Comparison(
+        "qwen3_5_4b",
+        {"default": _drafts(3, 3, 52), "ours": _RECOVERSSM},
         {
-            Load(128, 512, 1024, 900): ("default", "ours"),
-            Load(96, 512, 1024, 900): ("tuned", "ours"),
-            Load(32, 1000, 256, 600): ("tuned", "ours"),
-            Load(16, 512, 1024, 1200): ("tuned", "ours"),
-            Load(48, 200, 400, 600, shared=1500): ("tuned", "ours"),
-            Load(1, 512, 500, 1000, spread=0): ("default", "ours"),
-            Load(1, 8192, 1, 9, spread=0): ("default", "ours"),
+            Load(128, 512, 1024, 600): ("default", "ours"),
+            Load(1, 512, 300, 900, spread=0): ("default", "ours"),
+            Load(1, 8192, 1, 7, spread=0): ("default", "ours"),
         },
     ),
     "recoverssm_ple": Comparison(
         "qwen4_exp",
-        {"tuned": _drafts(3, 3, 6, **TUNED), "ours": _drafts(3, 3, 4, use_replayssm=True)},
-        {Load(64, 512, 256, 700): ("tuned", "ours")},
+        {
+            "tuned": _drafts(3, 3, 4, max_num_seqs=64, **TUNED),
+            "ours": _drafts(3, 3, 2, max_num_seqs=64, use_replayssm=True),
+        },
+        {Load(32, 512, 256, 450): ("tuned", "ours")},
     ),
     "fish_kvcache": Comparison(
         "qwen3_4b",
@@ -97,18 +103,37 @@ def compare(comparison: Comparison, started: Callable[[], object] = lambda: None
             for name, arguments in comparison.servers.items()
         }
         # The client counts only prompts' tokens, and a small vocabulary loads sooner.
-        run = partial(measure, tokenizer=with_tokenizer("qwen3", Path(folder) / "client"))
-        for server in servers.values():  # Stock compiles some kernels for its first requests.
-            run(server, load=Load(16, 700, 24, 90))
-            run(server, load=Load(1, 6000, 1, 2))
+        tokenizer = with_tokenizer("qwen3", Path(folder) / "client")
+        for server in servers.values():
+            warm_up(server, tokenizer)
         started()
-        rows = []
-        for load, names in comparison.loads.items():
-            for name in names:
-                rows.append({"load": load.name, "server": name, **run(servers[name], load=load)})
-                print(rows[-1], flush=True)
-    processor = cpuinfo.get_cpu_info()["brand_raw"]
-    return {"model": comparison.model, "processor": processor, "rows": rows}
+        return take_turns(comparison, servers, tokenizer)
+
+
+def warm_up(server: Server, tokenizer: Path) -> None:
+    """Stock compiles some kernels for its first requests."""
+    measure(server, tokenizer, Load(16, 700, 24, 90))
+    measure(server, tokenizer, Load(1, 6000, 1, 2))
+
+
+def take_turns(
+    comparison: Comparison, servers: Mapping[str, Server], tokenizer: Path
+) -> dict[str, Any]:
+    rows = []
+    for load, names in comparison.loads.items():
+        for name in names:
+            rows.append(
+                {"load": load.name, "server": name, **measure(servers[name], tokenizer, load)}
+            )
+            rows[-1]["preemptions"] = servers[name].metric("vllm:num_preemptions_total")
+            print(rows[-1], flush=True)
+    return {"model": comparison.model, "processor": _processor(), "rows": rows}
+
+
+@cache
+def _processor() -> str:
+    info = cpuinfo.get_cpu_info()
+    return f"{info['brand_raw']}, {info['hz_advertised'][0] / 1e9:.1f} GHz, {info['count']} cores"
 
 
 def draw(card: str, sections: dict[str, Any], path: Path) -> None:

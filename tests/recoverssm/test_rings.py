@@ -10,10 +10,11 @@ from support.aot import SHARED_MEMORY, compile_launches
 from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, planned
 from vllm_overlay.recoverssm.ops import batch, reference, rings
 from vllm_overlay.recoverssm.ops.batch import BatchPlan, plan_batch
+from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
 from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
-from vllm_overlay.recoverssm.ops.plan import Paging
+from vllm_overlay.recoverssm.ops.plan import Paging, Plan
 from vllm_overlay.recoverssm.ops.prefill import gdn_prefill
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, ShortConv, Tokens
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, LayerStack, ShortConv, Tokens
 from vllm_overlay.recoverssm.ops.verify import gdn_verify
 
 
@@ -270,7 +271,11 @@ def launch_a_mixed_step(window):
         gdn_verify(tokens, layer.gates, layer.states, rows, layer.records, out, norm)
     conv_prefills(tokens.qkv, conv, plan.prefills, qkv, unit_heads=32)
     gdn_prefill(tokens, layer.gates, layer.states, plan.prefills, out, norm)
-    commit([layer], planned([2], rows, None, [conv.windows]), rows.rings, ints([0], "cpu"))
+    moves, paging = Plan.allocate(1, "cpu"), Paging(ints([[1]], "cpu"), ints([9], "cpu"), 64)
+    stack = LayerStack([(conv.windows, moves.moves, rows.blocks, paging.block_table)])
+    commit_windows(conv.windows, 3, stack, ints([2], "cpu"), rows, paging, moves)
+    stack = LayerStack([(layer.states, *vars(layer.records).values(), moves.moves)])
+    commit_states(layer.states, layer.records, stack, moves, 1, rows.rings, ints([0], "cpu"))
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

@@ -285,6 +285,33 @@ def test_a_second_group_has_its_own_blocks(make_model, lengths, widest_graph):
         assert [*filter(None, verifying), *prefilling] == blocks
 
 
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_the_first_group_commits_for_those_that_reuse_its_metadata(make_model, prefix_caching):
+    # Two layers with the same weights and inputs, in two groups with different blocks.
+    model = make_model(prefix_caching)
+    with one_rank(model.config):
+        text = model.config.model_config.hf_text_config
+        twin = type(model.gdn)(text, model.config, "layers.1.gdn")
+        twin.load_state_dict(model.gdn.state_dict())
+        twin.bind_kv_cache(torch.zeros(8, 1, 1, model.spec.page_size_bytes, dtype=torch.int8))
+        twin.allocate_records(len(model.gdn.records.keys))
+        builder = type(model.builders[0])(
+            model.spec, [twin.prefix], model.config, torch.device("cpu")
+        )
+    table = torch.tensor([[5, 2]], dtype=torch.int32)
+    metadata = model.build([4], [10], [[3, 1]], [3])
+    second = builder.update_block_table(metadata[0], table, None)
+    inputs = model.inputs(4)
+    model.forward(metadata, inputs)
+    with set_forward_context({twin.prefix: second}, model.config):
+        twin._forward_core_fused_norm(*inputs[:4], torch.empty_like(inputs[3]))
+    model.commit(metadata, [3])
+    assert second.commit_recoverssm_state(torch.tensor([3], dtype=torch.int32)) is None
+    for ours, theirs in zip(model.gdn.kv_cache, twin.kv_cache, strict=True):
+        assert ours[3].any() and torch.equal(ours[[3, 1]], theirs[[5, 2]])
+        assert not theirs[[3, 1]].any()
+
+
 def test_capture_and_replay_read_the_same_addresses(make_model):
     model = make_model(prefix_caching=False)
     dummy = batch_of([4, 4], [4, 4], torch.zeros(2, 1, dtype=torch.int32))

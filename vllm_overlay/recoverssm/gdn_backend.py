@@ -6,6 +6,7 @@ stock's fields describe the prefills as a batch of their own, which stock's code
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -63,7 +64,7 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
             )
             metadata.spec_sequence_masks = None
         else:
-            lengths = batch.query_start_loc_cpu.diff()[: batch.num_reqs].numpy()
+            lengths = np.diff(batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1])
             verified = int(lengths[drafts.numpy() >= 0].sum())
             metadata = GDNRecoverSSMMetadata(
                 own_prefills=requests.prefilling > 0,
@@ -86,7 +87,9 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
             metadata = super().update_block_table(metadata, blk_table, slot_mapping)
         assert metadata.requests is not None
         step = self._planner.step(metadata.requests, blk_table, reports_column=False)
-        return replace(metadata, step=step, plan=self._planner.plan)
+        if metadata.step and step:
+            metadata.step.followers.append(step)
+        return replace(metadata, step=step, follows=True, plan=self._planner.plan)
 
 
 class GDNRecoverSSMBackend(GDNAttentionBackend):

@@ -1,7 +1,8 @@
 """What GDN and PLE share in a step: which rows verify, the launches, and the commit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -83,32 +84,39 @@ class Committer:
         rows: Rows,
         paging: Paging | None,
         folded: torch.Tensor | None = None,
+        others: Sequence["Step"] = (),
     ) -> Plan:
-        self._follow_cache()
-        first, count = self._layers[0], len(num_sampled)
+        """Like groups can join in, since at small batches the host's time for a launch counts."""
+        self._follow_cache([Step(self, rows, paging), *others])
+        first, count = self._layers[0], num_sampled.shape[0]
         windows = conv_windows(first)
         history = windows.shape[2] - (self.window - 1)
         commit_windows(windows, history, self._windows, num_sampled, rows, paging, self._plan)
         if self._states:
             states, records = first.kv_cache[1], first.records
             commit_states(states, records, self._states, self._plan, count, rows.rings, folded)
-        _COMMITS.add(1)
+        _COMMITS.add(1 + len(others))
         return self._plan
 
-    def _follow_cache(self) -> None:
+    def _follow_cache(self, steps: Sequence["Step"]) -> None:
         """vLLM binds a new cache after profiling, so we keep offsets and never the tensors."""
-        addresses = [layer.kv_cache[0].data_ptr() for layer in self._layers]
-        if len(self._layers[0].kv_cache) > 1:
-            addresses.append(self._layers[0].records.keys.data_ptr())
-        if addresses == self._addresses:
-            return
-        self._windows = LayerStack([layer.kv_cache[:1] for layer in self._layers])
-        recurrent = [
-            (layer.kv_cache[1], layer.records.updates, layer.records.keys, layer.records.decays)
-            for layer in self._layers
-            if len(layer.kv_cache) > 1  # PLE has a window only.
+        tables = [
+            (step.rows.blocks, step.paging.block_table) if step.paging else (step.rows.blocks,)
+            for step in steps
         ]
-        self._states = LayerStack(recurrent) if recurrent else None
+        first = self._layers[0]
+        recurrent = len(first.kv_cache) > 1  # PLE has a window only.
+        watched = [first.kv_cache[0], *chain(*tables), *([first.records.keys] if recurrent else ())]
+        if (addresses := [tensor.data_ptr() for tensor in watched]) == self._addresses:
+            return
+        windows, states = [], []
+        for step, own in zip(steps, tables, strict=True):
+            moves = step.committer._plan.moves
+            for layer in step.committer._layers:
+                windows.append((layer.kv_cache[0], moves, *own))
+                if recurrent:
+                    states.append((layer.kv_cache[1], *vars(layer.records).values(), moves))
+        self._windows, self._states = LayerStack(windows), LayerStack(states) if states else None
         self._addresses = addresses
 
 
@@ -122,6 +130,7 @@ class Step:
     # A request has one running column for all groups, so not every group need report it.
     reports_column: bool = True
     folded: torch.Tensor | None = None  # For `commit_states`.
+    followers: list["Step"] = field(default_factory=list)  # Groups that this one commits too.
 
 
 @dataclass
@@ -129,6 +138,7 @@ class StepMetadata(RecoverSSMMetadata):
     """The part of a backend's metadata that vLLM calls after sampling."""
 
     step: Step | None = None  # None if no row verifies.
+    follows: bool = False  # Another group's step commits this one.
     plan: BatchPlan | None = None
     own_prefills: bool = False  # The batch has prefills, and our kernels run them.
     stock_prefills: bool = False
@@ -136,9 +146,11 @@ class StepMetadata(RecoverSSMMetadata):
     def commit_recoverssm_state(
         self, num_accepted_tokens: torch.Tensor
     ) -> RecoverSSMPostprocessMetadata | None:
-        if (step := self.step) is None:
+        if (step := self.step) is None or self.follows:
             return None
-        plan = step.committer.commit(num_accepted_tokens, step.rows, step.paging, step.folded)
+        plan = step.committer.commit(
+            num_accepted_tokens, step.rows, step.paging, step.folded, step.followers
+        )
         if step.paging is None or not step.reports_column:
             return None
         return RecoverSSMPostprocessMetadata(

@@ -1,6 +1,7 @@
 """The commit: the accepted tokens reach the states and conv windows of a group of layers.
 
-The source may be the final block, so each program loads before it stores.
+The source may be the final block, so each program loads before it stores. Layers of several cache
+groups can share a launch: their stack then also holds each layer's plan and blocks.
 """
 
 import torch
@@ -46,8 +47,11 @@ def _commit_states_kernel(
     offsets_ptr: tl.tensor, moves_ptr: tl.tensor, rings_ptr: tl.tensor, folded_ptr: tl.tensor,
     block_stride: tl.tensor, rows: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
-    BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    offsets_ptr += tl.program_id(2) * WIDTH
+    if WIDTH > 4:
+        moves_ptr = _in_layer(moves_ptr, offsets_ptr + 4)
     # Most rows have no fold due. So a program looks at BLOCK_R rows, and visits the due ones. Each
     # row has two lanes. A crossed boundary's comes first, as the source is then the final block.
     lane = tl.arange(0, 2 * BLOCK_R)
@@ -64,7 +68,7 @@ def _commit_states_kernel(
     turns = tl.cumsum(due) * due
 
     head, tile = tl.program_id(0) // (V // BLOCK_V), tl.program_id(0) % (V // BLOCK_V)
-    values, offsets_ptr = tile * BLOCK_V + tl.arange(0, BLOCK_V), offsets_ptr + tl.program_id(2) * 4
+    values = tile * BLOCK_V + tl.arange(0, BLOCK_V)
     state_ptr = _in_layer(states_ptr, offsets_ptr) + (head * V + values[:, None]) * K
     state_ptr += tl.arange(0, K)[None, :]
     record_ptrs = (
@@ -83,7 +87,7 @@ def _commit_states_kernel(
 def commit_states(
     states: torch.Tensor,  # [blocks, HV, V, K], the first layer's
     records: Records,  # The first layer's
-    stack: LayerStack,  # Of each layer's (states, updates, keys, decays)
+    stack: LayerStack,  # Of each layer's (states, updates, keys, decays[, plan.moves])
     plan: Plan,  # As commit_windows has filled it
     rows: int,
     row_rings: torch.Tensor | None = None,  # `Rows.rings`
@@ -104,7 +108,8 @@ def commit_states(
         decays_ptr=records.decays, offsets_ptr=stack.offsets, moves_ptr=plan.moves,
         rings_ptr=row_rings, folded_ptr=folded, block_stride=states.stride(0), rows=rows,
         H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.window,
-        BLOCK_V=block_v, BLOCK_R=rows_per_program, STAGES=stages, num_warps=warps,
+        BLOCK_V=block_v, BLOCK_R=rows_per_program, STAGES=stages, WIDTH=stack.width,
+        num_warps=warps,
     )  # fmt: skip
 
 
@@ -116,18 +121,24 @@ def _commit_windows_kernel(
     table_row_stride: tl.tensor, block_size: tl.tensor,
     CHANNELS: tl.constexpr, HISTORY: tl.constexpr, CHANNEL_STRIDE: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    offsets_ptr += tl.program_id(2) * WIDTH
+    if WIDTH > 1:
+        moves_ptr = _in_layer(moves_ptr, offsets_ptr + 1)
+        blocks_ptr = _in_layer(blocks_ptr, offsets_ptr + 2)
+    if WIDTH > 3:
+        block_table_ptr = _in_layer(block_table_ptr, offsets_ptr + 3)
     source, final, accepted, boundary, to_boundary = plan_move(
         num_sampled_ptr, query_start_loc_ptr, blocks_ptr, block_table_ptr, seq_lens_ptr, moves_ptr,
-        origins_ptr, table_row_stride, block_size, tl.program_id(1),
-        (tl.program_id(0) == 0) & (tl.program_id(2) == 0),
+        origins_ptr, table_row_stride, block_size, tl.program_id(1), tl.program_id(0) == 0,
     )  # fmt: skip
     if (final == 0) | ((final == source) & (accepted == 1)):
         return
     channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     columns = tl.arange(0, BLOCK_H)[:, None]
     inside = (channels < CHANNELS) & (columns < HISTORY)
-    front_ptr = _in_layer(windows_ptr, offsets_ptr + tl.program_id(2))
+    front_ptr = _in_layer(windows_ptr, offsets_ptr)
     front_ptr += channels * CHANNEL_STRIDE + columns * COLUMN_STRIDE
 
     # The conv has shifted the window by one token, so after n tokens it starts at column n - 1.
@@ -143,7 +154,7 @@ def _commit_windows_kernel(
 def commit_windows(
     windows: torch.Tensor,  # [blocks, channels, history + drafts], the first layer's; any strides
     history: int,
-    stack: LayerStack,  # Of each layer's (windows,)
+    stack: LayerStack,  # Of each layer's (windows[, plan.moves, rows.blocks[, block_table]])
     num_sampled: torch.Tensor,  # Padding rows come after these.
     rows: Rows,
     paging: Paging | None,
@@ -168,5 +179,5 @@ def commit_windows(
         block_size=paging.block_size if paging else 0,
         CHANNELS=channels, HISTORY=history,
         CHANNEL_STRIDE=channel_stride, COLUMN_STRIDE=column_stride,
-        BLOCK_C=block_c, BLOCK_H=block_h,
+        BLOCK_C=block_c, BLOCK_H=block_h, WIDTH=stack.width,
     )  # fmt: skip

@@ -51,7 +51,7 @@ def plan_move(
     origins_ptr: tl.tensor, table_row_stride: tl.tensor, block_size: tl.tensor, row: tl.tensor,
     writes: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The row's move, as load_move will give it. One program of each row writes it to the plan."""
+    """The row's move, as load_move will give it. Programs of each row and layer write the plan."""
     length = tl.load(query_start_loc_ptr + row + 1) - tl.load(query_start_loc_ptr + row)
     sampled = tl.load(num_sampled_ptr + row).to(tl.int32)
     source = tl.where(length > 0, tl.load(blocks_ptr + row), 0)

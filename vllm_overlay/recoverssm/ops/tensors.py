@@ -129,4 +129,4 @@ class LayerStack:
                     )
                 offsets.append(distance)
         self.offsets = torch.tensor(offsets, dtype=torch.int64, device=first.device)
-        self.layers = len(layers)
+        self.layers, self.width = len(layers), len(layers[0])
