@@ -13,7 +13,7 @@ import headlines
 import tables
 
 ROOT = Path(__file__).parents[1]
-_ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh")
+_ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh", "serving")
 _BLOCKS = {block.__name__: block for block in (*tables.BLOCKS, headlines.headlines)}
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
