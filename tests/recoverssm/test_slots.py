@@ -1,5 +1,7 @@
 """The pool of records: its size, and who gets which slot."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -14,16 +16,19 @@ GIB = 2**30
 
 @pytest.fixture
 def make_slots(as_on_nvidia):
-    def make(gib, drafts=3, most=1024):
+    def make(gib=None, drafts=3, most=1024, device="meta", **arguments):
         speculation = {"method": "ngram", "num_speculative_tokens": drafts}
         config = vllm_config(
             "qwen3_5", use_replayssm=True, speculative_config=speculation, max_num_seqs=most,
-            kv_cache_memory_bytes=int(gib * GIB),
+            kv_cache_memory_bytes=gib and int(gib * GIB), **arguments,
         )  # fmt: skip
         with one_rank(config), torch.device("meta"):
             for index in range(3):
                 gdn_layer_class(config)(config.model_config.hf_text_config, config, f"{index}.gdn")
-        return Slots(config, torch.device("meta"))
+        # The records go where `folded` is, so a card that is not here holds nothing.
+        empty = torch.empty
+        with patch("torch.empty", lambda *a, **k: empty(*a, **k | {"device": "meta"})):
+            return Slots(config, torch.device(device))
 
     return make
 
@@ -35,6 +40,22 @@ def test_records_take_under_eight_percent_of_the_cache(make_slots, gib, drafts):
     assert slots.bytes < 0.08 * gib * GIB and slots.pool.rings > 0
     # Four pages of over 2 MiB are the least that a request holds.
     assert slots.pool.requests >= gib * 1024 // 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "others_gib", "cache_gib"),
+    [({}, 0, 5.6), ({"gpu_memory_utilization": 0.9}, 0, 4), ({}, 8, 4)],
+    ids=["default", "a share of the card", "beside another process"],
+)
+def test_without_a_cache_size_the_card_sets_the_budget(
+    make_slots, monkeypatch, arguments, others_gib, cache_gib
+):
+    """A card of 80 GiB, of which the weights take 64."""
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda _: ((16 - others_gib) * GIB, 80 * GIB))
+    monkeypatch.setattr("torch.cuda.memory_reserved", lambda _: 64 * GIB)
+    monkeypatch.setattr("torch.cuda.memory_allocated", lambda _: 64 * GIB)
+    slots = make_slots(device="cuda", **arguments)
+    assert 0.06 < slots.bytes / (cache_gib * GIB) < 0.08
 
 
 def test_slots_do_not_overlap():

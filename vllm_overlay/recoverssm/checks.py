@@ -188,9 +188,11 @@ class Prefill(Trial):
 
     def run(self) -> None:
         layer, prefills = self.layer, self.plan.prefills
-        heads = {"unit_heads": 2 * self.sizes.key_heads, "head_size": self.sizes.head_size}
         conv_rows(layer.tokens.qkv, self.conv, self.plan.first_rows(2), self.tokens.qkv)
-        conv_prefills(layer.tokens.qkv, self.conv, prefills, self.tokens.qkv, **heads)
+        conv_prefills(
+            layer.tokens.qkv, self.conv, prefills, self.tokens.qkv,
+            unit_heads=2 * self.sizes.key_heads, head_size=self.sizes.head_size,
+        )  # fmt: skip
         gdn_prefill(self.tokens, layer.gates, layer.states, prefills, layer.out, layer.norm)
 
     def compare(self) -> list[Gap]:

@@ -1,7 +1,5 @@
 """The runner tells a model's state which requests come and go. RecoverSSM gives each a slot."""
 
-from functools import cache
-
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
@@ -62,7 +60,6 @@ class _WithSlots(MambaHybridModelState):
             self.slots.end_step()
 
 
-@cache
 def with_slots(stock: type[MambaHybridModelState]) -> type[MambaHybridModelState]:
     """A model may have a state class of its own."""
     return type(stock.__name__, (_WithSlots, stock), {})

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 logger = init_logger(f"vllm.{__name__}")
 
-# Of the memory that the weights leave. Activations and graphs take some of that too.
-BUDGET = 0.07
+BUDGET = 0.07  # Of the KV cache's memory.
+# Records come before profiling, so this stands in for the activations and graphs that it will find.
+_UNPROFILED_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ class Slots:
         if (room := _cache_bytes(vllm_config, device)) is not None:
             first = self._layers[0]
             state = prod(first.get_state_shape()[1]) * first.get_state_dtype()[1].itemsize
-            self._budget = BUDGET * room / sum(layer.record_bytes for layer in self._layers)
+            given = vllm_config.cache_config.kv_cache_memory_bytes
+            likely = given or max(room - _UNPROFILED_BYTES, room / 2)
+            self._budget = BUDGET * likely / sum(layer.record_bytes for layer in self._layers)
             # A request takes a page of each layer, and vLLM pads all pages to one size.
             layers = vllm_config.model_config.get_num_layers(vllm_config.parallel_config)
             most = min(most, 1 + int(room) // (layers * state))
@@ -157,5 +160,8 @@ def _cache_bytes(vllm_config: VllmConfig, device: torch.device) -> float | None:
         return cache.kv_cache_memory_bytes
     if device.type != "cuda":
         return None
-    total = torch.cuda.get_device_properties(device).total_memory
-    return max(0.0, cache.gpu_memory_utilization * total - torch.cuda.memory_allocated(device))
+    free, total = torch.cuda.mem_get_info(device)
+    # Other processes may hold a part of the card.
+    ours = free + torch.cuda.memory_reserved(device)
+    allowed = min(cache.resolved_gpu_memory_utilization * total, ours)
+    return max(0.0, allowed - torch.cuda.memory_allocated(device))
