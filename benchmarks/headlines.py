@@ -3,61 +3,59 @@
 from pathlib import Path
 
 from harness.results import RESULTS, newest
-from tables import requests_a_gib, table
+from tables import requests_a_gib, served_ratio, table
 
 CHART = RESULTS / "headlines.png"
-_TIMED = ("recoverssm", "fish_kvcache", "dotcache")
 
 
-def ratios() -> dict[str, dict[str, float]]:
-    recover, fish, dot = (newest(name, "engine")[1]["data"] for name in _TIMED)
-    means = newest("fish_kvcache", "kernels")[1]["data"]["geometric_means"]
-    stock, ours = requests_a_gib(recover["prefix_cache"])
-    steps = {step["batch"]: step["stock_ms"] / step["ours_ms"] for step in recover["steps"]}
-    dense, packed = dot["auto"], dot["dotcache_k4v4"]
+def ratios() -> dict[str, list[tuple[str, float, str]]]:
+    """For each feature: what is compared, the ratio, and the card."""
+
+    def served(part: str, load: str) -> tuple[str, float, str]:
+        return f"Tokens a second, {load}", served_ratio(part, load), newest("serving", part)[0]
+
+    recover_card, recover = newest("recoverssm", "engine")
+    stock, ours = requests_a_gib(recover["data"]["prefix_cache"])
+    dot_card, dot = newest("dotcache", "engine")
+    dense, packed = dot["data"]["auto"], dot["data"]["dotcache_k4v4"]
     return {
-        "RecoverSSM, 3 drafts": {
-            "requests that fit": ours / stock,
-            "step speed at batch 128": steps[128],
-            "step speed at batch 1": steps[1],
-        },
-        "Fish kvcache": {
-            "kernel speed in bf16": means["bf16 short"],
-            "kernel speed in FP8": means["fp8 short"],
-            f"step speed at batch {fish[-1]['batch']}": fish[-1]["fa3_ms"] / fish[-1]["ours_ms"],
-        },
-        "DotCache k4v4": {
-            "tokens that fit": packed["tokens_a_gib"] / dense["tokens_a_gib"],
-            "step speed at 32 x 8192": dense["step_ms"] / packed["step_ms"],
-        },
+        "RecoverSSM, 3 drafts": [
+            served("recoverssm", "96 clients, 512/1024"),
+            served("recoverssm", "32 clients, 1000/256"),
+            served("recoverssm", "16 clients, 512/1024"),
+            ("Requests that fit", ours / stock, recover_card),
+        ],
+        "Fish kvcache": [
+            served("fish_kvcache", "64 clients, 128/256, after 4,096 shared"),
+            served("fish_kvcache", "64 clients, 512/256"),
+        ],
+        "DotCache k4v4": [
+            ("Tokens that fit", packed["tokens_a_gib"] / dense["tokens_a_gib"], dot_card),
+            ("Step speed at 32 x 8192", dense["step_ms"] / packed["step_ms"], dot_card),
+        ],
     }
-
-
-def _cards() -> str:
-    return " or ".join(sorted({newest(name, "engine")[0] for name in _TIMED}))
 
 
 def headlines() -> str:
     rows = [
-        [feature, "; ".join(f"{ratio:.2f}x the {what}" for what, ratio in group.items())]
+        [feature * (index == 0), what, f"{ratio:.2f}x", card.split()[1]]
         for feature, group in ratios().items()
+        for index, (what, ratio, card) in enumerate(group)
     ]
-    refresh = newest("scale_refresh", "refresh")[1]["data"]
-    cost = f"{refresh['ours_ms']:.1f} ms for {refresh['layers']} layers, plus a graph capture"
-    rows.append(["Scale refresh", f"Right answers where stock's are wrong, in {cost}"])
-    return table(["Feature", f"Against stock, on an {_cards()}"], rows)
+    return table(["Feature", "Measure", "Times stock", "Card"], rows)
 
 
 def draw(path: Path = CHART) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 3.2), layout="constrained")
     for feature, group in ratios().items():
-        bars = axes.barh(list(group), list(group.values()), label=feature)
+        measures, values, _ = zip(*group, strict=True)
+        bars = axes.barh(measures, values, label=feature)
         axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set(title=_cards(), xlabel="times stock vLLM")
+    axes.set(xlabel="times stock vLLM")
     axes.legend()
     figure.savefig(path, dpi=100)

@@ -46,20 +46,16 @@ def measure_kernels() -> dict[str, Any]:
 
 def capacity(llm: "LLM") -> dict[str, float]:
     config = llm.llm_engine.vllm_config
-    layers = config.compilation_config.static_forward_context.values()
-    records = [layer.records for layer in layers if hasattr(layer, "records")]
     return {
         "cache_gib": config.cache_config.kv_cache_memory_bytes / GIB,
-        "records_gib": round(sum(t.nbytes for r in records for t in vars(r).values()) / GIB, 4),
         "requests": round(config.cache_config.kv_cache_max_concurrency, 2),
     }
 
 
 def measure_engine() -> dict[str, Any]:
-    """At the default --max-num-seqs, where the records take the most."""
     speculation = {"method": "mtp", "num_speculative_tokens": 3}
     start = partial(
-        Engine, "qwen3_5_deep", speculative_config=speculation, max_num_seqs=1024,
+        Engine, "qwen3_5_deep", speculative_config=speculation, max_num_seqs=128,
         max_num_batched_tokens=4096, enforce_eager=True, kv_cache_memory_bytes=2 * GIB,
     )  # fmt: skip
     with ExitStack() as stack:

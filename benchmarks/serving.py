@@ -97,7 +97,7 @@ def compare(comparison: Comparison, started: Callable[[], object] = lambda: None
     """Calls `started` once every server is warm, before anything is timed."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         model = with_tokenizer(comparison.model, Path(folder))
-        common = DEFAULTS | {"skip_tokenizer_init": False}
+        common: dict[str, Any] = DEFAULTS | {"skip_tokenizer_init": False}
         servers = {
             name: stack.enter_context(Server(model, **common | arguments))
             for name, arguments in comparison.servers.items()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from harness.results import RESULTS, load, newest
+from vllm_overlay.recoverssm.slots import BUDGET
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -36,41 +37,44 @@ def served(part: str) -> str:
     return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
 
 
+def served_ratio(part: str, load: str) -> float:
+    """Our tokens a second, times those of stock's best server."""
+    rows = _measured("serving", part)[0]["rows"]
+    rates = {row["server"]: row["tokens_per_s"] for row in rows if row["load"] == load}
+    return float(rates.pop("ours") / max(rates.values()))
+
+
 def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
+    """Ours pays for the most records that its cache may have."""
     stock, ours = (engines[n]["requests"] / engines[n]["cache_gib"] for n in ("stock", "ours"))
-    return stock, ours
+    return stock, ours / (1 + BUDGET)
+
+
+def recoverssm_serving() -> str:
+    return served("recoverssm")
 
 
 def recoverssm_kernels() -> str:
     data, where = _measured("recoverssm", "kernels")
-    heading = ["Drafts", "Batch", "Stock, µs", "Ours, µs", "Speed-up", "Ours, TB/s"]
+    heading = ["Drafts", "Batch", "Tokens a step", "Stock, µs", "Ours, µs", "Speed-up"]
     rows = [
         [
-            *(row["drafts"], row["batch"], f"{row['stock_us']:.1f}", f"{row['ours_us']:.1f}"),
-            *(f"{row['stock_us'] / row['ours_us']:.2f}x", f"{row['ours_tb_s']:.2f}"),
+            *(row["drafts"], row["batch"], f"{row['accepted']:.2f}"),
+            *(f"{row['stock_us']:.1f}", f"{row['ours_us']:.1f}"),
+            f"{row['stock_us'] / row['ours_us']:.2f}x",
         ]
         for row in data["rows"]
-        if row["batch"] >= 32
     ]
-    return f"{table(heading, rows)}\n\n{where} The copy rate read {data['copy_tb_s']} TB/s."
+    return f"{table(heading, rows)}\n\n{where}"
 
 
 def recoverssm_engine() -> str:
     data, where = _measured("recoverssm", "engine")
     rows = []
-    for key, label in (
-        ("prefix_cache", "Requests of 2,048 tokens in 1 GiB of cache, prefix caching on"),
-        ("no_prefix_cache", "The same, prefix caching off"),
-    ):
+    for key, label in (("prefix_cache", "On"), ("no_prefix_cache", "Off")):
         stock, ours = requests_a_gib(data[key])
         rows.append([label, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.2f}x"])
-    for step in data["steps"]:
-        stock, ours = step["stock_ms"], step["ours_ms"]
-        label = f"Step at batch {step['batch']}, ms"
-        rows.append([label, f"{stock:.2f}", f"{ours:.2f}", f"{stock / ours:.2f}x"])
-    records = data["prefix_cache"]["ours"]["records_mib_a_request"]
-    note = f"The request counts leave out the records, {records:.1f} MiB a request here."
-    return f"{table(['', 'Stock', 'Ours', 'Ratio'], rows)}\n\n{where} {note}"
+    return f"{table(['Prefix caching', 'Stock', 'Ours', 'Ratio'], rows)}\n\n{where}"
 
 
 def fish_serving() -> str:
@@ -201,7 +205,7 @@ def dry_runs() -> str:
 
 
 BLOCKS = (
-    *(recoverssm_kernels, recoverssm_engine, fish_kernels, fish_engine),
-    *(fish_serving, fish_sharing),
+    *(recoverssm_serving, recoverssm_kernels, recoverssm_engine),
+    *(fish_serving, fish_sharing, fish_kernels, fish_engine),
     *(dotcache_speed, dotcache_quality, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )
