@@ -74,6 +74,8 @@ def soaks(request, tmp_path_factory):
     arguments["num_gpu_blocks_override"] = BLOCKS
     # For /collective_rpc and vllm:corrupted_requests.
     switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
+    # On the CPU, PyTorch would keep a compiled product for each new shape, and so grow.
+    switches |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
     arguments["environment"] = arguments["environment"] | switches
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool, ExitStack() as stack:
         patch.syspath_prepend(folder)
