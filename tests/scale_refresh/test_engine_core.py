@@ -98,6 +98,18 @@ def test_a_reload_that_changes_scales_empties_the_cache(engine):
     assert cached_tokens(engine) == 0
 
 
+@pytest.mark.slow
+def test_an_update_warns_that_a_connectors_files_stay(engine, checkpoints, tmp_path):
+    transfer = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    transfer["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
+    arguments = ON_CPU | {"distributed_executor_backend": "uni", "kv_transfer_config": transfer}
+    with Engine(checkpoints["per_head"], environment=LOCAL, **arguments) as connected:
+        for each, warns in ((engine, False), (connected, True)):
+            each.call(updates.set_scale, "_v_scale", 0.5, layer=0, head=0)
+            log = each.log.read_text()
+            assert "Emptied the KV cache" in log and ("new cache_salt" in log) == warns
+
+
 def test_the_engine_notices_a_refresh_made_by_hand(engine):
     cached_tokens(engine)
     engine.call(updates.rpc, "write_scale", name="_k_scale", value=0.5)

@@ -196,6 +196,12 @@ class Watch:
         try:
             if self._engine.scheduler.reset_prefix_cache(True, reset_connector=connector):
                 logger.info("Emptied the KV cache after a weight update.")
+                if connector and self._engine.scheduler.get_kv_connector():
+                    logger.warning_once(
+                        "vLLM does not empty a KV connector's disk or network storage, and blocks "
+                        "from the old weights can come back from there as hits. If you use such "
+                        "storage, give requests a new cache_salt after each update."
+                    )
                 return None
             cause = "The KV connector kept its cache."
         except RuntimeError as error:
