@@ -51,7 +51,7 @@ def repack(
                     writer.copy(name, source, members[path])
                     rows.append([name, *record[path]])
                 elif file := ours[path]:
-                    writer.add(name, file.data, _mode(file, members.get(path)))
+                    writer.add(name, file.data, _mode(changes.get(path), members.get(path)))
                     rows.append(record_row(name, file.data))
             rows.append([f"{new_info}RECORD", "", ""])
             record_mode = members[f"{old_info}RECORD"].external_attr >> 16
@@ -115,9 +115,14 @@ def _replace_line(text: str, pattern: str, replacement: str) -> str:
     return text
 
 
-def _mode(file: SourceFile, replaced: zipfile.ZipInfo | None) -> int:
+def _mode(change: Change | None, replaced: zipfile.ZipInfo | None) -> int:
+    """The sdist and the wheel can disagree on a mode, so only a patch's own change counts."""
     mode = replaced.external_attr >> 16 if replaced else stat.S_IFREG | 0o644
-    return mode | 0o111 if file.executable else mode & ~0o111
+    if change is None or change.after is None:
+        return mode
+    if replaced and change.before and change.before.executable == change.after.executable:
+        return mode
+    return mode | 0o111 if change.after.executable else mode & ~0o111
 
 
 def record_row(path: str, data: bytes) -> list[str]:
