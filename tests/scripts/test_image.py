@@ -348,4 +348,5 @@ def test_our_series_on_the_official_wheel(store, tmp_path):
     assert output.split()[-2:] == [f"{SITE}/vllm/__init__.py", version]
     layer = json.loads(store.inspect(image)["Manifest"])["layers"][-1]
     assert layer["mediaType"].endswith(".tar")  # So this is its size before compression.
+    print(f"The layer takes {layer['size']:,} bytes.")
     assert layer["size"] < 5_000_000

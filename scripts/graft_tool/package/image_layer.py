@@ -126,7 +126,9 @@ def _install(
             old.unlink(missing_ok=True)
             removed.append(old)
         if data is not None:
-            written += _write(path, data, modes.get(name) or 0o644)
+            # The overlay's bytecode would be a sixth of the layer, and compiles in 0.1 s.
+            compiled = not name.startswith("vllm_overlay/")
+            written += _write(path, data, modes.get(name) or 0o644, compiled=compiled)
 
     # Beside `vllm`, they are on the image's PATH.
     stock = shutil.which("vllm")
@@ -155,12 +157,12 @@ def _launcher(target: str) -> bytes:
     return encode("\n".join([*lines, f"raise SystemExit({function}())\n"]))
 
 
-def _write(path: Path, data: bytes, mode: int) -> list[Path]:
+def _write(path: Path, data: bytes, mode: int, *, compiled: bool = True) -> list[Path]:
     """Returns the file, and its bytecode: a container may not be able to write that itself."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
     path.chmod(mode)
-    if path.suffix != ".py":
+    if path.suffix != ".py" or not compiled:
         return [path]
     by_hash = py_compile.PycInvalidationMode.CHECKED_HASH
     bytecode = py_compile.compile(str(path), invalidation_mode=by_hash)
