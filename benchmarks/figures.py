@@ -10,11 +10,14 @@ import sys
 from pathlib import Path
 
 import headlines
+import quality_tables
 import tables
 
 ROOT = Path(__file__).parents[1]
 _ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh", "serving")
-_BLOCKS = {block.__name__: block for block in (*tables.BLOCKS, headlines.headlines)}
+_MODULES = (tables, quality_tables)
+_BLOCKS = {block.__name__: block for module in _MODULES for block in module.BLOCKS}
+_BLOCKS["headlines"] = headlines.headlines
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 

@@ -142,18 +142,6 @@ def dotcache_speed() -> str:
     return f"{table(['', *caches], rows)}\n\n{where}"
 
 
-def dotcache_quality() -> str:
-    heading = ["Cache", "Bytes"]
-    rows: dict[str, list[Any]] = {}
-    for model, result in load(RESULTS / "dotcache_quality.json").items():
-        heading += [f"{model.rpartition('/')[2]}: KL", "Top-1", "Perplexity"]
-        for name, row in result["formats"].items():
-            rows.setdefault(name, [name, row["bytes_a_token"]]).extend(
-                [f"{row['kl']:.4f}", f"{row['top_1']:.1%}", f"{row['perplexity']:.3f}"]
-            )
-    return table(heading, sorted(rows.values(), key=lambda row: -row[1]))
-
-
 def scale_refresh() -> str:
     data, where = _measured("scale_refresh", "refresh")
     baseline, ours = data["baseline_ms"], data["ours_ms"]
@@ -207,5 +195,5 @@ def dry_runs() -> str:
 BLOCKS = (
     *(recoverssm_serving, recoverssm_kernels, recoverssm_engine),
     *(fish_serving, fish_sharing, fish_kernels, fish_engine),
-    *(dotcache_speed, dotcache_quality, scale_refresh, scale_refresh_calls, build_time, dry_runs),
+    *(dotcache_speed, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )

@@ -1,0 +1,21 @@
+"""The figures of docs/dotcache-quality.md, from the data file of dotcache_quality.py."""
+
+from typing import Any
+
+from harness.results import RESULTS, load
+from tables import table
+
+
+def dotcache_quality() -> str:
+    heading = ["Cache", "Bytes"]
+    rows: dict[str, list[Any]] = {}
+    for model, result in load(RESULTS / "dotcache_quality.json").items():
+        heading += [f"{model.rpartition('/')[2]}: KL", "Top-1", "Perplexity"]
+        for name, row in result["formats"].items():
+            rows.setdefault(name, [name, row["bytes_a_token"]]).extend(
+                [f"{row['kl']:.4f}", f"{row['top_1']:.1%}", f"{row['perplexity']:.3f}"]
+            )
+    return table(heading, sorted(rows.values(), key=lambda row: -row[1]))
+
+
+BLOCKS = (dotcache_quality,)
