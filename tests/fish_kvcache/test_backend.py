@@ -13,10 +13,10 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from support import cpu_kernels
 from support.configs import batch_of, model_folder, one_rank, vllm_config
-from vllm_overlay.common import metrics
+from vllm_overlay.common import graphs, metrics
 from vllm_overlay.common.split_kv import reference
 from vllm_overlay.common.split_kv.plan import Plan
-from vllm_overlay.fish_kvcache import hooks, routing
+from vllm_overlay.fish_kvcache import routing
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
 from vllm_overlay.fish_kvcache.counters import Counts, read_counters
 from vllm_overlay.fish_kvcache.fallbacks import Reason
@@ -253,7 +253,7 @@ def test_whole_steps_are_captured_unless_the_user_chose(make_group, asked, suppo
     )
     compilation = group.config.compilation_config
     compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # The default on a GPU.
-    hooks.choose_graph_mode(group.config, [[group.group]], AttentionCGSupport[support])
+    graphs.choose_graph_mode(group.config, [[group.group]], AttentionCGSupport[support])
     assert compilation.cudagraph_mode.name == mode
 
 
@@ -269,3 +269,18 @@ def test_under_full_decodes_have_graphs_of_their_own(make_group, monkeypatch, ba
     decode, mixed = manager.dispatch(3, 3, 1, 0), manager.dispatch(3, 40, None, 0)
     assert decode.cg_mode == mixed.cg_mode == CUDAGraphMode.FULL
     assert (decode.uniform_token_count, mixed.num_tokens) == (width, 64)
+
+
+@pytest.mark.parametrize(("backend", "few"), [("FISH_KVCACHE", 128), ("FLASH_ATTN", 512)])
+def test_a_mixed_step_of_few_rows_is_not_padded_to_many(make_group, monkeypatch, backend, few):
+    monkeypatch.setattr(current_platform, "get_global_graph_pool", lambda: None)
+    config = make_group({"attention_backend": backend}).config
+    config.scheduler_config.max_num_seqs = 1024
+    config.compilation_config.prefill_cudagraph_capture_token_sizes = [192, 512]
+    config.compilation_config.max_cudagraph_capture_size = 512
+    manager = CudaGraphManager(config, torch.device("cpu"), CUDAGraphMode.FULL, {1: 8})
+    manager._graphs_captured = True
+    batches = (60, 190), (60, 500), (128, 500), (129, 500)
+    chosen = [manager.dispatch(rows, tokens, None, 0) for rows, tokens in batches]
+    assert [graph.num_reqs for graph in chosen] == [192, few, few, 512]
+    assert set(chosen) == set(manager._capture_descs[CUDAGraphMode.FULL])

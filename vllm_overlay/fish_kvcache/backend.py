@@ -70,6 +70,10 @@ class FishKVCacheMetadataBuilder(FlashAttentionMetadataBuilder):
         # FlashAttention then schedules its rows in each layer, and the host need not know them.
         self.aot_schedule: bool = self.aot_schedule and self.router.reason is not None
 
+    @property
+    def captures_any_batch(self) -> bool:
+        return self.router.reason is None
+
     def build(
         self,
         common_prefix_len: int,

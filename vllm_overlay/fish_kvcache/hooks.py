@@ -6,20 +6,13 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_overlay.fish_kvcache import graphs
-from vllm_overlay.fish_kvcache.graphs import choose_graph_mode, has_decode_graphs
+from vllm_overlay.common.graphs import capture_mixed_steps
 from vllm_overlay.fish_kvcache.selection import choose_backend, is_on
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-__all__ = [
-    "choose_backend",
-    "choose_graph_mode",
-    "configuring_model",
-    "has_decode_graphs",
-    "stock_names",
-]
+__all__ = ["choose_backend", "configuring_model", "stock_names"]
 
 
 def stock_names(backends: str) -> str:
@@ -46,4 +39,4 @@ def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
         if named and attention.backend is flash:
             attention.backend = fish
     if is_on(vllm_config):
-        graphs.set_defaults(vllm_config)
+        capture_mixed_steps(vllm_config)

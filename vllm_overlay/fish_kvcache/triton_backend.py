@@ -51,6 +51,10 @@ class FishTritonMetadataBuilder(TritonAttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.router = Router(kv_cache_spec, self.num_heads_q, layer_names, vllm_config, device)
 
+    @property
+    def captures_any_batch(self) -> bool:
+        return self.router.reason is None
+
     def build(
         self,
         common_prefix_len: int,
