@@ -346,6 +346,9 @@ def test_our_series_on_the_official_wheel(store, tmp_path):
     borrowed = [f"--volume={sysconfig.get_path('platlib')}:/mnt:ro"]
     output = store.python(image, "-c", script, options=borrowed)
     assert output.split()[-2:] == [f"{SITE}/vllm/__init__.py", version]
+    # This patched file is executable in the sdist, and not in the wheel.
+    flash = f"{SITE}/vllm/v1/attention/backends/flash_attn.py"
+    assert store.python(image, "-c", f"import os; print(os.stat('{flash}').st_mode & 0o111)") == "0"
     layer = json.loads(store.inspect(image)["Manifest"])["layers"][-1]
     assert layer["mediaType"].endswith(".tar")  # So this is its size before compression.
     print(f"The layer takes {layer['size']:,} bytes.")

@@ -2,8 +2,8 @@
 
 import json
 import os
-import py_compile
 import shutil
+import stat
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
@@ -27,6 +27,8 @@ from graft_tool.series.applying import Change
 
 # These say where the stock wheel came from, and pip freeze would repeat it.
 _STOCK_ORIGIN = ("direct_url.json", "uv_cache.json", "RECORD")
+# The sdist and the base can disagree on a mode, so only a patch's own change counts.
+_BASES_MODE = -1
 
 
 def pack(
@@ -45,6 +47,8 @@ def pack(
     modes = {}
     for path, change in changes.items():
         modes[path] = change.after and (0o755 if change.after.executable else 0o644)
+        if change.before and change.after and change.before.executable == change.after.executable:
+            modes[path] = _BASES_MODE
         if change.after:
             (folder / "files" / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / "files" / path).write_bytes(change.after.data)
@@ -120,21 +124,21 @@ def _install(
     files |= {path: file.data for path, file in stamped.items()}
     removed = [old_info]
     for name, data in files.items():
-        path = site / name
+        path, mode = site / name, modes.get(name) or 0o644
+        if mode == _BASES_MODE:
+            mode = stat.S_IMODE(path.stat().st_mode)
         # Python would trust old bytecode whose source has the same size and time.
         for old in (path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")):
             old.unlink(missing_ok=True)
             removed.append(old)
         if data is not None:
-            # The overlay's bytecode would be a sixth of the layer, and compiles in 0.1 s.
-            compiled = not name.startswith("vllm_overlay/")
-            written += _write(path, data, modes.get(name) or 0o644, compiled=compiled)
+            written.append(_write(path, data, mode))
 
     # Beside `vllm`, they are on the image's PATH.
     stock = shutil.which("vllm")
     commands = Path(stock).parent if stock else Path(sysconfig.get_path("scripts"))
     for name, target in edits.entry_points[SCRIPTS].items():
-        written += _write(commands / name, _launcher(target), 0o755)
+        written.append(_write(commands / name, _launcher(target), 0o755))
 
     gone = {str(path.relative_to(site)) for path in removed}
     rows = {name: row for name, row in record.items() if not {name, name.partition("/")[0]} & gone}
@@ -142,7 +146,7 @@ def _install(
         name = os.path.relpath(path, site)
         rows[name] = record_row(name, path.read_bytes())
     rows[f"{info}/RECORD"] = [f"{info}/RECORD", "", ""]
-    written += _write(site / info / "RECORD", write_record(sorted(rows.values())), 0o644)
+    written.append(_write(site / info / "RECORD", write_record(sorted(rows.values())), 0o644))
     # So that the layer is the same whenever it is built.
     for path in {parent for entry in written + removed for parent in (entry, *entry.parents)}:
         if (path.is_relative_to(site) or path.is_relative_to(commands)) and path.exists():
@@ -157,15 +161,16 @@ def _launcher(target: str) -> bytes:
     return encode("\n".join([*lines, f"raise SystemExit({function}())\n"]))
 
 
-def _write(path: Path, data: bytes, mode: int, *, compiled: bool = True) -> list[Path]:
-    """Returns the file, and its bytecode: a container may not be able to write that itself."""
+def _write(path: Path, data: bytes, mode: int) -> Path:
+    """Without bytecode, which would double the layer and saves a process under half a second."""
+    if path.suffix == ".py":
+        try:
+            compile(data, path, "exec", dont_inherit=True)
+        except SyntaxError as error:
+            raise GraftError(
+                f"the base's Python cannot compile {path}: {error}. Correct it."
+            ) from None
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
     path.chmod(mode)
-    if path.suffix != ".py" or not compiled:
-        return [path]
-    by_hash = py_compile.PycInvalidationMode.CHECKED_HASH
-    bytecode = py_compile.compile(str(path), invalidation_mode=by_hash)
-    if not bytecode:
-        raise GraftError(f"the base's Python cannot compile {path}. Correct it.")
-    return [path, Path(bytecode)]
+    return path
