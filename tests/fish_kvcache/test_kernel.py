@@ -136,9 +136,9 @@ def test_the_scratch_is_small_and_fits_every_batch(geometry):
 
 def launch_each_kind(capability):
     kinds = [(Geometry(32, 8, 128, 1), BF16, 2), (Geometry(16, 2, 256, 8), FP16, 1000)]
-    kinds += [(Geometry(32, 8, 128, 1), FP8, 1000)] if capability >= 90 else []
+    kinds += [(Geometry(32, 8, 128, 1), FP8, n) for n in (72, 1000)] if capability >= 90 else []
     kinds += [(Geometry(16, 2, 512, 1), BF16, 1000)] if capability <= 90 else []
-    gpu = GpuLimits(132, SHARED_MEMORY[capability])
+    gpu = GpuLimits(132, SHARED_MEMORY[capability], hopper=capability == 90)
     for geometry, dtype, rows in kinds:
         case = Case(geometry, dtype, Ragged([8], [1], 64, "cpu"))
         tuning = choose(geometry, dtype.itemsize, rows, gpu, block_size=64)
@@ -150,11 +150,22 @@ def test_compiles_without_spills(capability):
     kernels = compile_launches(launch_each_kind, capability, capability)
     assert {"_fish_decode_kernel", "_merge_kernel"} <= {kernel.name for kernel in kernels}
     for kernel in kernels:
-        # A limit on registers trades a few spilled words for one more program on each SM.
-        assert kernel.stack_bytes <= (32 if ".maxnreg" in kernel.ptx else 0), kernel.name
+        # Under a limit on registers, a few words may wait on the stack while a loop runs.
+        assert kernel.stack_bytes == 0 or ".maxnreg" in kernel.ptx, kernel.name
+        assert kernel.spills_in_loops == 0, kernel.name
         assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name
         plans = kernel.name in ("_link_kernel", "_schedule_kernel")
         assert ("griddepcontrol" in kernel.ptx) == (capability >= 90 and not plans)
+
+
+def launch_starved():
+    case = Case(geometry := Geometry(32, 8, 128, 1), BF16, Ragged([8], [1], 64, "cpu"))
+    tuning = replace(choose(geometry, 2, 2, GpuLimits(132, SHARED_MEMORY[90])), registers=32)
+    case.run(replace(plan_for(case, True), tuning=tuning))
+
+
+def test_a_spill_in_a_loop_is_seen():
+    assert any(kernel.spills_in_loops for kernel in compile_launches(launch_starved, 90))
 
 
 def launch_batches(*sizes):

@@ -28,6 +28,7 @@ class Compiled:
     stack_bytes: int
     shared_bytes: int
     ptx: str
+    spills_in_loops: int  # Loads and stores of local memory.
 
 
 def compile_launches(launch, capability, *arguments):
@@ -75,8 +76,16 @@ def describe(kernel):
         Path(cubin.name).write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.check_output(command, text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"]
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        spills = _spills_in_loops(triton.knobs.nvidia.nvdisasm.path, cubin.name) if stack else 0
+    return kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"], spills
+
+
+def _spills_in_loops(disassembler, cubin):
+    """A loop runs from a label to a later branch back to it."""
+    code = subprocess.run([disassembler, "-c", cubin], capture_output=True, text=True, check=True)
+    loops = re.findall(r"(?ms)^(\.L_x_\d+):(?=(.*)BRA[^\n]*\(\1\))", code.stdout)
+    return sum(len(re.findall(r"\b(?:LDL|STL)\b", body)) for _, body in loops)
 
 
 def _main():

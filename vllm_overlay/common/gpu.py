@@ -13,6 +13,7 @@ from vllm_overlay.common.aliases import renamed_arguments
 class GpuLimits:
     sms: int  # Streaming multiprocessors.
     shared_bytes: int  # For one block.
+    hopper: bool = True
 
     @property
     def cores(self) -> int:
@@ -33,7 +34,7 @@ def gpu_limits(device: torch.device) -> GpuLimits:
         return H100
     properties = torch.cuda.get_device_properties(device)
     shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return GpuLimits(properties.multi_processor_count, shared_bytes)
+    return GpuLimits(properties.multi_processor_count, shared_bytes, properties.major == 9)
 
 
 @cache

@@ -33,8 +33,10 @@ def choose(
     small = geometry.head_size <= 128 and geometry.unit_rows <= 8
     team_rows = 64 if geometry.head_size <= 256 else 32
     registers = 128 if small and (resident == 4 or tuning.merge_apart) else None
-    if resident == 4 and element_size == 1 and 4 * gpu.sms < rows * geometry.units <= 5 * gpu.sms:
-        team_rows, registers = 32, 96  # Five on an SM save a second wave.
+    team_tile = tile if geometry.head_size == 64 else max(tile // 2, 16)
+    five_on_an_sm = 4 * gpu.sms < rows * geometry.units <= 5 * gpu.sms
+    if gpu.hopper and resident == 4 and element_size == 1 and five_on_an_sm:
+        team_rows, team_tile, registers = 32, 16, 96  # That saves a second wave.
 
     team = team_rows // (geometry.group * geometry.queries)
     if not block_size or team < 2 or geometry.window:  # A window moves past what is shared.
@@ -43,7 +45,6 @@ def choose(
     items = 1 if tuning.merge_apart else most_items(geometry, gpu, per_sm)
     saving = _LEAST_SAVED_ELEMENTS * min(max(rows, 8), 64) // (token * geometry.kv_heads)
     sharing = SharingRule(block_size, team, items, shortest=256, least_saving=saving)
-    team_tile = tile if geometry.head_size == 64 else max(tile // 2, 16)
     return replace(
         tuning,
         rule=replace(tuning.rule, sharing=sharing),
