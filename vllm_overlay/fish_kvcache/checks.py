@@ -42,13 +42,15 @@ class Decode(Trial):
         return self.planner.plan(self.batch.query_start_loc, self.batch.seq_lens, block_table=table)
 
     def attend(self, table: torch.Tensor) -> None:
-        scale, out, sinks = self.batch.shape.scale, self.batch.out, self.batch.sinks
-        attend(self.query, self.cache, table, self.plan, scale, out, self.scales, sinks=sinks)
+        shape, out = self.batch.shape, self.batch.out
+        layer = partial(attend, sinks=self.batch.sinks, soft_cap=shape.soft_cap)
+        layer(self.query, self.cache, table, self.plan, shape.scale, out, self.scales)
 
     def compare(self) -> list[Gap]:
         batch, (q_scale, k_scale, v_scale) = self.batch, self.factors
         self.attend(batch.tables[0])
         wanted, layer = [], partial(reference.attend, window=batch.shape.window, sinks=batch.sinks)
+        layer = partial(layer, soft_cap=batch.shape.soft_cap)
         for row, query in enumerate(self.query.float().split(batch.shape.queries)):
             tokens = batch.pages(self.cache, row).float().transpose(0, 1)
             keys, values = tokens[: batch.shape.lengths[row]].chunk(2, dim=-1)
@@ -71,14 +73,14 @@ class Decode(Trial):
 _SHAPES = (uniform(8, 1024), ragged(64), grouped(32, 8, 2048, 200))
 _WIDE = uniform(4, 2048, ", wide, 4 queries", queries=4, **WIDE)
 _WINDOWED = uniform(32, 1000, ", window and sinks", window=128, **GPT_OSS)
+_CAPPED = uniform(8, 1024, ", soft cap", soft_cap=2.0)
 CHECKS = [
     *(
         Check(f"bf16, {shape.name}", partial(Decode, shape, torch.bfloat16))
-        for shape in (*_SHAPES, _WIDE)
+        for shape in (*_SHAPES, _WIDE, _WINDOWED, _CAPPED)
     ),
-    Check(f"bf16, {_WINDOWED.name}", partial(Decode, _WINDOWED, torch.bfloat16), 90),
     *(
         Check(f"fp8, {shape.name}", partial(Decode, shape, torch.float8_e4m3fn), 90)
-        for shape in _SHAPES
+        for shape in (*_SHAPES, _WINDOWED)
     ),
 ]

@@ -31,6 +31,7 @@ class Shape:
     # Each run of `group` rows has the same blocks for its first `shared` tokens.
     group: int = 1
     shared: int = 0
+    soft_cap: float = 0.0
 
     @property
     def geometry(self) -> Geometry:
@@ -135,11 +136,15 @@ class Batch:
                 cache_seqlens=self.seq_lens,
                 qkv_dtype=cache.dtype,
                 page_size=BLOCK_SIZE,
+                has_softcap=shape.soft_cap > 0,
                 **options,
             )
             one = torch.ones((), device=self.device).expand(len(shape.lengths), shape.kv_heads)
             options |= {"fa_version": 3, "scheduler_metadata": metadata, "s_aux": self.sinks}
             options |= {"q_descale": one, "k_descale": one, "v_descale": one}
+        elif shape.sinks:
+            raise NotImplementedError("FlashAttention 2 has no sinks")
+        options["softcap"] = shape.soft_cap
         keys, values = cache.transpose(1, 2).split(shape.head_size, dim=-1)
         return lambda table: flash_attn_varlen_func(
             query, keys, values, out=self.out, seqused_k=self.seq_lens, block_table=table, **options
