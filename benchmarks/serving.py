@@ -3,7 +3,7 @@
     python benchmarks/serving.py [PART ...]
 
 A part's servers start side by side and take turns, so the card must hold them all: the largest
-takes 110 GiB. harness/serving.py has the method.
+takes 110 GiB. The servers and the traffic are those of `vllm-graft compare`.
 """
 
 import tempfile
@@ -18,7 +18,7 @@ import cpuinfo
 
 from harness import results
 from harness.server import Server
-from harness.serving import Load, measure, with_tokenizer
+from harness.serving import Conversations, Load, Traffic, measure, warm_up, with_tokenizer
 
 GIB = 2**30
 # What `vllm serve` chooses on a card of 80 GB, in place of the harness's small sizes.
@@ -33,11 +33,9 @@ TUNED = {
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each server's cache holds all its clients, so no request is preempted."""
-
     model: str
     servers: Mapping[str, dict[str, Any]]  # Arguments beyond DEFAULTS.
-    loads: Mapping[Load, tuple[str, ...]]  # The servers that each load is sent to.
+    loads: Mapping[Traffic, tuple[str, ...]]  # The servers that each load is sent to.
 
 
 def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[str, Any]:
@@ -49,6 +47,8 @@ def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[s
 _DENSE: dict[str, Any] = {"kv_cache_memory_bytes": 7 * GIB}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
 _RECOVERSSM = _drafts(3, 3, 21, use_replayssm=True)
+_LONG: dict[str, Any] = {"kv_cache_memory_bytes": 20 * GIB, "max_num_seqs": 128}
+_FP8 = _LONG | TUNED | {"kv_cache_dtype": "fp8"}
 COMPARISONS = {
     "recoverssm": Comparison(
         "qwen3_5_4b",
@@ -90,6 +90,19 @@ COMPARISONS = {
             Load(64, 128, 256, 600, shared=4096): ("default", "tuned", "full", "ours"),
         },
     ),
+    # 20 GiB hold 291,000 tokens in FP8 and 548,000 in k4v4. Each load needs about 400,000.
+    "dotcache": Comparison(
+        "qwen3_4b",
+        {
+            "FP8 tuned": _FP8,
+            "FP8 full": _FP8 | {"compilation_config": _FULL},
+            "ours": _LONG | TUNED | {"kv_cache_dtype": "dotcache_k4v4"},
+        },
+        {
+            Load(48, 8000, 1024, 900): ("FP8 tuned", "FP8 full", "ours"),
+            Conversations(32, 96, 2500, 100, 200, 10, 700): ("FP8 tuned", "FP8 full", "ours"),
+        },
+    ),
 }
 
 
@@ -102,30 +115,18 @@ def compare(comparison: Comparison, started: Callable[[], object] = lambda: None
             name: stack.enter_context(Server(model, **common | arguments))
             for name, arguments in comparison.servers.items()
         }
-        # The client counts only prompts' tokens, and a small vocabulary loads sooner.
-        tokenizer = with_tokenizer("qwen3", Path(folder) / "client")
         for server in servers.values():
-            warm_up(server, tokenizer)
+            warm_up(server)
         started()
-        return take_turns(comparison, servers, tokenizer)
+        return take_turns(comparison, servers)
 
 
-def warm_up(server: Server, tokenizer: Path) -> None:
-    """Stock compiles some kernels for its first requests."""
-    measure(server, tokenizer, Load(16, 700, 24, 90))
-    measure(server, tokenizer, Load(1, 6000, 1, 2))
-
-
-def take_turns(
-    comparison: Comparison, servers: Mapping[str, Server], tokenizer: Path
-) -> dict[str, Any]:
+def take_turns(comparison: Comparison, servers: Mapping[str, Server]) -> dict[str, Any]:
     rows = []
     for load, names in comparison.loads.items():
         for name in names:
-            rows.append(
-                {"load": load.name, "server": name, **measure(servers[name], tokenizer, load)}
-            )
-            rows[-1]["preemptions"] = servers[name].metric("vllm:num_preemptions_total")
+            rows.append({"load": load.name, "server": name, **measure(servers[name], load)})
+            rows[-1]["cache_tokens"] = servers[name].cache_tokens()
             print(rows[-1], flush=True)
     return {"model": comparison.model, "processor": _processor(), "rows": rows}
 

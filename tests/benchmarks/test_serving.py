@@ -1,36 +1,107 @@
-"""The serving benchmark's load and its arithmetic, and the whole of it on a tiny CPU server."""
+"""The loads and their arithmetic, on a model of a server's queue and on a tiny CPU server."""
+
+from collections import deque
+from dataclasses import replace
 
 import pytest
 
 from harness.server import Server
-from harness.serving import Load, measure, steady_figures, with_tokenizer
+from harness.serving import Conversations, Load, measure, with_tokenizer
 from support import together
 from support.configs import model_folder
+from vllm_overlay.common.serving.schedule import Turn, tokens_left
+from vllm_overlay.common.serving.steady import (
+    Exchange,
+    NeverSteadyError,
+    steady_figures,
+    steady_spell,
+)
+from vllm_overlay.common.serving.traffic import Histories
 
 
 def test_every_client_gets_the_same_tokens_and_the_first_answers_end_apart():
     load = Load(8, 40, 100, 250, shared=30)
-    requests = load.requests(seed=0)
-    assert sum(answer for _, answer in requests) == 8 * 250
-    assert len({tuple(prompt[:30]) for prompt, _ in requests}) == 1
-    assert all(50 <= len(prompt) <= 90 for prompt, _ in requests)
-    firsts = [answer for _, answer in requests[:8]]
-    assert min(firsts) < 20 and max(firsts) > 50
-    assert requests == load.requests(seed=0) != load.requests(seed=1)
+    requests = [request for request, _ in load.requests(8, seed=0)]
+    assert sum(request.expected_output_len for request in requests) == 8 * 250
+    assert len({tuple(request.prompt[:30]) for request in requests}) == 1
+    assert len({tuple(request.prompt[:46]) for request in requests}) == len(requests)
+    assert all(50 <= request.prompt_len <= 90 for request in requests[8:])
+    assert all(r.prompt_len + r.expected_output_len <= load.longest for r in requests)
+    firsts = [request.expected_output_len for request in requests[:8]]
+    assert min(firsts) < 20 and max(firsts) > 80
+    assert load.requests(8, seed=0) == load.requests(8, seed=0) != load.requests(8, seed=1)
+
+
+def test_a_long_answer_is_met_under_way_more_often():
+    assert sorted(tokens_left([100], 4)) == [13, 38, 63, 88]
+    # Of 100 stages, 20 have at most 10 tokens left.
+    assert sum(left <= 10 for left in tokens_left([10, 90], 100)) == 20
 
 
 def test_only_the_steady_spell_counts():
-    # Two clients. The load is steady from 2 s, the later first token, to 6 s, when one is done.
-    result = {
-        "start_times": [0, 0, 3],
-        "ttfts": [1, 2, 0.5],
-        "itls": [[1, 1], [1, 1, 2], [2.5, 9]],
-        "output_lens": [7, 10, 3],
-    }
-    figures = steady_figures(result, 2, [(1, 0), (3, 40), (5, 80), (9, 0)])
-    assert (figures["steady_s"], figures["tokens_per_s"]) == (4, (3 + 9 + 2) / 4)
-    assert (figures["first_token_ms"], figures["mean_gap_ms"]) == (500, 1500)
-    assert figures["gpu_busy"] == 0.6
+    # Two clients. The server is full at 2.5 s, has settled at 3 s, and one is done at 7 s.
+    exchanges = [
+        Exchange(0, [1, 2, 4], 5, 7),
+        Exchange(0, [2.5, 4, 5, 7], 5, 10),
+        Exchange(4, [4.5, 6.5, 16], 8, 3),
+    ]
+    assert steady_spell(exchanges, 2, 2) == (3, 7)
+    figures = steady_figures(exchanges, 3, 7)
+    assert (figures["tokens_per_s"], figures["prompt_tokens_per_s"]) == ((3 + 9 + 2) / 4, 2)
+    assert (figures["first_token_ms"], figures["mean_gap_ms"]) == (500, 1700)
+    exchanges[0] = replace(exchanges[0], closes=True)
+    with pytest.raises(NeverSteadyError):
+        steady_spell(exchanges, 2, 2)
+
+
+def simulate(load, cache_tokens):
+    """First come, first served, in steps of 2,048 tokens. A step costs by its work."""
+    running = load.running(cache_tokens)
+    unsent = deque(load.requests(running, 0))
+    clock, exchanges, waiting, active = 0.0, [], deque(), []
+    while unsent or waiting or active:
+        while unsent and len(waiting) + len(active) < load.clients:
+            request, closes = unsent.popleft()
+            exchanges.append(
+                Exchange(clock, [], request.prompt_len, request.expected_output_len, closes)
+            )
+            waiting.append([exchanges[-1], request.prompt_len])
+        held = sum(exchange.prompt + len(exchange.outputs) for exchange, _ in active)
+        if waiting and held + waiting[0][1] <= cache_tokens:
+            active.append(waiting.popleft())
+        budget = 2048
+        for entry in active:
+            chunk = min(entry[1], budget)
+            entry[1], budget = entry[1] - chunk, budget - chunk
+        clock += 3e-3 + 2e-8 * held + 2e-5 * (2048 - budget)
+        for exchange, prompt_left in active:
+            exchange.outputs.extend([clock] * (not prompt_left))
+        active = [entry for entry in active if len(entry[0].outputs) < entry[0].answer]
+    return steady_figures(exchanges, *steady_spell(exchanges, load.clients, running)), clock
+
+
+@pytest.mark.parametrize("cache_tokens", [291_000, 548_000], ids=["some wait", "all fit"])
+def test_a_short_run_gives_a_long_runs_figures(cache_tokens):
+    load = Load(48, 8000, 1024, 900)
+    short, seconds = simulate(load, cache_tokens)
+    long, _ = simulate(replace(load, tokens_per_client=9000), cache_tokens)
+    print(short, long, seconds)
+    assert short["tokens_per_s"] == pytest.approx(long["tokens_per_s"], rel=0.03)
+    assert short["decoding"] == pytest.approx(min(48, cache_tokens / 8512), rel=0.06)
+    assert short["steady_s"] > 0.4 * seconds
+
+
+def test_a_conversation_grows_by_the_servers_answers_and_is_then_replaced():
+    traffic = Conversations(1, 1, 40, 10, 6, turns=3, tokens_per_client=60, spread=0)
+    histories, prompts = Histories(traffic, seed=0), []
+    for _ in range(4):
+        prompts.append((asked := histories.ask(Turn(6))).tokens)
+        histories.answer(asked, [1] * 6)
+    assert [len(prompt) for prompt in prompts] == [50, 66, 82, 50]
+    assert prompts[2][:72] == prompts[1] + [1] * 6 and prompts[3][:8] != prompts[0][:8]
+    assert len(prompts[2]) + 6 == traffic.longest
+    ages = [history.turns for history in Histories(replace(traffic, conversations=6), 0).idle]
+    assert sorted(ages) == [0, 0, 1, 1, 2, 2]
 
 
 @pytest.mark.slow
@@ -40,6 +111,6 @@ def test_upstreams_client_measures_a_server(tmp_path, monkeypatch):
     model = with_tokenizer(model_folder(tmp_path, small, vocab_size=4096), tmp_path / "served")
     arguments |= {"skip_tokenizer_init": False, "use_replayssm": True}
     with Server(model, **arguments) as server:
-        figures = measure(server, model, Load(2, 8, 3, 9))
+        figures = measure(server, Load(2, 8, 3, 9))
         assert server.metric("vllm:generation_tokens_total") == 18
     assert 0 < figures["tokens_per_s"] * figures["steady_s"] <= 18

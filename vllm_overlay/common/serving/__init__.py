@@ -1,0 +1,1 @@
+"""Servers under steady traffic, for `vllm-graft compare` and the serving benchmark."""

@@ -1,0 +1,148 @@
+"""Upstream's `vllm bench serve` sends all that it can: it cannot put an answer in a next prompt."""
+
+import asyncio
+import contextlib
+import io
+import itertools
+import json
+import math
+import os
+import time
+import urllib.request
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
+
+import aiohttp
+from vllm.benchmarks import serve
+from vllm.benchmarks.datasets import SampleRequest
+
+from vllm_overlay.common.serving.schedule import Turn
+from vllm_overlay.common.serving.server import Server
+from vllm_overlay.common.serving.steady import Exchange
+from vllm_overlay.common.serving.traffic import Conversations, Histories, Listed
+
+_LONGEST_LINE = 2**26  # A first output repeats its prompt's tokens.
+_Item = TypeVar("_Item")
+
+
+async def send_listed(
+    server: Server, traffic: Listed, requests: Sequence[tuple[SampleRequest, bool]]
+) -> list[Exchange]:
+    if not urllib.request.proxy_bypass("127.0.0.1"):  # That client obeys http_proxy.
+        os.environ["no_proxy"] = f"{urllib.request.getproxies().get('no', '')},127.0.0.1"
+    model = server.model()["id"]
+    # Its own summary counts the start and the end of the run too.
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        result = await serve.benchmark(
+            task_type=serve.TaskType.GENERATION,
+            endpoint_type="openai-chat" if traffic.chat else "openai",
+            api_url=f"{server.url}/v1/{'chat/' * traffic.chat}completions",
+            base_url=server.url,
+            model_id=model,
+            model_name=model,
+            tokenizer=None,
+            input_requests=[request for request, _ in requests],
+            logprobs=None,
+            request_rate=math.inf,
+            burstiness=1,
+            disable_tqdm=True,
+            num_warmups=0,
+            profile=False,
+            selected_percentile_metrics=[],
+            selected_percentiles=[],
+            ignore_eos=True,
+            goodput_config_dict={},
+            max_concurrency=traffic.clients,
+            lora_modules=None,
+            extra_headers=None,
+            extra_body={"temperature": traffic.temperature},
+            ready_check_timeout_sec=0,
+        )
+    if result["failed"]:
+        reason = next(filter(None, result["errors"]), "no reason").strip().splitlines()[-1]
+        raise server.failure(f"failed {result['failed']} of {len(requests)} requests ({reason})")
+    columns = (result[key] for key in ("start_times", "ttfts", "itls", "input_lens", "output_lens"))
+    return [
+        Exchange(sent, list(itertools.accumulate([sent + wait, *gaps])), prompt, answer, closes)
+        for (_, closes), sent, wait, gaps, prompt, answer in zip(requests, *columns, strict=True)
+    ]
+
+
+async def send_earlier_turns(server: Server, traffic: Conversations, histories: Histories) -> None:
+    """Leaves the cache as those turns would have."""
+    begun = [history.tokens for history in histories.idle if history.turns]
+    async with _session(server) as session:
+        await _share(traffic.clients, begun, lambda h: _ask(server, session, h, Turn(1), 0))
+
+
+async def send_turns(
+    server: Server, traffic: Conversations, histories: Histories, turns: Sequence[Turn]
+) -> list[Exchange]:
+    exchanges = []
+
+    async def take(turn: Turn) -> None:
+        asked = histories.ask(turn)
+        exchange, tokens = await _ask(server, session, asked.tokens, turn, traffic.temperature)
+        histories.answer(asked, tokens)
+        exchanges.append(exchange)
+
+    async with _session(server) as session:
+        await _share(traffic.clients, turns, take)
+    return sorted(exchanges, key=lambda exchange: exchange.sent)
+
+
+def _session(server: Server) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        server.url,
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+        timeout=aiohttp.ClientTimeout(sock_read=server.timeout_s),
+        read_bufsize=_LONGEST_LINE,
+    )
+
+
+async def _share(
+    clients: int, items: Iterable[_Item], send: Callable[[_Item], Awaitable[object]]
+) -> None:
+    """A client that comes free takes the next item."""
+    remaining = iter(items)
+
+    async def client() -> None:
+        for item in remaining:
+            await send(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(clients):
+                group.create_task(client())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _ask(
+    server: Server,
+    session: aiohttp.ClientSession,
+    prompt: list[int],
+    turn: Turn,
+    temperature: float,
+) -> tuple[Exchange, list[int]]:
+    body = {"prompt": prompt, "max_tokens": turn.answer, "temperature": temperature}
+    body |= {"stream": True, "ignore_eos": True, "return_token_ids": True}
+    sent, outputs, tokens = time.perf_counter(), [], []
+    try:
+        async with session.post("/v1/completions", json=body) as response:
+            if not response.ok:
+                raise server.refusal(response.status, await response.text())
+            async for line in response.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                if "error" in (output := json.loads(line.removeprefix(b"data: "))):
+                    raise server.failure(f"failed a request ({output['error']})")
+                for choice in output["choices"]:
+                    outputs.append(time.perf_counter())
+                    tokens += choice["token_ids"]
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise server.failure(f"stopped answering ({error!r})") from None
+    if len(tokens) < turn.answer:
+        raise server.failure(f"ended an answer of {turn.answer} tokens after {len(tokens)}")
+    return Exchange(sent, outputs, len(prompt), len(tokens), turn.closes), tokens
