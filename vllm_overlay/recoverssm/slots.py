@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 
 from vllm_overlay.recoverssm.config import why_pages_must_be_current
 from vllm_overlay.recoverssm.ops import batch, rings
@@ -158,10 +159,11 @@ def _cache_bytes(vllm_config: VllmConfig, device: torch.device) -> float | None:
         return None
     if cache.kv_cache_memory_bytes:
         return cache.kv_cache_memory_bytes
-    if device.type != "cuda":
+    if device.type == "cpu":
         return None
-    free, total = torch.cuda.mem_get_info(device)
+    # Through the platform, which under `vllm-graft plan` describes a card.
+    free, total = current_platform.mem_get_info(device)
     # Other processes may hold a part of the card.
-    ours = free + torch.cuda.memory_reserved(device)
+    ours = free + current_platform.memory_reserved(device)
     allowed = min(cache.resolved_gpu_memory_utilization * total, ours)
-    return max(0.0, allowed - torch.cuda.memory_allocated(device))
+    return max(0.0, allowed - current_platform.memory_allocated(device))

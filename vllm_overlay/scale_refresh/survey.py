@@ -102,7 +102,7 @@ def _marked_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _add_module(found: Survey, name: str, module: nn.Module) -> None:
     state = vars(module)
     cache = state.get("kv_cache_dtype", "fp8")
-    scaled = isinstance(cache, str) and _has_static_scales(cache)
+    scaled = isinstance(cache, str) and has_static_scales(cache)
 
     if not state.keys().isdisjoint(_ATTENTION_FLOATS):
         _add_lazy(found, module)
@@ -188,7 +188,7 @@ def _float(module: nn.Module, name: str) -> float:
     return value
 
 
-def _has_static_scales(cache: str) -> bool:
+def has_static_scales(cache: str) -> bool:
     return cache.startswith(_SCALED_CACHES) and not cache.endswith("per_token_head")
 
 

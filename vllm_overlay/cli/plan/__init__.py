@@ -1,0 +1,72 @@
+"""`vllm-graft plan`. Only `dry_run` imports torch and vLLM, in a process of its own."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_overlay.cli.plan import cards, report
+from vllm_overlay.cli.plan.flags import stock_flags
+from vllm_overlay.cli.plan.process import make_plans
+from vllm_overlay.cli.plan.results import Card, Plan, PlanError, Request
+from vllm_overlay.cli.status import FAILED, PASSED
+
+__all__ = ["PlanError", "added_flags", "make_plan", "stock_flags"]
+
+HELP = "say which features help a model and what fits on a card, without a GPU or weights"
+
+
+def make_plan(request: Request, card: Card) -> Plan:
+    (answer,) = make_plans([request], card)
+    if isinstance(answer, PlanError):
+        raise answer
+    return answer
+
+
+def added_flags(model: str, flags: Sequence[str], *, card: str | None = None) -> list[str]:
+    """The lossless flags to add to the user's. Raises if the engine would not start with them."""
+    plan = make_plan(Request(model, [*flags], offers=False), cards.find(card))
+    if plan.chosen.refusal:
+        raise PlanError(report.failure(plan))
+    return plan.chosen.added
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    parser.usage = "%(prog)s MODEL [--card CARD] [--context TOKENS] [--json] [flags of vllm serve]"
+    parser.epilog = f"Exits with {FAILED} if the engine would not start."
+    parser.set_defaults(engine_flags=[])
+    parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
+    parser.add_argument(
+        "--card",
+        help=f"{', '.join(cards.CARDS)}; CARD:GIB gives it another size "
+        f"(default: this machine's GPU, or else {cards.DEFAULT})",
+    )
+    parser.add_argument(
+        "--context", type=int, default=Request.context, metavar="TOKENS",
+        help="a request's length, for counting the requests that fit (default: %(default)s)",
+    )  # fmt: skip
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
+    if args.context < 1:
+        args.parser.error(f"--context must be 1 or more, not {args.context}.")
+    try:
+        card = cards.find(args.card)
+    except PlanError as error:
+        args.parser.error(str(error))
+    if sys.stderr.isatty():
+        print("Building the model without its weights takes about half a minute.", file=sys.stderr)
+    try:
+        plan = make_plan(Request(args.model, args.engine_flags, args.context), card)
+        print(json.dumps(report.as_json(plan), indent=2) if args.json else report.as_text(plan))
+        if plan.chosen.refusal:
+            raise PlanError(report.failure(plan))
+    except PlanError as error:
+        if error.is_usage:
+            args.parser.error(str(error))
+        print(f"vllm-graft: {error}", file=sys.stderr)
+        return FAILED
+    return PASSED

@@ -1,0 +1,147 @@
+"""Which flags to try, and which to recommend. What each would do is the engine's to say."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM, stock_flags
+from vllm_overlay.cli.plan.results import (
+    Card,
+    Finding,
+    Layer,
+    Line,
+    Outcome,
+    Plan,
+    PlanError,
+    Request,
+)
+
+# The first that the model has is offered with RecoverSSM.
+_SPECULATIONS = [
+    ["--speculative-config", json.dumps({"method": method, "num_speculative_tokens": 3})]
+    for method in ("mtp", "ngram_gpu")
+]
+_LOSSY_TYPES = ("dotcache_k8v4", "dotcache_k4v4")
+
+
+class Adviser:
+    def __init__(
+        self, request: Request, flags: list[str], attempt: Callable[[list[str]], Outcome]
+    ) -> None:
+        """`flags` are the request's, with those of its --config file."""
+        self._request, self._attempt = request, attempt
+        self._flags, self._stock_flags = flags, stock_flags(flags)
+        self._outcomes: dict[tuple[str, ...], Outcome] = {}
+        self._stock, self._given = self._outcome(self._stock_flags), self._outcome(flags)
+        if self._stock.refusal and not self._stock.lacks_room:
+            raise PlanError(f"vLLM refuses {request.model}: {self._stock.refusal}")
+
+    def plan(self, card: Card, built: Collection[str]) -> Plan:
+        ways = {
+            "recoverssm": self._recoverssm,
+            "fish_kvcache": self._fish,
+            "dotcache": self._dotcache,
+            "scale_refresh": self._scale_refresh,
+        }
+        findings = [found for name, way in ways.items() if name in built for found in way()]
+        chosen = Line("", [], self._given)
+        # Nothing is added to flags that are refused as they stand.
+        for index, found in enumerate(findings if self._given.layers else []):
+            if found.verdict == "used" and not self._given.taken_by(found.feature):
+                line = self._extended(chosen, found)
+                if clash := _clash(chosen, line, found):
+                    why = f"Beside the other flags the engine refuses it: {clash}"
+                    findings[index] = replace(found, verdict="refused", why=why)
+                else:
+                    chosen = line
+        offers = [self._offer(chosen, found) for found in findings if found.verdict == "offered"]
+        offers = [line for line in offers if not line.refusal]
+        return Plan(self._request, card, self._stock, findings, chosen, offers)
+
+    def _outcome(self, flags: list[str]) -> Outcome:
+        if (key := tuple(flags)) not in self._outcomes:
+            self._outcomes[key] = self._attempt(flags)
+        return self._outcomes[key]
+
+    def _extended(self, line: Line, found: Finding) -> Line:
+        added = line.added + [w for w in found.flags if w not in RECOVERSSM or w not in self._flags]
+        return Line(found.title, added, self._outcome(self._flags + added))
+
+    def _offer(self, chosen: Line, found: Finding) -> Line:
+        """With the recommended flags if they go together, and else in place of Fish's."""
+        line = self._extended(chosen, found)
+        if line.refusal or not line.outcome.taken_by("fish_kvcache"):
+            fewer = replace(chosen, added=[word for word in chosen.added if word not in FISH])
+            return self._extended(fewer, found)
+        return line
+
+    def _tried(self, feature: str, title: str, flags: list[str], kind: str) -> Finding:
+        stock = self._outcome(stock_flags(self._stock_flags + flags))
+        outcome = self._outcome(self._stock_flags + flags)
+        takes, leaves = outcome.taken_by(feature), dict[str, list[Layer]]()
+        for layer in outcome.layers:
+            if layer.kind == kind and layer not in takes:
+                reason = layer.features.get(feature) or f"vLLM serves them with {layer.backend}"
+                leaves.setdefault(reason, []).append(layer)
+        found = Finding(feature, title, flags, "used", "", takes, leaves, outcome, stock)
+        # Where stock has no room either, it is not the feature that is at fault.
+        if outcome.refusal and not (outcome.lacks_room and stock.lacks_room):
+            return replace(found, verdict="refused", why=outcome.refusal, takes=[], leaves={})
+        if not takes:
+            why = f"Takes no layer: {'; '.join(leaves) or f'none is of the {kind} kind'}."
+            return replace(found, verdict="refused", why=why)
+        return found
+
+    def _recoverssm(self) -> list[Finding]:
+        feature, title = "recoverssm", "RecoverSSM"
+        if not any(layer.kind == "recurrent" for layer in self._stock.layers):
+            return [Finding(feature, title, RECOVERSSM, "refused", "No layer is recurrent.")]
+        if self._stock.speculates:
+            return [self._tried(feature, title, RECOVERSSM, "recurrent")]
+        if not self._request.offers:
+            return []
+        for speculation in _SPECULATIONS:
+            if self._outcome(stock_flags(self._stock_flags + speculation)).layers:
+                break
+        found = self._tried(feature, title, RECOVERSSM + speculation, "recurrent")
+        why = "It needs speculation, which pays only if enough drafts are accepted."
+        return [_as_offer(found, why)]
+
+    def _fish(self) -> list[Finding]:
+        found = self._tried("fish_kvcache", "Fish kvcache", FISH, "attention")
+        if self._given.taken_by(found.feature):
+            return [found]
+        names = {layer.name for layer in found.takes}
+        backends = {layer.backend for layer in self._stock.layers if layer.name in names}
+        if self._given.names_backend:
+            return [_as_offer(found, "Your flags name another attention backend.")]
+        if any("FLASHINFER" in backend for backend in backends):
+            why = "Here stock takes FlashInfer, which it was not measured against."
+            return [_as_offer(found, why)]
+        return [found]
+
+    def _dotcache(self) -> list[Finding]:
+        findings = []
+        for dtype in _LOSSY_TYPES:
+            title = f"DotCache {dtype.removeprefix('dotcache_')}"
+            if dtype == self._given.cache_dtype or self._request.offers:
+                found = self._tried("dotcache", title, ["--kv-cache-dtype", dtype], "attention")
+                asked = dtype == self._given.cache_dtype
+                findings.append(found if asked else _as_offer(found, "It is lossy."))
+        return findings
+
+    def _scale_refresh(self) -> list[Finding]:
+        found = Finding("scale_refresh", "Scale refresh", [], "used", "It acts at a weight update.")
+        if takes := self._given.taken_by(found.feature):
+            return [replace(found, takes=takes)]
+        return [replace(found, verdict="refused", why="No layer's cache has a scale.")]
+
+
+def _as_offer(found: Finding, why: str) -> Finding:
+    return found if found.verdict == "refused" else replace(found, verdict="offered", why=why)
+
+
+def _clash(before: Line, after: Line, found: Finding) -> str | None:
+    if after.refusal and not (before.outcome.lacks_room and after.outcome.lacks_room):
+        return after.refusal
+    return None if after.outcome.taken_by(found.feature) else "no layer is left for it."

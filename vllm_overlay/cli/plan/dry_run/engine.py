@@ -1,0 +1,160 @@
+"""One start of the engine, from the flags of `vllm serve` to the size of its cache."""
+
+import argparse
+import logging
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from logging.handlers import BufferingHandler
+from typing import NoReturn
+
+from pydantic import ValidationError
+from vllm.config import LoadConfig, VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_overlay.cli.plan.dry_run import meta
+from vllm_overlay.cli.plan.dry_run.executor import ForkExecutor, RankError, message_of
+from vllm_overlay.cli.plan.results import Capacity, Outcome, PlanError
+
+
+class _ServeParser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise PlanError(f"vllm serve would say: {message}", is_usage=True)
+
+
+class _SizingCore(EngineCore):
+    """Only the step that sizes the cache. A scheduler would open the KV connector."""
+
+    def __init__(self, executor: ForkExecutor) -> None:
+        self.vllm_config, self.model_executor = executor.vllm_config, executor
+        self.cache: KVCacheConfig = self._initialize_kv_caches(self.vllm_config)
+
+
+@cache
+def _parser() -> FlexibleArgumentParser:
+    parser = make_arg_parser(_ServeParser())  # It loads the plugins, which may add models.
+    meta.register_models()
+    return parser
+
+
+def with_config_file(flags: list[str]) -> list[str]:
+    """The file's flags come first, so that the others win."""
+    if "--config" not in flags[:-1]:
+        return flags
+    at = flags.index("--config")
+    try:
+        return [*_parser().load_config_file(flags[at + 1]), *flags[:at], *flags[at + 2 :]]
+    except Exception as error:
+        raise PlanError(f"--config {flags[at + 1]} cannot be read: {error}") from None
+
+
+def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
+    args = _parser().parse_args([model, *flags])
+    named = args.attention_backend or args.attention_config.backend
+    try:
+        with _our_log() as records:
+            config = _engine_config(args)
+    except Exception as error:  # A config.json can be wrong in any way.
+        traceback.print_exc()
+        return Outcome(refusal=_reason(error))
+    parallel = config.parallel_config
+    outcome = Outcome(
+        notes=[*dict.fromkeys(record.getMessage() for record in records)],
+        architecture=config.model_config.architecture,
+        gpus=parallel.world_size_across_dp,
+        replicas=parallel.data_parallel_size,
+        speculates=config.speculative_config is not None,
+        names_backend=bool(named or args.attention_config.backend_per_kind),
+        cache_dtype=config.cache_config.cache_dtype,
+    )
+    executor = ForkExecutor(config)
+    try:
+        _start(executor, outcome, context)
+    except RankError as error:
+        if not error.is_refusal:
+            cause = str(error).splitlines()[0].partition(". ")[0]
+            raise PlanError(
+                f"{outcome.architecture} cannot be planned: building it without a GPU gave "
+                f"{cause!r}. Either its config lacks something, or its layers call CUDA as they "
+                "are made. VLLM_LOGGING_LEVEL=DEBUG shows where."
+            ) from None
+        outcome.refusal = _reason(error)
+    finally:
+        executor.shutdown()
+    return outcome
+
+
+def _engine_config(args: argparse.Namespace) -> VllmConfig:
+    validate_parsed_serve_args(args)
+    args.model, args.skip_tokenizer_init = args.model_tag, True
+    args.device_ids = None  # They are another machine's.
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
+        UsageContext.OPENAI_API_SERVER
+    )
+    config.load_config = LoadConfig(load_format=meta.LOAD_FORMAT)
+    if config.speculative_config is not None:
+        config.speculative_config.draft_load_config = None
+    config.attention_config.sparse_mla_shard_q = False  # It maps the other ranks' memory.
+    return config
+
+
+def _start(executor: ForkExecutor, outcome: Outcome, context: int) -> None:
+    executor.ask_stages("load_model")
+    core = None
+    try:
+        core = _SizingCore(executor)
+    except (ValueError, RankError) as error:
+        if isinstance(error, RankError) and not error.is_refusal:
+            raise
+        outcome.refusal = _reason(error)
+        outcome.lacks_room = "memory" in outcome.refusal
+    outcome.layers = [layer for stage in executor.ask_stages("layers") for layer in stage]
+    outcome.memory = memory = min(executor.ask_stages("memory"), key=lambda m: m.cache + m.spare)
+    if core is None:
+        return
+    if (short := -(memory.spare + memory.activations + memory.graphs)) > 0:
+        outcome.refusal = f"The weights and the cache need {short / 2**30:.1f} GiB more memory."
+        outcome.lacks_room = True
+    elif core.cache.kv_cache_groups:
+        outcome.capacity = _capacity(executor.vllm_config, core.cache, context)
+
+
+def _capacity(config: VllmConfig, cache: KVCacheConfig, context: int) -> Capacity:
+    model, sizes = config.model_config, config.cache_config
+    longest, (tokens, _) = model.max_model_len, get_kv_cache_capacity(config, cache)
+    model.max_model_len = context = min(context, longest)
+    _, requests = get_kv_cache_capacity(config, cache)
+    estimated = not (sizes.kv_cache_memory_bytes or sizes.num_gpu_blocks_override)
+    most = config.scheduler_config.max_num_seqs
+    return Capacity(tokens, int(requests), context, cache.num_blocks, longest, most, estimated)
+
+
+@contextmanager
+def _our_log() -> Iterator[list[logging.LogRecord]]:
+    logger, handler = logging.getLogger("vllm.vllm_overlay"), BufferingHandler(1000)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
+def _reason(error: Exception) -> str:
+    """On one line, and without pydantic's copy of the whole config."""
+    text = message_of(error)
+    if isinstance(error, ValidationError):
+        problems = ((*problem["loc"], problem["msg"]) for problem in error.errors())
+        text = " ".join(": ".join(map(str, parts)) for parts in problems)
+    text = re.sub(r"^(Value error|Assertion failed), ", "", " ".join(text.split()))
+    if invalid := re.fullmatch(r"Selected backend \S+\.(\w+) is not valid .* \[(.*)\]", text):
+        text = f"vLLM rules out {invalid[1]}: " + invalid[2].replace("'", "")
+    return text if text.endswith((".", "?", "!")) else f"{text}."

@@ -1,0 +1,81 @@
+"""Lets vLLM's models be built on the meta device, through PyTorch's and vLLM's extension points."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.models import registry
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+DEVICE = torch.device("meta")
+LOAD_FORMAT = "graft_plan"
+
+
+@register_model_loader(LOAD_FORMAT)
+class ShapesOnlyLoader(BaseModelLoader):
+    def download_model(self, model_config: ModelConfig) -> None:
+        """It needs no file of weights."""
+
+    def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+        """Meta tensors hold no values."""
+
+    def load_model(
+        self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
+    ) -> torch.nn.Module:
+        """Without the repacking of weights, which runs kernels."""
+        with set_default_torch_dtype(model_config.dtype), DEVICE:
+            return self.create_model(vllm_config, model_config, prefix).eval()
+
+
+class _InspectedHere(registry._LazyRegisteredModel):
+    def inspect_model_cls(self) -> registry._ModelInfo:
+        return registry._ModelInfo.from_model_cls(self.load_model_cls())
+
+
+def register_models() -> None:
+    """vLLM would import itself once more for each, to keep CUDA out of this process."""
+    models = registry.ModelRegistry.models
+    for name, entry in models.items():
+        if isinstance(entry, registry._LazyRegisteredModel):
+            models[name] = _InspectedHere(entry.module_name, entry.class_name)
+
+
+class _CudaAsMeta(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # While a mode has this key PyTorch does not start CUDA, as for its own fake tensors.
+        self._mode_key = torch._C._TorchDispatchModeKey.FAKE
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: tuple[object, ...] = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if getattr(kwargs.get("device"), "type", None) == "cuda":
+            kwargs = kwargs | {"device": DEVICE}
+        return func(*args, **kwargs)
+
+
+class _WithoutSideStream:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        super().__init__(*arguments, **keywords | {"overlap_ba_proj": False})
+
+
+@contextmanager
+def without_cuda(vllm_config: VllmConfig) -> Iterator[None]:
+    """Once in a process. Some layers name the device themselves, or ask CUDA for a stream."""
+    layers = [QwenGatedDeltaNetAttention]
+    if vllm_config.cache_config.use_kda_recoverssm:
+        from vllm_overlay.recoverssm.hooks import gdn_layer_class
+
+        layers.append(gdn_layer_class(vllm_config))
+    for layer in layers:
+        layer.register_oot(type(layer.__name__, (_WithoutSideStream, layer), {}))
+    torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+    with _CudaAsMeta():
+        yield

@@ -1,0 +1,82 @@
+"""Our features' flags, and a command line without them."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+RECOVERSSM = ["--use-replayssm"]
+FISH = ["--attention-backend", "FISH_KVCACHE"]
+
+_SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config"}
+_OURS = {
+    "--attention-backend": "fish_kvcache|dotcache",
+    "--attention-config": "fish_kvcache|dotcache",
+    "--kv-cache-dtype": "dotcache",
+    "--additional-config": "dotcache",
+}
+
+
+def stock_flags(flags: Sequence[str]) -> list[str]:
+    """Without speculation --use-replayssm is stock's own, and stays."""
+    options = [*_options(flags)]
+    speculates = any(name.startswith(("--speculative-config", "--spec-")) for name, _ in options)
+    compresses = any(
+        name == "--kv-cache-dtype" and _is_ours(name, words) for name, words in options
+    )
+    dropped = {"--use-replayssm": speculates, "--kv-cache-dtype-skip-layers": compresses}
+    kept: list[str] = []
+    for name, words in options:
+        if name == "--speculative-config":
+            kept += _drafter_without_ours(words)
+        elif not dropped.get(name):
+            kept += _without_ours(name, words) if _is_ours(name, words) else words
+    return kept
+
+
+def _options(flags: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag's plain name, and the words that it takes up. vLLM has many spellings of one."""
+    starts = [i for i, word in enumerate(flags) if not i or re.match("--?[A-Za-z]", word)]
+    for start, end in zip(starts, [*starts[1:], len(flags)], strict=False):
+        name = re.split("[.=]", flags[start])[0].replace("_", "-")
+        yield _SHORT.get(name, name), [*flags[start:end]]
+
+
+def _is_ours(name: str, words: list[str]) -> bool:
+    return name in _OURS and bool(re.search(_OURS[name], " ".join(words), re.IGNORECASE))
+
+
+def _without_ours(name: str, words: list[str]) -> list[str]:
+    """A JSON object may hold stock's settings beside ours."""
+    flag, *values = words if len(words) > 1 else words[0].split("=", 1)
+    try:
+        value = json.loads(values[0])
+    except (IndexError, ValueError):
+        return []
+    if _is_ours(name, [flag]) or not (rest := _pruned(name, value)):
+        return []
+    return [flag, json.dumps(rest)]
+
+
+def _drafter_without_ours(words: list[str]) -> list[str]:
+    """A drafter may have a backend and a cache type of its own."""
+
+    def is_ours(key: str, value: object) -> bool:
+        name = "--" + key.replace("_", "-")
+        return _is_ours(name, [str(value)])
+
+    flag, *values = words if len(words) > 1 else words[0].split("=", 1)
+    if "." in flag:
+        return [] if is_ours(flag.partition(".")[2], values) else words
+    try:
+        settings = dict(json.loads(values[0]))
+    except (IndexError, TypeError, ValueError):
+        return words
+    rest = {key: value for key, value in settings.items() if not is_ours(key, value)}
+    return words if rest == settings else [flag, json.dumps(rest)]
+
+
+def _pruned(name: str, value: object) -> object:
+    if not isinstance(value, dict):
+        return None if _is_ours(name, [str(value)]) else value
+    rest = {key: _pruned(name, item) for key, item in value.items() if not _is_ours(name, [key])}
+    return {key: item for key, item in rest.items() if item is not None}

@@ -1,0 +1,122 @@
+"""What `plan` is asked, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["used", "offered", "refused"]
+
+
+class PlanError(ValueError):
+    """Its message is for the user."""
+
+    def __init__(self, message: str, is_usage: bool = False) -> None:
+        super().__init__(message)
+        self.is_usage = is_usage
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+    gib: float  # What CUDA sees, which is less than what nvidia-smi shows.
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    flags: list[str]  # Of `vllm serve`.
+    context: int = 4096
+    offers: bool = True  # Whether to try what is never assumed: a lossy cache, and speculation.
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: Literal["attention", "recurrent"]
+    backend: str
+    drafts: bool
+    # The features that have a hand in it. Each has None, or why it leaves the layer to stock.
+    features: dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one GPU."""
+
+    weights: int
+    buffers: int  # All else that is made at start-up, with RecoverSSM's records and rings.
+    activations: int
+    graphs: int
+    runtime: int  # CUDA's and NCCL's own.
+    cache: int
+    spare: int  # vLLM's margin, and what the flags leave unused.
+
+
+@dataclass(frozen=True)
+class Capacity:
+    tokens: int  # As vLLM logs it: counted in requests of the longest length.
+    requests: int  # Of `context` tokens.
+    context: int
+    blocks: int
+    max_model_len: int
+    max_num_seqs: int
+    is_estimate: bool
+
+
+@dataclass
+class Outcome:
+    """What an engine would do with some flags, as far as it would get."""
+
+    layers: list[Layer] = field(default_factory=list)  # Empty if the model was not built.
+    notes: list[str] = field(default_factory=list)  # What our features log about the config.
+    architecture: str = ""
+    gpus: int = 1
+    replicas: int = 1  # Data-parallel engines, each with a cache of its own.
+    speculates: bool = False
+    names_backend: bool = False
+    cache_dtype: str = ""
+    memory: Memory | None = None  # Of the GPU with the least room.
+    capacity: Capacity | None = None
+    refusal: str | None = None
+    lacks_room: bool = False  # Whether that is the cause of the refusal.
+
+    def taken_by(self, feature: str) -> list[Layer]:
+        return [layer for layer in self.layers if layer.features.get(feature, "") is None]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One feature, alone on top of stock."""
+
+    feature: str
+    title: str
+    flags: list[str]
+    verdict: Verdict
+    why: str
+    takes: list[Layer] = field(default_factory=list)
+    leaves: dict[str, list[Layer]] = field(default_factory=dict)  # By reason.
+    outcome: Outcome | None = None
+    stock: Outcome | None = None
+
+
+@dataclass(frozen=True)
+class Line:
+    """A `vllm serve` line: the user's flags, and then these."""
+
+    title: str
+    added: list[str]
+    outcome: Outcome
+
+    @property
+    def refusal(self) -> str | None:
+        return self.outcome.refusal
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    card: Card
+    stock: Outcome
+    findings: list[Finding]
+    chosen: Line
+    offers: list[Line]
