@@ -4,6 +4,7 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import pytest
 
@@ -13,6 +14,8 @@ from harness.server import Server
 from harness.traffic import Traffic
 from support import together
 from support.compilations import late_kernels, our_kernels
+from support.configs import model_folder
+from support.deployments import FISH_DOTCACHE
 from support.together import DOTCACHE, FISH, ON_GPU, VOCABULARY
 
 pytestmark = pytest.mark.slow
@@ -22,14 +25,30 @@ ROUNDS = 4
 REQUESTS, CLIENTS, TOKENS, SAMPLED, BLOCKS = (
     (512, 48, 128, 48, 128) if ON_GPU else (12, 4, 12, 4, 20)
 )
-# The gap from the same requests run alone: its mean, and the widest tie that they split over.
-GAP, TIE = 0.009, 0.07
-CASES = {
-    "dotcache": (DOTCACHE, ["vllm:dotcache_pool_bytes"]),
-    "fish": (FISH, ["vllm:fish_kvcache_hits_total", "vllm:scale_refreshes_total"]),
-}
 SIGNS = ["vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"]
-SIGNS += ["vllm:spec_decode_num_accepted_tokens_total", "vllm:recoverssm_commits_total"]
+DRAFTS = ["vllm:spec_decode_num_accepted_tokens_total", "vllm:recoverssm_commits_total"]
+
+
+@dataclass(frozen=True)
+class Case:
+    arguments: dict
+    metrics: list  # These must rise too.
+    gap: float = 0.009  # The mean logprob gap from the same requests run alone.
+    tie: float = 0.07  # The widest tie that they may split over.
+    system_prompt: int = 0  # With one, the model is a dense one, whose whole steps are captured.
+
+
+CASES = {
+    "dotcache": Case(DOTCACHE, [*DRAFTS, "vllm:dotcache_pool_bytes"]),
+    "fish": Case(FISH, [*DRAFTS, "vllm:fish_kvcache_hits_total", "vllm:scale_refreshes_total"]),
+    "shared": Case(
+        FISH_DOTCACHE.arguments | {"block_size": 64, "speculative_config": None},
+        ["vllm:fish_kvcache_shared_tokens_total", "vllm:dotcache_shared_tokens_total"],
+        gap=FISH_DOTCACHE.limit,
+        tie=8 * FISH_DOTCACHE.limit,
+        system_prompt=2048,
+    ),
+}
 
 
 def rpc(server, method, **arguments):
@@ -47,10 +66,11 @@ def memory_when_idle(server, updates):
     return [server.resident_bytes(), *rpc(server, "memory_in_use" if updates else "memory")]
 
 
-def soak(server, updates):
+def soak(server, case):
     """Returns the last round's answers, and the memory after each round."""
     block_size = int(server.samples("vllm:cache_config_info")[0].labels["block_size"])
-    traffic, memory = Traffic(CLIENTS, VOCABULARY, block_size, TOKENS), []
+    traffic = Traffic(CLIENTS, VOCABULARY, block_size, TOKENS, case.system_prompt)
+    updates, memory = case.arguments is FISH, []
     for turn in range(ROUNDS):
         if updates and turn:
             rpc(server, "write_weights", seed=0, scale=0.5**turn)
@@ -80,16 +100,20 @@ def soaks(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool, ExitStack() as stack:
         patch.syspath_prepend(folder)
 
-        def start(extra):
-            server = stack.enter_context(Server(model, **arguments | extra))
-            return server, pool.submit(soak, server, updates=extra is FISH)
+        def start(case):
+            dense = case.system_prompt and model_folder(folder, "llama", vocab_size=VOCABULARY)
+            given = {k: v for k, v in (arguments | case.arguments).items() if v is not None}
+            server = stack.enter_context(Server(dense or model, **given))
+            return server, pool.submit(soak, server, case)
 
-        yield {name: start(CASES[name][0]) for name in chosen}
+        yield {name: start(CASES[name]) for name in chosen if ON_GPU or name != "shared"}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", ["dotcache", "fish", pytest.param("shared", marks=pytest.mark.gpu)]
+)
 def test_soak(soaks, name):
-    (server, outcome), (arguments, metrics) = soaks[name], CASES[name]
+    (server, outcome), case = soaks[name], CASES[name]
     finished, memory = outcome.result()
     greedy = [pair for pair in finished if not pair[0].body["temperature"]][:SAMPLED]
     # With a salt of its own, a request finds no cached prefix.
@@ -98,18 +122,20 @@ def test_soak(soaks, name):
         for index, (request, _) in enumerate(greedy)
     ]
     gap = distance(alone, [answer for _, answer in greedy])
-    counts = {metric: server.metric(metric) for metric in SIGNS + metrics}
+    counts = {metric: server.metric(metric) for metric in SIGNS + case.metrics}
     late = late_kernels(server.log)
     print(f"{name}: {ROUNDS * REQUESTS} requests; alone {gap}; {counts}")
     print(f"compiled after start-up: {sorted(late)}")
 
-    assert gap.mean < GAP and gap.widest_tie < TIE
+    assert gap.mean < case.gap and gap.widest_tie < case.tie
     assert all(math.isfinite(count) and count > 0 for count in counts.values())
     assert server.metric("vllm:corrupted_requests_total") == 0
     # The first round fills the allocators, and the second has the first update.
     for first, last, growth in zip(memory[1], memory[-1], (0.005, 0.001, 0.01), strict=True):
         assert last <= (1 + growth) * first
-    if arguments is FISH:
+    if case.system_prompt:
+        assert "cudagraph_mode is FULL" in server.log.read_text()
+    if case.arguments is FISH:
         assert counts["vllm:scale_refreshes_total"] == ROUNDS - 1
     # On the CPU, upstream's own kernels miss most of their warm-up.
     assert not (late if ON_GPU else late & our_kernels())
