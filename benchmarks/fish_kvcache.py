@@ -1,4 +1,4 @@
-"""FISH_KVCACHE beside FlashAttention 3: decode kernel time and engine step time.
+"""FISH_KVCACHE beside FlashAttention 3: decode kernel time, and the engine in each graph mode.
 
     python benchmarks/fish_kvcache.py [kernels] [sharing] [engine] [chart]
 
@@ -7,15 +7,17 @@ The first three need a Hopper GPU and update the data file; chart draws from it.
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness import results
-from harness.decoding import step_times_in_turns
+from harness.decoding import tokens_per_s
 from harness.engine import Engine
 from vllm_overlay.cli.node import DEVICE
 from vllm_overlay.common.trials.attention import (
@@ -80,6 +82,7 @@ SHARING = {
         *(grouped(200, 200, 1280, 333), grouped(24, 4, 320, 1000)),
     ],
 }
+MODES = ("NONE", "PIECEWISE", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE", "FULL")
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 
@@ -113,17 +116,37 @@ def measure_kernels() -> dict[str, Any]:
     return {"copy_tb_s": round(copy_rate_tb_s(), 2), "geometric_means": means, "rows": rows}
 
 
-def measure_engine() -> list[dict[str, float]]:
-    options: dict[str, Any] = {"max_num_seqs": 64, "kv_cache_memory_bytes": 7 * 2**30}
-    options["enable_prefix_caching"] = False
-    with (
-        Engine("qwen3_deep", attention_backend="FLASH_ATTN", **options) as flash,
-        Engine("qwen3_deep", attention_backend="FISH_KVCACHE", **options) as ours,
-    ):
-        engines = {"fa3_ms": flash, "ours_ms": ours}
-        steps = [{"batch": batch, **step_times_in_turns(engines, batch, 490)} for batch in (1, 64)]
-    print(steps)
-    return steps
+def measure_engine(
+    modes: Sequence[str] = MODES, started: Callable[[], object] = lambda: None
+) -> list[dict[str, Any]]:
+    """Each graph mode, on a model so narrow that the host's work on attention counts the most."""
+    options: dict[str, Any] = {"hf_overrides": {"hidden_size": 256, "intermediate_size": 256}}
+    options |= {"max_num_batched_tokens": 256, "kv_cache_memory_bytes": 5 * 2**28}
+    sizes = {"prefill_cudagraph_capture_token_sizes": [1, 32, 128, 256]}
+    sizes["decode_cudagraph_capture_request_sizes"] = [1, 32]
+    with ExitStack() as stack:
+        engines = {
+            (mode, side): stack.enter_context(
+                Engine(
+                    "qwen3_deep", attention_backend=backend, **options,
+                    compilation_config=sizes | {"cudagraph_mode": mode},
+                )
+            )
+            for mode in modes
+            for side, backend in (("fa3", "FLASH_ATTN"), ("ours", "FISH_KVCACHE"))
+        }  # fmt: skip
+        for engine in engines.values():
+            engine.call(tokens_per_s, 40, 4)
+        started()
+        rows = []
+        for mode, (requests, tokens) in product(modes, ((1, 24), (64, 12))):
+            rates: dict[str, list[float]] = {"fa3": [], "ours": []}
+            for side in [*rates] * 3:  # In turns, so that a slow spell of the host hits both.
+                rates[side].append(engines[mode, side].call(tokens_per_s, requests, tokens))
+            best = {side: round(max(each)) for side, each in rates.items()}
+            rows.append({"mode": mode, "requests": requests, **best})
+            print(rows[-1], flush=True)
+    return rows
 
 
 def draw(card: str, sections: dict[str, Any], path: Path) -> None:

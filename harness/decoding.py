@@ -118,6 +118,16 @@ def step_time_ms(llm: LLM, batch: int, length: int, steps: int = 40) -> float:
     return statistics.median(times[5:]) * 1e3
 
 
+def tokens_per_s(llm: LLM, requests: int, tokens: int) -> float:
+    """On short prompts and answers of several lengths, so that prefills join running decodes."""
+    prompts = random_prompts([30 + 7 * n % 60 for n in range(requests)], seed=time.monotonic_ns())
+    lengths = [tokens + n % tokens for n in range(requests)]
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    start = time.perf_counter()
+    llm.generate(inputs, [*map(_greedy, lengths)], use_tqdm=False)
+    return sum(lengths) / (time.perf_counter() - start)
+
+
 def first_token_ms(llm: LLM, length: int, repeats: int = 5) -> float:
     times = []
     for prompt in random_prompts([length] * (repeats + 1), seed=time.monotonic_ns()):
