@@ -13,12 +13,22 @@ from vllm_overlay.common.gpu import GpuLimits, gpu_limits
 from vllm_overlay.common.split_kv import merge as split_merge
 from vllm_overlay.common.split_kv import schedule as split_schedule
 from vllm_overlay.common.split_kv.merge import LOG2_E, LOWEST
-from vllm_overlay.common.split_kv.plan import PROGRAMS_PER_SM, Plan, Planner, Tuning, most_items
+from vllm_overlay.common.split_kv.plan import (
+    PROGRAMS_PER_SM,
+    Plan,
+    Planner,
+    Tuning,
+    most_items,
+    shared_scratch,
+)
 from vllm_overlay.common.split_kv.schedule import Geometry, SplitRule
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
+
+# Query tokens a request that the kernel is tuned and tested for.
+MAX_QUERIES = 16
 
 _UNIT, _LOG2_E = tl.constexpr(2.0**24), tl.constexpr(LOG2_E)
 # Queries are divided by this on their way to fp16, which then holds them up to a million.
@@ -242,6 +252,15 @@ def choose(geometry: Geometry, rows: int, gpu: GpuLimits) -> Tuning:
     )
 
 
-def make_planner(geometry: Geometry, most_rows: int, device: torch.device) -> Planner:
+def make_planner(
+    geometry: Geometry, most_rows: int, device: torch.device, *, block_size: int = 0
+) -> Planner:
     gpu = gpu_limits(device)
     return Planner(geometry, lambda rows: choose(geometry, rows, gpu), most_rows, device)
+
+
+def reserve_scratch(
+    geometry: Geometry, most_rows: int, device: torch.device, sharing: bool
+) -> None:
+    """Make now what the planners will find later, when the block size is known."""
+    shared_scratch(geometry, device)

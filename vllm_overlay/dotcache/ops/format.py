@@ -11,7 +11,7 @@ share (8 bits; 0 for a value), the zero (8 bits, in 255ths of the top code) and 
 
 from dataclasses import dataclass
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
 GROUP_TOKENS = 16
 VALUE_BITS = 4
 KEY_BITS = {"dotcache_k4v4": 4, "dotcache_k8v4": 8}
@@ -29,7 +29,7 @@ class PageFormat:
     def __post_init__(self) -> None:
         if self.head_size not in HEAD_SIZES or self.key_bits not in KEY_BITS.values():
             raise ValueError(
-                "DotCache needs a head size of 64, 128 or 256 and keys of 4 or 8 bits, "
+                "DotCache needs a head size of 64, 128, 256 or 512 and keys of 4 or 8 bits, "
                 f"not {self.head_size} and {self.key_bits}."
             )
 
