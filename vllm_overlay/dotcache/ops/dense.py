@@ -1,0 +1,90 @@
+"""Attention on dense keys and values, for a head size that the GPU's FlashAttention lacks."""
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_overlay.common.gpu import H100, gpu_limits
+from vllm_overlay.common.split_kv.merge import LOG2_E, LOWEST
+from vllm_overlay.dotcache.ops.turn_plan import row_of
+from vllm_overlay.dotcache.ops.turns import add_tile
+
+_LOG2_E = tl.constexpr(LOG2_E)
+_MOST_CHANNELS = 256
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "causal"])
+def _dense_kernel(
+    query_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, out_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor, query_offsets_ptr: tl.tensor, key_offsets_ptr: tl.tensor,
+    scale: tl.tensor, rows: tl.tensor, tokens: tl.tensor, causal: tl.tensor,
+    query_row_stride: tl.tensor, query_head_stride: tl.tensor, keys_row_stride: tl.tensor,
+    values_row_stride: tl.tensor, out_row_stride: tl.tensor,
+    GROUP: tl.constexpr, D: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, SOFT_CAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (slices of the value's channels by heads, tiles of query tokens).
+
+    A tile's requests take turns, so the grid does not depend on how the tokens are divided.
+    """
+    head = (tl.program_id(0) // (D // CHANNELS)).to(tl.int64)
+    channel = tl.program_id(0) % (D // CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # The longest work starts first.
+    token, whole = first + tl.arange(0, ROWS), tl.arange(0, D)[None, :]
+    query_ptrs = query_ptr + token.to(tl.int64) * query_row_stride + head * query_head_stride
+    query = tl.load(query_ptrs[:, None] + whole, mask=(token < tokens)[:, None], other=0.0)
+    cursor = tl.maximum(first, tl.load(query_offsets_ptr))
+    while cursor < tl.minimum(first + ROWS, tl.load(query_offsets_ptr + rows)):
+        row = row_of(query_offsets_ptr, rows, cursor)
+        query_end = tl.load(query_offsets_ptr + row + 1)
+        start, end = tl.load(key_offsets_ptr + row), tl.load(key_offsets_ptr + row + 1)
+        live = (token >= cursor) & (token < query_end)
+        visible = end - causal * tl.maximum(query_end - 1 - token, 0)
+        end -= causal * tl.maximum(query_end - first - ROWS, 0)
+        largest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+        output = tl.zeros([ROWS, CHANNELS], tl.float32)
+        for position in tl.range(start, end, TILE, num_stages=2):
+            seen = position + tl.arange(0, TILE)
+            place, mask = seen.to(tl.int64)[:, None], (seen < end)[:, None]
+            key_ptrs = keys_ptr + place * keys_row_stride + head // GROUP * D + whole
+            value_ptrs = values_ptr + place * values_row_stride + head // GROUP * D + channel
+            keys = tl.load(key_ptrs, mask=mask, other=0.0)
+            values = tl.load(value_ptrs, mask=mask, other=0.0)
+            largest, total, output = add_tile(
+                tl.dot(query, tl.trans(keys)), scale, visible[:, None] - position,
+                position + TILE + ROWS > end, values, largest, total, output, SOFT_CAP,
+            )  # fmt: skip
+        total = tl.where(total == 0, 1.0, total)
+        out_ptrs = (out_ptr + token.to(tl.int64) * out_row_stride + head * D)[:, None] + channel
+        tl.store(out_ptrs, output * (1 / total)[:, None], mask=live[:, None])
+        log_sum = (largest + tl.log2(total)) * (1 / _LOG2_E)
+        tl.store(log_sums_ptr + head * tokens + token, log_sum, mask=live)
+        cursor = query_end
+
+
+def attend(
+    query: torch.Tensor,  # [tokens, heads, D]
+    keys: torch.Tensor,  # [other tokens, KV heads, D]
+    values: torch.Tensor,
+    out: torch.Tensor,
+    query_offsets: torch.Tensor,  # [rows + 1]
+    key_offsets: torch.Tensor,
+    scale: float,
+    *,
+    causal: bool,  # A row's queries are then its last tokens.
+    soft_cap: float = 0.0,
+) -> torch.Tensor:
+    """Returns the natural logarithms of the softmax sums, [heads, tokens]."""
+    tokens, heads, size = query.shape
+    assert query.stride(2) == 1 and out.stride()[1:] == (size, 1)
+    assert keys.stride()[1:] == values.stride()[1:] == (size, 1) or keys.shape[1] == 1
+    channels = min(size, _MOST_CHANNELS)
+    rows = 64 if gpu_limits(query.device).shared_bytes >= H100.shared_bytes else 32
+    log_sums = query.new_empty(heads, tokens, dtype=torch.float32)
+    _dense_kernel[heads * size // channels, triton.cdiv(tokens, rows)](
+        query, keys, values, out, log_sums, query_offsets, key_offsets, scale * LOG2_E,
+        len(query_offsets) - 1, tokens, int(causal), query.stride(0), query.stride(1),
+        keys.stride(0), values.stride(0), out.stride(0), GROUP=heads // keys.shape[1], D=size,
+        CHANNELS=channels, ROWS=rows, TILE=rows // 2, SOFT_CAP=soft_cap * LOG2_E,
+    )  # fmt: skip
+    return log_sums

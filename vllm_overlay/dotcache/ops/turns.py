@@ -1,0 +1,360 @@
+"""Attention of many query rows on the codes: the cached context of a step's turns.
+
+A program widens each tile once for all its rows, and leaves it in the rotated basis. So queries are
+rotated first, and a last kernel merges the parts, rotates them back and adds the turn's own tokens.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm_overlay.common import gpu
+from vllm_overlay.common.split_kv.merge import LOG2_E, LOWEST
+from vllm_overlay.common.split_kv.schedule import load_blocks, slots_in_block
+from vllm_overlay.dotcache.ops import quarters
+from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
+from vllm_overlay.dotcache.ops.turn_plan import (
+    UNIT_COST,
+    TurnPlan,
+    choose_tiling,
+    load_segment,
+    programs_for,
+)
+
+_LOG2_E = tl.constexpr(LOG2_E)
+# Queries are divided by this on their way to fp16, which then holds them up to a million.
+_SHRINK = tl.constexpr(16.0)
+# And keys by at least this, which leaves room for any share of any mean.
+_KEY_DIVISOR = tl.constexpr(4.0)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    queries: torch.Tensor  # [tokens, heads, D], rotated
+    # A unit's first part lies at its places, by head. After those, each program has room for the
+    # one unit that it may have taken over halfway.
+    parts: torch.Tensor  # [vectors, D], each normalised
+    log_sums: torch.Tensor  # [vectors]
+
+    @classmethod
+    def allocate(cls, like: torch.Tensor, spare_vectors: int | None = None) -> Self:
+        tokens, heads, size = like.shape
+        if spare_vectors is None:
+            tiling = choose_tiling(size, gpu.gpu_limits(like.device))
+            spare_vectors = programs_for(tiling, size, like.device) * tiling.rows
+        vectors = 2 * tokens * heads + spare_vectors
+        return cls(
+            like.new_empty(like.shape, dtype=torch.float16),
+            like.new_empty(vectors, size, dtype=torch.bfloat16),
+            like.new_empty(vectors, dtype=torch.float32),
+        )
+
+
+@triton.jit
+def _vectors(
+    by_token_ptr: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, VECTORS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """This program's tokens and heads, and their own and shared segments."""
+    vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
+    token = vector // HEADS
+    own = tl.load(by_token_ptr + token * 3, mask=token < tokens, other=-1)
+    shared = tl.load(by_token_ptr + token * 3 + 1, mask=token < tokens, other=-1)
+    return token, vector % HEADS, own, shared
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rotate_queries_kernel(
+    query_ptr: tl.tensor, rotated_ptr: tl.tensor, by_token_ptr: tl.tensor, key_gain_ptr: tl.tensor,
+    tokens: tl.tensor, query_row_stride: tl.tensor, query_head_stride: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, VECTORS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head, own, shared = _vectors(by_token_ptr, tokens, KV_HEADS * GROUP, VECTORS)
+    live = (own >= 0) | (shared >= 0)
+    if tl.max(live.to(tl.int32)) == 0:
+        return
+    query_ptrs = query_ptr + token * query_row_stride + head * query_head_stride
+    q0, q1, q2, q3 = quarters.load(query_ptrs, live, D // 4)
+    g0, g1, g2, g3 = quarters.load(key_gain_ptr + head // GROUP * D, head >= 0, D // 4)
+    q0, q1, q2, q3 = quarters.rotate(q0 / g0, q1 / g1, q2 / g2, q3 / g3)
+    target = ((token * KV_HEADS * GROUP + head) * D)[:, None] + tl.arange(0, D)[None, :]
+    rotated = quarters.join(q0, q1, q2, q3) * (1 / _SHRINK)
+    tl.store(rotated_ptr + target, rotated, mask=live[:, None])
+
+
+@triton.jit
+def _key_quarter(
+    words: tl.tensor, step: tl.tensor, base: tl.tensor, share: tl.tensor, mean_ptr: tl.tensor,
+    SHIFT: tl.constexpr, BITS: tl.constexpr, ON_GPU: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """(codes - middle) * step + base + share * mean, in fp16, where 0x6400 | c is 1024 + c."""
+    TOP: tl.constexpr = 2**BITS - 1
+    MIDDLE: tl.constexpr = 2 ** (BITS - 1)
+    mean = tl.load(mean_ptr + tl.arange(0, words.shape[1])[None, :])
+    if ON_GPU:
+        return tl.inline_asm_elementwise(
+            f"{{ .reg .b32 c, b; shr.u32 c, $1, {SHIFT}; "
+            f"lop3.b32 c, c, {TOP * 0x10001}, 0x64006400, 0xEA; "
+            f"mov.b32 b, {(0x6400 + MIDDLE) * 0x10001}; sub.f16x2 c, c, b; "
+            "fma.rn.f16x2 b, $4, $5, $3; fma.rn.f16x2 $0, c, $2, b; }",
+            "=r,r,r,r,r,r", [words, step, base, share, mean], tl.float16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        base = (share.to(tl.float32) * mean + base).to(tl.float16)
+        return (((words >> SHIFT & TOP) - MIDDLE).to(tl.float32) * step + base).to(tl.float16)
+
+
+@triton.jit
+def _value_quarter(
+    words: tl.tensor, step: tl.tensor, base: tl.tensor,
+    SHIFT: tl.constexpr, ON_GPU: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """(codes - 8) * step + base, in bf16, where 0x4300 | c is 128 + c."""
+    if ON_GPU:
+        return tl.inline_asm_elementwise(
+            f"{{ .reg .b32 c, one, b; shr.u32 c, $1, {SHIFT}; "
+            "lop3.b32 c, c, 0x000F000F, 0x43004300, 0xEA; "
+            "mov.b32 one, 0x3F803F80; mov.b32 b, 0xC308C308; "
+            "fma.rn.bf16x2 c, c, one, b; fma.rn.bf16x2 $0, c, $2, $3; }",
+            "=r,r,r,r", [words, step, base], tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        return (((words >> SHIFT & 15) - 8).to(tl.float32) * step + base).to(tl.bfloat16)
+
+
+@triton.jit
+def _side_by_side(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tl.tensor:
+    stacked = tl.permute(tl.join(tl.join(x0, x2), tl.join(x1, x3)), (0, 2, 3, 1))
+    return tl.reshape(stacked, (x0.shape[0], 4 * x0.shape[1]))
+
+
+@triton.jit
+def _widen_keys(
+    key_ptrs: tl.tensor, header: tl.tensor, mean_ptr: tl.tensor, factor: tl.tensor,
+    Q: tl.constexpr, BITS: tl.constexpr, ON_GPU: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The keys times a factor, and their scales."""
+    word_ptrs = key_ptrs[:, None] + tl.arange(0, Q)[None, :]
+    words = tl.load(word_ptrs)
+    more = words if BITS == 4 else tl.load(word_ptrs + Q)
+    scale, zero, share = quarters.read_header(header, BITS)
+    step, share = (scale * factor).to(tl.float16)[:, None], (share * factor).to(tl.float16)[:, None]
+    base = ((2 ** (BITS - 1) - zero) * (scale * factor)).to(tl.float16)[:, None]
+    keys = _side_by_side(
+        _key_quarter(words, step, base, share, mean_ptr, 0, BITS, ON_GPU),
+        _key_quarter(more, step, base, share, mean_ptr + Q, BITS % 8, BITS, ON_GPU),
+        _key_quarter(words, step, base, share, mean_ptr + 2 * Q, 8, BITS, ON_GPU),
+        _key_quarter(more, step, base, share, mean_ptr + 3 * Q, 8 + BITS % 8, BITS, ON_GPU),
+    )
+    return keys, scale
+
+
+@triton.jit
+def _widen_values(
+    value_ptrs: tl.tensor, header: tl.tensor,
+    WORDS: tl.constexpr, ON_GPU: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    words = tl.load(value_ptrs[:, None] + tl.arange(0, WORDS)[None, :])
+    scale, zero, _ = quarters.read_header(header[:, None], 4)
+    step, base = scale.to(tl.bfloat16), ((8 - zero) * scale).to(tl.bfloat16)
+    return _side_by_side(
+        _value_quarter(words, step, base, 0, ON_GPU),
+        _value_quarter(words, step, base, 4, ON_GPU),
+        _value_quarter(words, step, base, 8, ON_GPU),
+        _value_quarter(words, step, base, 12, ON_GPU),
+    )
+
+
+@triton.jit
+def add_tile(
+    dots: tl.tensor, scale: tl.tensor, seen: tl.tensor, masked: tl.tensor, values: tl.tensor,
+    largest: tl.tensor, total: tl.tensor, output: tl.tensor,
+    SOFT_CAP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """One step of the online softmax in base 2, for dots [query rows, tokens].
+
+    If `masked`, the rows see only the first `seen` tokens.
+    """
+    if SOFT_CAP > 0:
+        dots, scale = 1 - 2 / (tl.exp(dots * (scale * (2 / SOFT_CAP))) + 1), SOFT_CAP
+    if masked:
+        dots = tl.where(tl.arange(0, dots.shape[1])[None, :] < seen, dots, float("-inf"))
+    new_largest = tl.maximum(largest, tl.max(dots, axis=1) * scale)
+    weights, fade = tl.exp2(dots * scale - new_largest[:, None]), tl.exp2(largest - new_largest)
+    output = tl.dot(weights.to(values.dtype), values, output * fade[:, None])
+    return new_largest, total * fade + tl.sum(weights, axis=1), output
+
+
+@triton.jit(do_not_specialize=["tokens", "spans", "block_table_row_stride"])
+def _turns_kernel(
+    rotated_ptr: tl.tensor, parts_ptr: tl.tensor, part_sums_ptr: tl.tensor, cache_ptr: tl.tensor,
+    block_table_ptr: tl.tensor, key_means_ptr: tl.tensor, segments_ptr: tl.tensor,
+    totals_ptr: tl.tensor, listed_ptr: tl.tensor, scale: tl.tensor, tokens: tl.tensor,
+    spans: tl.tensor, cache_block_stride: tl.tensor, cache_head_stride: tl.tensor,
+    block_table_row_stride: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    D: tl.constexpr, CHANNELS: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    SOFT_CAP: tl.constexpr, STAGES: tl.constexpr, ON_GPU: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (shares of the work, slices of the value's channels)."""
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    WORDS: tl.constexpr = CHANNELS // 4
+    share, count = tl.load(totals_ptr + 1), tl.load(totals_ptr + 2)
+    work, segment = tl.program_id(0) * share, tl.full([], -1, tl.int32)
+    stop, first_word = tl.minimum(work + share, tl.load(totals_ptr)), tl.program_id(1) * WORDS
+    for first in range(0, count, 256):
+        index = first + tl.arange(0, 256)
+        starts = tl.load(segments_ptr + index * 8 + 2, mask=index < count, other=2**31 - 1)
+        segment += tl.sum((starts <= work).to(tl.int32))
+
+    divisor = tl.full([], _KEY_DIVISOR, tl.float32)
+    while work < stop:
+        segment_ptr = segments_ptr + segment * 8
+        first_place, places, first_work, tiles = load_segment(segment_ptr)
+        cost, units_a_head = tiles + UNIT_COST, tl.cdiv(places * GROUP, ROWS)
+        unit, done = (work - first_work) // cost, (work - first_work) % cost
+        taken, kv_head = tl.minimum(cost - done, stop - work), (unit // units_a_head).to(tl.int64)
+        start = tl.load(segment_ptr + 5) + done * TILE
+        end = tl.minimum(start + taken * TILE, tl.load(segment_ptr + 6))
+        table_ptr = block_table_ptr + tl.load(segment_ptr + 4).to(tl.int64) * block_table_row_stride
+
+        row = unit % units_a_head * ROWS + tl.arange(0, ROWS)
+        place, head = first_place + row // GROUP, kv_head * GROUP + row % GROUP
+        live = (row < places * GROUP) & (start < end)
+        token = tl.load(listed_ptr + place - tokens, mask=live & (place >= tokens), other=0)
+        token = tl.where(place >= tokens, token, place)
+        query_ptrs = rotated_ptr + ((token * HEADS + head) * D)[:, None] + tl.arange(0, D)[None, :]
+        query = tl.load(query_ptrs, mask=live[:, None], other=0.0)
+
+        largest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+        output, widest = tl.zeros([ROWS, CHANNELS], tl.float32), tl.zeros([TILE], tl.float32)
+        blocks = load_blocks(table_ptr, start, end, TILE, BLOCK_SIZE)
+        for position in tl.range(start, end, TILE, num_stages=STAGES):
+            page_ptr = cache_ptr + kv_head * cache_head_stride
+            key_ptrs, value_ptrs, header_ptrs = quarters.locate(
+                page_ptr + blocks.to(tl.int64) * cache_block_stride,
+                slots_in_block(position, TILE, BLOCK_SIZE), D, KEY_BITS,
+            )  # fmt: skip
+            blocks = load_blocks(table_ptr, position + TILE, end, TILE, BLOCK_SIZE)
+            mask = position + tl.arange(0, TILE) < end  # With a scale of 0, any codes will do.
+            key_header = tl.load(header_ptrs, mask=mask, other=0)
+            value_header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
+            span = tl.minimum(position // MEAN_SPAN, spans - 1)
+            mean_ptr = key_means_ptr + (span * KV_HEADS + kv_head) * D
+            keys, key_scale = _widen_keys(
+                key_ptrs, key_header, mean_ptr, 1 / divisor, D // 4, KEY_BITS, ON_GPU
+            )
+            widest = tl.maximum(widest, key_scale)
+            values = _widen_values(value_ptrs + first_word, value_header, WORDS, ON_GPU)
+            largest, total, output = add_tile(
+                tl.dot(query, tl.trans(keys)), scale * _SHRINK * divisor, end - position,
+                position + TILE > end, values, largest, total, output, SOFT_CAP,
+            )  # fmt: skip
+
+        spare = 2 * tokens * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        part, channel = tl.where(done == 0, place * HEADS + head, spare), tl.arange(0, CHANNELS)
+        if CHANNELS < D:
+            channel = channel // WORDS * (D // 4) + first_word + channel % WORDS
+        total = tl.where(total == 0, 1.0, total)
+        part_ptrs = parts_ptr + (part * D)[:, None] + channel[None, :]
+        tl.store(part_ptrs, output * (1 / total)[:, None], mask=live[:, None])
+        tl.store(part_sums_ptr + part, largest + tl.log2(total), mask=live)
+
+        # Keys too large for fp16 spoil the part, which is then done again with a larger divisor.
+        needed = tl.max(widest) * 2.0 ** (KEY_BITS - 14)
+        work += tl.where(needed > divisor, 0, taken)
+        divisor = tl.where(needed > divisor, needed, _KEY_DIVISOR)
+        segment += (work == first_work + KV_HEADS * units_a_head * cost).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["tokens", "log_sums_stride"])
+def _merge_turns_kernel(
+    out_ptr: tl.tensor, log_sums_ptr: tl.tensor, parts_ptr: tl.tensor, part_sums_ptr: tl.tensor,
+    segments_ptr: tl.tensor, totals_ptr: tl.tensor, by_token_ptr: tl.tensor, tokens: tl.tensor,
+    out_row_stride: tl.tensor, log_sums_stride: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, D: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> None:  # fmt: skip
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    token, head, own, shared = _vectors(by_token_ptr, tokens, HEADS, VECTORS)
+    live = (own >= 0) | (shared >= 0)
+    if tl.max(live.to(tl.int32)) == 0:
+        return
+    log_sum_ptrs, share = log_sums_ptr + head * log_sums_stride + token, tl.load(totals_ptr + 1)
+    chunk_sum = tl.load(log_sum_ptrs, mask=live, other=0.0) * _LOG2_E
+    largest, total = chunk_sum, tl.full([VECTORS], 1.0, tl.float32)
+    x0 = tl.zeros([D // 4, VECTORS], tl.float32)
+    x1, x2, x3 = x0, x0, x0
+    for is_shared in tl.static_range(2):
+        segment = shared if is_shared else own
+        place = tl.load(by_token_ptr + token * 3 + 2, mask=live, other=0) if is_shared else token
+        first_place, places, work, tiles = load_segment(segments_ptr + tl.maximum(segment, 0) * 8)
+        row = tl.where(segment >= 0, (place - first_place) * GROUP + head % GROUP, 0).to(tl.int32)
+        unit = (head // GROUP).to(tl.int32) * tl.cdiv(places * GROUP, ROWS) + row // ROWS
+        work += unit * (tiles + UNIT_COST)
+        parts = tl.where(segment >= 0, (work + tiles - 1) // share - work // share + 1, 0)
+        spare = 2 * tokens * HEADS + work // share * ROWS + row % ROWS
+        for index in range(tl.max(parts)):
+            part = tl.where(index == 0, place * HEADS + head, spare + index * ROWS)
+            log_sum = tl.load(part_sums_ptr + part, mask=index < parts, other=float("-inf"))
+            p0, p1, p2, p3 = quarters.load(parts_ptr + part * D, index < parts, D // 4)
+            new_largest = tl.maximum(largest, log_sum)
+            weight, fade = tl.exp2(log_sum - new_largest), tl.exp2(largest - new_largest)
+            largest, total = new_largest, total * fade + weight
+            weight, fade = weight[None, :], fade[None, :]
+            x0, x1 = x0 * fade + p0 * weight, x1 * fade + p1 * weight
+            x2, x3 = x2 * fade + p2 * weight, x3 * fade + p3 * weight
+
+    x0, x1, x2, x3 = quarters.rotate_back(x0, x1, x2, x3)
+    out_ptrs = (out_ptr + token * out_row_stride + head * D)[:, None] + tl.arange(0, D)[None, :]
+    chunk = tl.load(out_ptrs, mask=live[:, None], other=0.0).to(tl.float32)
+    output = quarters.join(x0, x1, x2, x3) + chunk * tl.exp2(chunk_sum - largest)[:, None]
+    output = quarters.saturate(output * (1 / total)[:, None], out_ptr)
+    tl.store(out_ptrs, output, mask=live[:, None])
+    tl.debug_barrier()  # Every thread has read the old sums.
+    tl.store(log_sum_ptrs, (largest + tl.log2(total)) * (1 / _LOG2_E), mask=live)
+
+
+def add_context(
+    query: torch.Tensor,  # [tokens, heads, D], as many as the plan was told
+    cache: torch.Tensor,  # uint8 [blocks, KV heads, block size, token bytes]
+    block_table: torch.Tensor,
+    plan: TurnPlan,
+    basis: Basis,
+    form: PageFormat,
+    scale: float,
+    out: torch.Tensor,
+    log_sums: torch.Tensor,  # [heads, tokens], natural
+    *,
+    soft_cap: float = 0.0,
+) -> None:
+    """`out` and `log_sums` hold attention on the turns' own tokens, and gain the cached ones."""
+    (tokens, heads, size), tiling = query.shape, plan.tiling
+    assert query.stride(2) == log_sums.stride(1) == 1 and out.stride()[1:] == (size, 1)
+    assert cache.stride()[2:] == (form.token_bytes, 1)
+    scratch = Scratch.allocate(query, plan.programs * tiling.rows)
+    vectors, capability = 32 if size <= 128 else 16, gpu.capability()
+    vectors = vectors if capability else 512  # The interpreter's time goes by the program.
+    by_vector = (triton.cdiv(tokens * heads, vectors),)
+    small = {"D": size, "VECTORS": vectors, "num_warps": 4 if size <= 256 else 8}
+    _rotate_queries_kernel[by_vector](
+        query, scratch.queries, plan.by_token, basis.key_gain, tokens, query.stride(0),
+        query.stride(1), KV_HEADS=cache.shape[1], GROUP=heads // cache.shape[1], **small,
+    )  # fmt: skip
+    _turns_kernel[plan.programs if tokens else 0, size // tiling.channels](
+        scratch.queries, scratch.parts, scratch.log_sums, cache, block_table, basis.key_means,
+        plan.segments, plan.totals, plan.listed, scale * LOG2_E, tokens, len(basis.key_means),
+        cache.stride(0), cache.stride(1), block_table.stride(0), **plan.constants,
+        TILE=tiling.tile, D=size, CHANNELS=tiling.channels, KEY_BITS=form.key_bits,
+        BLOCK_SIZE=cache.shape[2], SOFT_CAP=soft_cap * LOG2_E, STAGES=tiling.stages,
+        ON_GPU=capability > 0, num_warps=tiling.warps, maxnreg=tiling.registers,
+    )  # fmt: skip
+    _merge_turns_kernel[by_vector](
+        out, log_sums, scratch.parts, scratch.log_sums, plan.segments, plan.totals, plan.by_token,
+        tokens, out.stride(0), log_sums.stride(0), **plan.constants, **small,
+    )  # fmt: skip
