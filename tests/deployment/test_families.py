@@ -60,7 +60,6 @@ REFUSALS = {
     ("mistral", "dotcache"): Advice(
         ("sliding window", "--max-model-len to 56"), {"max_model_len": 56}, keeps_feature=True
     ),
-    ("gemma4_text", "dotcache"): other_cache("head size 512"),
     ("deepseek_v3", "dotcache"): other_cache("MLA"),
     ("phi3", "dotcache"): other_cache("head size 96"),
     ("bloom", "dotcache"): other_cache("ALiBi"),

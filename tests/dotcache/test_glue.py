@@ -2,19 +2,25 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm import SamplingParams
 from vllm.config import KVTransferConfig, replace
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.platforms.interface import Platform
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.request import Request
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from harness import MODELS
 from support.configs import batch_of, model_folder, one_rank, vllm_config
+from support.drafters import drafter
 from vllm_overlay.common.split_kv.reference import attend
 from vllm_overlay.dotcache.prefill import Prefill
 from vllm_overlay.dotcache.shadow.report import shadow_report
@@ -68,7 +74,11 @@ def test_an_exact_first_layer_does_not_set_the_page_size(configure):
         ({}, {"alibi_slopes": [0.5] * 4}, "ALiBi. Use another"),
         ({}, {"attn_type": "encoder_only"}, "non-causal"),
         ({"attention_backend": "TRITON_ATTN"}, {}, "no --attention-backend"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}}, {}, "at most 7"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 16}},
+            {},
+            "at most 15",
+        ),
         (
             {"kv_transfer_config": None, "options": {"calibration": "/no/such"}},
             {},
@@ -82,7 +92,6 @@ def test_an_exact_first_layer_does_not_set_the_page_size(configure):
         ({"options": {"shadow": "yes"}}, {}, "true or false"),
         ({"options": {"shadows": True}}, {}, "true or false"),
         ({"options": {"shadow": True}, "dtype": "auto"}, {}, "need --kv-cache-dtype"),
-        ({"options": {"shadow": True}, "kv_cache_dtype_skip_layers": ["3"]}, {}, "in shadow mode"),
     ],
 )
 def test_refusals(configure, arguments, layer, words):
@@ -151,6 +160,7 @@ def test_chunked_attention_is_refused_if_a_sequence_can_cross_a_chunk(configure,
     [
         ("gemma3", {}, 1024, ["sliding_window"], "[0, 1, 2, 3, 4] exact: they have a sliding"),
         ("gemma3", {}, 512, [], ""),
+        ("gemma4", {}, 512, ["sliding_window"], "[0, 1, 2, 3, 4] exact: they have a sliding"),
         ("gpt_oss", {}, 1024, ["sliding_window"], "[0, 2] exact"),
         (
             "gemma4",
@@ -176,14 +186,8 @@ def test_layers_that_must_stay_exact_are_kept_so(
     ("model", "changes", "arguments", "words"),
     [
         ("mla", {}, {}, "MLA. Use another"),
-        ("gemma4", {}, {}, "head size 512.* Use another"),
+        ("llama", {"head_dim": 96}, {}, "head size 96.* Use another"),
         ("llama", {"sliding_window": 128}, {}, "No layer.*--max-model-len to 128 or less"),
-        (
-            "gpt_oss",
-            {},
-            {"additional_config": {"dotcache": {"shadow": True}}},
-            "shadow mode cannot",
-        ),
     ],
 )
 def test_models_that_exact_layers_cannot_help(tmp_path, model, changes, arguments, words):
@@ -192,43 +196,102 @@ def test_models_that_exact_layers_cannot_help(tmp_path, model, changes, argument
         vllm_config(folder, kv_cache_dtype="dotcache_k4v4", **arguments)
 
 
-def tokens_that_fit(model, dtype, length):
-    """In 8 GiB, by vLLM's own sizing of the model's attention layers."""
-    config = vllm_config(
-        model,
-        kv_cache_dtype=dtype,
-        max_model_len=length,
-        block_size=64,
-        max_num_batched_tokens=2048,
-    )
-    text = config.model_config.hf_text_config
-    shape = (text.num_attention_heads, text.head_dim, 1.0, text.num_key_value_heads)
-    scheduler = config.scheduler_config
+def cache_of(model, dtype, length, *, chunk=None, skips=()):
+    """8 GiB, by vLLM's own sizing of the model's attention layers. Windows may become chunks."""
+    arguments = {"max_model_len": length, "max_num_batched_tokens": 2048, "block_size": 64}
+    config = vllm_config(model, kv_cache_dtype=dtype, **arguments)
+    text, scheduler = config.model_config.hf_text_config, config.scheduler_config
     scheduler.disable_hybrid_kv_cache_manager, scheduler.async_scheduling = False, True  # A GPU's.
+    if dtype != "auto":
+        config.cache_config.kv_cache_dtype_skip_layers += map(str, skips)
     with one_rank(config):
         for index, kind in enumerate(text.layer_types):
-            window = text.sliding_window if kind == "sliding_attention" else None
-            Attention(
-                *shape,
-                cache_config=config.cache_config,
-                per_layer_sliding_window=window,
-                prefix=f"layers.{index}.attn",
-            )
+            local, shape = kind == "sliding_attention", config.model_config.model_arch_config[index]
+            heads = text.num_attention_heads, shape.head_size, 1.0
+            options = {"cache_config": config.cache_config, "prefix": f"layers.{index}.attn"}
+            options["num_kv_heads"] = text.num_key_value_heads
+            if local and chunk:
+                ChunkedLocalAttention(*heads, chunk, **options)
+            else:
+                window = text.sliding_window if local else None
+                Attention(*heads, per_layer_sliding_window=window, **options)
         Platform.update_block_size_for_backend(config)
-        layers = [get_kv_cache_layer_configs(config)]
+        runner = SimpleNamespace(vllm_config=config, speculator=None)
+        layers = [GPUModelRunner.get_kv_cache_layer_configs(runner)]
         config.cache_config.kv_cache_layout = "LBHNC"
         groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
         (cache,) = kv_cache_planning.get_kv_cache_configs(config, layers, [2**33], groups)
-    return kv_cache_utils.get_kv_cache_capacity(config, cache)[0]
+    return config, cache
+
+
+def tokens_that_fit(*arguments, **options):
+    """As vLLM logs it. That charges each request's windows for all the tokens in flight."""
+    return kv_cache_utils.get_kv_cache_capacity(*cache_of(*arguments, **options))[0]
+
+
+def tokens_held(model, dtype, length):
+    """By requests of that length, which vLLM's cache manager takes a chunk at a time until full."""
+    config, cache = cache_of(model, dtype, length)
+    sizes = [group.block_size for group in cache.kv_cache_groups]
+    manager = KVCacheManager(
+        cache, length, scheduler_block_size=max(sizes), hash_block_size=min(sizes),
+        enable_caching=False, max_in_flight_tokens=config.max_in_flight_tokens,
+    )  # fmt: skip
+    held, chunk = 0, config.scheduler_config.max_num_batched_tokens
+    while True:
+        request = Request(str(held), [0] * length, SamplingParams(), None)
+        for tokens in [*[chunk] * (length // chunk - 1), chunk - 1, 1]:  # The last as a decode.
+            if manager.allocate_slots(request, tokens) is None:
+                return held
+            request.num_computed_tokens += tokens
+            held += tokens
 
 
 @pytest.mark.usefixtures("configure")
-@pytest.mark.parametrize("model", ["gemma3", "gpt_oss"])
+@pytest.mark.parametrize("model", ["gemma3", "gemma4", "gpt_oss"])
 def test_long_contexts_gain(model):
-    for length in (32768, 131072):
-        dense, ours = (tokens_that_fit(model, dtype, length) for dtype in ("auto", "dotcache_k4v4"))
-        print(model, length, dense, ours, ours / dense)
-    assert ours > 2.5 * dense
+    for length, count in product((32768, 131072), (tokens_that_fit, tokens_held)):
+        dense, ours = (count(model, dtype, length) for dtype in ("auto", "dotcache_k4v4"))
+        print(model, length, count.__name__, dense, ours, f"{ours / dense:.2f}x")
+    assert ours > 3 * dense
+
+
+@pytest.mark.usefixtures("configure")
+@pytest.mark.parametrize(
+    ("options", "gain"), [({"skips": [1]}, 1.35), ({"skips": [0, 2], "chunk": 1024}, 3)]
+)
+def test_an_exact_layer_without_a_window_does_not_pad_our_pages(options, gain):
+    dense, ours = (
+        tokens_that_fit("gpt_oss", dtype, 131072, **options) for dtype in ("auto", "dotcache_k4v4")
+    )
+    assert ours > gain * dense
+
+
+@pytest.mark.parametrize("method", ["dflash", "dspark"])
+def test_a_drafter_that_attends_both_ways_stays_exact(configure, tmp_path, logged, method):
+    speculation = {"method": method, "num_speculative_tokens": 7} | drafter(tmp_path, method, 4096)
+    config = configure({"shadow": True}, speculative_config=dict(speculation))
+    assert f"keeps the {method} drafter's layers exact" in logged.text
+    assert attention_in(config).impl.geometry.queries == 8
+    cache = replace(config.cache_config, cache_dtype=config.speculative_config.kv_cache_dtype)
+    draft = replace(config, cache_config=cache)  # As its loader makes it.
+    assert attention_in(draft, 1).attn_backend.get_name() == "FLASH_ATTN"
+    with pytest.raises(ValueError, match="out of --speculative-config"):
+        configure(speculative_config=speculation | {"kv_cache_dtype": "dotcache_k8v4"})
+
+
+def test_a_hybrids_block_is_sized_for_its_own_layers_and_divides_for_a_drafters(
+    configure, tmp_path
+):
+    speculation = {"method": "dflash", "num_speculative_tokens": 15}
+    speculation |= drafter(tmp_path, "dflash", 4096)
+    config = vllm_config("qwen3_5", kv_cache_dtype="dotcache_k4v4", speculative_config=speculation)
+    attention_in(config, head_size=256)
+    with one_rank(config):
+        Platform.update_block_size_for_backend(config)
+    cache = config.cache_config  # The drafter's tokens take 7.8 times the bytes.
+    assert cache.mamba_page_size_padded == cache.block_size * 2 * 264
+    assert cache.block_size % (8 * 16) == 0
 
 
 def test_flash_attention_schedules_exact_layers_for_their_own_type(configure, monkeypatch):

@@ -8,9 +8,11 @@ from contextlib import ExitStack
 import pytest
 
 from harness import MODELS
-from harness.decoding import counter, distance, generate, random_prompts, rescore
+from harness.decoding import VOCABULARY, counter, distance, generate, random_prompts, rescore
 from harness.engine import DEFAULT_ARGUMENTS, Engine, child_environment
 from harness.server import Server, as_flags
+from support.compilations import late_kernels, our_kernels
+from support.drafters import drafter
 from vllm_overlay.dotcache.calibration.file import Calibration
 
 pytestmark = pytest.mark.gpu
@@ -26,11 +28,16 @@ COMMON = {
 }
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 MTP |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
+DFLASH = {"method": "dflash", "num_speculative_tokens": 15}
+DSPARK = {"method": "dspark", "num_speculative_tokens": 7}
+DEFAULT_GRAPHS = {"compilation_config": {}}
 CASES = {
-    "k4v4": ("qwen3", K4 | {"compilation_config": {}}),
+    "k4v4": ("qwen3", K4 | DEFAULT_GRAPHS | {"kernel_config": {"enable_jit_warmup": True}}),
     "k8v4": ("qwen3", K8 | {"num_gpu_blocks_override": 170}),
-    "first layer exact": ("qwen3", K4 | {"kv_cache_dtype_skip_layers": ["0"]}),
-    "hybrid, mtp": ("qwen3_5", K4 | {"speculative_config": MTP}),
+    "first layer exact": ("qwen3", K4 | DEFAULT_GRAPHS | {"kv_cache_dtype_skip_layers": ["0"]}),
+    "hybrid, mtp": ("qwen3_5", K4 | DEFAULT_GRAPHS | {"speculative_config": MTP}),
+    "hybrid, dflash": ("qwen3_5", K4 | {"speculative_config": MTP | DFLASH}),
+    "hybrid, dspark": ("qwen3_5", K4 | {"speculative_config": MTP | DSPARK}),
 }
 # Mean logprob gap from the dense cache that the format explains on these weights.
 FORMAT_GAP = 0.06
@@ -38,27 +45,32 @@ FORMAT_GAP = 0.06
 PROMPTS = random_prompts([1, 5, 64, 257, 1500, 9500, *range(30, 900, 90)])
 
 
+def needs(*names):
+    """Only the engines of the selected tests start, side by side."""
+    return lambda test: vars(test).update(needs=names) or test
+
+
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    file = tmp_path_factory.mktemp("dotcache") / "calibration.safetensors"
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "vllm_overlay.cli",
-        "dotcache",
-        "calibrate",
-        MODELS / "qwen3",
-    ]
-    command += ["--out", file, *as_flags(DEFAULT_ARGUMENTS)]
+def engines(request, tmp_path_factory):
+    folder, names = tmp_path_factory.mktemp("dotcache"), set()
+    for item in (item for item in request.session.items if item.module is request.module):
+        case = item.callspec.params["name"] if hasattr(item, "callspec") else None
+        names |= {case, CASES[case][0]} if case else set(item.function.needs)
     with ExitStack() as stack:
-        started = {"calibrate": subprocess.Popen(command, env=child_environment()), "file": file}
-        stack.callback(started["calibrate"].kill)
-        shadow = {"additional_config": {"dotcache": {"shadow": True}}, "compilation_config": {}}
-        started["shadow"] = stack.enter_context(Server("qwen3", **COMMON | K4 | shadow))
-        for name, (model, arguments) in (
-            CASES | {m: (m, {}) for m in ("qwen3", "qwen3_5")}
-        ).items():
+        started = {"file": folder / "calibration.safetensors"}
+        if "calibrate" in names:
+            command = [sys.executable, "-P", "-m", "vllm_overlay.cli", "dotcache", "calibrate"]
+            command += [MODELS / "qwen3", "--out", started["file"], *as_flags(DEFAULT_ARGUMENTS)]
+            started["calibrate"] = subprocess.Popen(command, env=child_environment())
+            stack.callback(started["calibrate"].kill)
+        if "shadow" in names:
+            shadow = {"additional_config": {"dotcache": {"shadow": True}}} | DEFAULT_GRAPHS
+            started["shadow"] = stack.enter_context(Server("qwen3", **COMMON | K4 | shadow))
+        for name in names - started.keys():
+            model, arguments = CASES.get(name, (name, {"enforce_eager": True}))
+            if speculation := arguments.get("speculative_config"):
+                own_model = drafter(folder, speculation["method"], VOCABULARY)
+                arguments = arguments | {"speculative_config": speculation | own_model}
             started[name] = stack.enter_context(Engine(model, **COMMON | arguments))
         yield started
 
@@ -80,12 +92,34 @@ def key_gain(llm):
     return first_layer(llm).impl.basis(None).key_gain.cpu()
 
 
-def without_the_context(llm, prompts):
+def widening(llm, prompts, tokens, blind=False):
+    """Outside graphs, and with all context widened; or with none at all."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm_overlay.dotcache.prefill.cut_into_windows", lambda *_: [])
-        answers = generate(llm, prompts, 1)
-    llm.reset_prefix_cache()
-    return answers
+        patch.setattr("vllm_overlay.dotcache.graphs._is_better_eager", lambda *_: True)
+        patch.setattr("vllm_overlay.dotcache.prefill.WIDEST_TURN", 0)
+        if blind:
+            patch.setattr("vllm_overlay.dotcache.prefill.cut_into_windows", lambda *_: [])
+        return generate(llm, prompts, tokens)
+
+
+def forget(llm):
+    assert llm.reset_prefix_cache()
+
+
+def with_graphs_seen(llm, prompts, tokens):
+    """The answers, and for each step its graph's mode and whether that is a decode graph."""
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    dispatch, seen = CudaGraphManager.dispatch, []
+
+    def watched(*arguments, **options):
+        graph = dispatch(*arguments, **options)
+        seen.append((graph.cg_mode.name, graph.uniform_token_count is not None))
+        return graph
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CudaGraphManager, "dispatch", watched)
+        return generate(llm, prompts, tokens), seen
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -97,16 +131,49 @@ def test_stays_near_the_dense_cache(engines, name):
     assert gap.largest < 12 * FORMAT_GAP
 
 
-def test_a_later_chunk_needs_its_context(engines):
-    prompts = random_prompts([1040], seed=1)
-    wrong = gap_to_dense(
-        engines, "k4v4", prompts, engines["k4v4"].call(without_the_context, prompts)
-    )
-    right = gap_to_dense(engines, "k4v4", prompts, engines["k4v4"].call(generate, prompts, 1))
-    print(f"with context {right}; without {wrong}")
-    assert right.mean < FORMAT_GAP < wrong.mean
+@needs("k4v4", "qwen3")
+def test_turns_on_shared_histories_run_in_graphs(engines):
+    engine = engines["k4v4"]
+    system, *own = random_prompts([3200, 64, 192, 0, 832, 128, 320], seed=4)
+    histories = [system + part for part in own] + random_prompts([2048], seed=5)
+    turns = random_prompts([60, 3, 33, 200, 17, 1, 90], seed=6)
+    prompts = [history + turn for history, turn in zip(histories, turns, strict=True)]
+
+    def after_the_histories(function, *arguments, **options):
+        engine.call(forget)
+        engine.call(generate, histories, 1)
+        return engine.call(function, prompts, *arguments, **options)
+
+    answers, graphs = after_the_histories(with_graphs_seen, 16)
+    assert [answer.cached_tokens for answer in answers] == list(map(len, histories))
+    assert set(graphs) == {("FULL", False), ("FULL", True)}
+    gap = gap_to_dense(engines, "k4v4", prompts, answers)
+    widened = distance(after_the_histories(widening, 16), answers)
+    blind = gap_to_dense(engines, "k4v4", prompts, after_the_histories(widening, 1, blind=True))
+    engine.call(forget)
+    print(f"from dense {gap}; from widened {widened}; without the context {blind}")
+    assert widened.mean < FORMAT_GAP / 3 and gap.mean < FORMAT_GAP < blind.mean
 
 
+@needs("k4v4", "qwen3")
+def test_decodes_read_a_shared_prefix_once(engines):
+    engine, (system, *own) = engines["k4v4"], random_prompts([8192, *range(5, 65, 5)], seed=10)
+    engine.call(generate, [system], 1)
+    prompts, name = [system + part for part in own], "vllm:dotcache_shared_tokens"
+    before = engine.call(counter, name)
+    answers = engine.call(generate, prompts, 21)
+    saved = (engine.call(counter, name) - before) / len(system) / 20
+    print(saved, gap := gap_to_dense(engines, "k4v4", prompts[::4], answers[::4]))
+    assert len(own) / 2 <= saved < len(own) and gap.mean < FORMAT_GAP
+
+
+@needs("k4v4")
+def test_long_chunks_on_long_contexts_leave_the_graph(engines):
+    _, graphs = engines["k4v4"].call(with_graphs_seen, random_prompts([6 * 1024 + 60], seed=7), 1)
+    assert [mode for mode, _ in graphs] == ["FULL"] * 4 + ["NONE"] * 2 + ["FULL"]
+
+
+@needs("k4v4")
 def test_a_prefix_hit_and_a_miss_agree(engines):
     prompts = random_prompts([700, 333], seed=2)
     miss, hit = (engines["k4v4"].call(generate, prompts, 24) for _ in range(2))
@@ -115,6 +182,7 @@ def test_a_prefix_hit_and_a_miss_agree(engines):
     assert gap.mean < FORMAT_GAP
 
 
+@needs("k8v4", "qwen3")
 def test_preemption(engines):
     engine, prompts = engines["k8v4"], random_prompts([830] * 12, seed=3)
     before = engine.call(counter, "vllm:num_preemptions")
@@ -123,6 +191,7 @@ def test_preemption(engines):
     assert gap.mean < FORMAT_GAP
 
 
+@needs("k4v4", "qwen3", "first layer exact")
 def test_the_pool_shrinks(engines):
     dense, ours, mixed = (
         engines[n].call(tokens_that_fit) for n in ("qwen3", "k4v4", "first layer exact")
@@ -134,6 +203,7 @@ def test_the_pool_shrinks(engines):
     )
 
 
+@needs("k4v4", "calibrate")
 def test_the_calibrate_command_writes_what_start_up_measures(engines):
     assert engines["calibrate"].wait(timeout=300) == 0
     written = Calibration.load(engines["file"]).layers["model.layers.0.self_attn.attn"]
@@ -141,6 +211,7 @@ def test_the_calibrate_command_writes_what_start_up_measures(engines):
     assert (written.key_gain - engines["k4v4"].call(key_gain)).abs().max() < 0.01
 
 
+@needs("shadow", "qwen3")
 def test_shadow_mode_serves_dense_answers_and_reports(engines):
     server, prompts = engines["shadow"], PROMPTS[1:5]
     request = {"prompt": prompts, "max_tokens": 32, "temperature": 0, "ignore_eos": True}
@@ -156,3 +227,10 @@ def test_shadow_mode_serves_dense_answers_and_reports(engines):
         assert absolute > 0 and 0.02 < rms <= relative < 0.5
         assert 2 < peak_mib < 3 and encode_us > 0 and decode_us > 0
     assert "vllm:dotcache_resident_bytes{" in server.get("/metrics")
+
+
+@needs("k4v4")
+def test_no_kernel_compiles_after_start_up(engines):
+    engines["k4v4"].call(generate, random_prompts([1, 9500, 70, 300], seed=8), 4)
+    engines["k4v4"].call(widening, random_prompts([1100], seed=9), 1)
+    assert not late_kernels(engines["k4v4"].log) & our_kernels()

@@ -125,7 +125,7 @@ WINDOWS["sliding_window"] = 512 if ON_GPU else 32
 WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 CHUNKS = {"attention_chunk_size": 256 if ON_GPU else 64, "no_rope_layers": [1, 0], "moe_layers": []}
 # As Gemma 3n's: the last two layers read the caches of the two before them.
-SHARED = {"num_kv_shared_layers": 2, "global_head_dim": 64, "vocab_size_per_layer_input": 4096}
+SHARED = {"num_kv_shared_layers": 2, "global_head_dim": 512, "vocab_size_per_layer_input": 4096}
 SHARED |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
 # The config's changes, and the layers that DotCache takes.
 FAMILIES = {
@@ -184,7 +184,7 @@ def test_a_draft_model(start, tmp_path, same):
     target = Checkpoint(tmp_path, "qwen3", head_dim=128)
     heads = {"num_attention_heads": 8, "num_key_value_heads": 1}
     drafter = target if same else Checkpoint(tmp_path, "llama", **heads)
-    method = {"method": "draft_model", "model": drafter.path, "num_speculative_tokens": 7}
+    method = {"method": "draft_model", "model": drafter.path, "num_speculative_tokens": 15}
     with start(target.path, speculative_config=method, disable_log_stats=False) as engine:
         assert gap_of(engine, target) < FORMAT_GAP
         names = [name for name, *_ in engine.call(bases)[0]]
@@ -194,7 +194,7 @@ def test_a_draft_model(start, tmp_path, same):
             for kind in ("draft", "accepted")
         )
         print(drafts, accepted)
-        assert drafts > 0 and (accepted > drafts / 2) == same
+        assert drafts > 0 and (accepted > drafts / 4) == same
 
 
 def chat(llm, question):

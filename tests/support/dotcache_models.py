@@ -61,7 +61,7 @@ class Checkpoint:
             elif name.endswith("sinks"):
                 weight.normal_(mean=4)
             elif "q_norm" in name and family == "gemma4_text":
-                weight.fill_(text.head_dim**-0.5)  # It does not scale its scores.
+                weight.fill_(len(weight) ** -0.5)  # It does not scale its scores.
             elif "norm" in name:
                 weight.add_(0.1 * torch.randn_like(weight))
             elif weight.dim() > 1:

@@ -1,7 +1,8 @@
 """Which CUDA graphs an engine captures if its attention backend can take any batch in one.
 
 Such a feature calls `capture_mixed_steps`, and its builders' own classes define the property
-`captures_any_batch`. Upstream calls the rest.
+`captures_any_batch`. In `captures_beside` they may name the stock builders that serve the layers
+which the feature leaves. Upstream calls the rest.
 """
 
 from dataclasses import replace
@@ -39,12 +40,13 @@ def choose_graph_mode(
 ) -> None:
     """A piecewise graph leaves each layer's attention to the host, which then sets the pace."""
     compilation = vllm_config.compilation_config
-    builders = (builder for each in groups for group in each for builder in group.metadata_builders)
+    builders = [builder for each in groups for group in each for builder in group.metadata_builders]
+    stock = {kind for builder in builders for kind in getattr(builder, "captures_beside", ())}
     if (
         vars(compilation).get(_MODE_IS_OPEN)
         and compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE
         and support == type(support).ALWAYS
-        and all(map(_captures_any_batch, builders))
+        and all(type(builder) in stock or _captures_any_batch(builder) for builder in builders)
     ):
         logger.info_once("Every layer can be captured beside a prefill: cudagraph_mode is FULL.")
         compilation.cudagraph_mode = CUDAGraphMode.FULL

@@ -1,7 +1,8 @@
 """The backend DOTCACHE, which the cache type selects."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -17,22 +18,38 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     MultipleOf,
 )
-from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVCacheSpec, KVQuantMode
 
-from vllm_overlay.common.split_kv.plan import Plan, shared_scratch
+from vllm_overlay.common.split_kv.plan import Plan
 from vllm_overlay.common.split_kv.schedule import Geometry
-from vllm_overlay.dotcache.config import decode_width, refuse_layer, refuse_model, refuse_regrouping
+from vllm_overlay.dotcache import flash
+from vllm_overlay.dotcache.config import (
+    decode_width,
+    images_are_two_way,
+    refuse_layer,
+    refuse_model,
+    refuse_regrouping,
+)
+from vllm_overlay.dotcache.counters import shared_tokens
 from vllm_overlay.dotcache.dtypes import STORAGE
 from vllm_overlay.dotcache.ops import decode
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.encode import encode, find_positions
 from vllm_overlay.dotcache.ops.format import GROUP_TOKENS, KEY_BITS, PageFormat
-from vllm_overlay.dotcache.prefill import Prefill, allocate_buffers, compile_widening
+from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
+from vllm_overlay.dotcache.prefill import Prefill, allocate_at_most, compile_turns, compile_widening
 
 
 @dataclass
 class DotCacheMetadata:
+    """Positions, plan and prefill are there after `prepare`.
+
+    Where full graphs are captured the first layer calls that, and not the builder. A graph then
+    holds the planning too, and a replay costs the host no launch.
+    """
+
     num_actual_tokens: int
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
@@ -41,11 +58,33 @@ class DotCacheMetadata:
     positions: torch.Tensor
     plan: Plan | None  # For rows as narrow as a decode, wherever they stand.
     prefill: Prefill | None
+    turn_plan: TurnPlan | None = field(default=None, kw_only=True)
+    planning: Callable[["DotCacheMetadata"], None] | None = field(default=None, kw_only=True)
+    planned_in_capture: bool | None = field(default=None, kw_only=True)
+
+    def prepare(self) -> None:
+        # A warm-up may have used the same metadata, and a graph records none of that.
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self.planning is not None and self.planned_in_capture is not capturing:
+            self.planned_in_capture = capturing
+            self.planning(self)
 
 
 class DotCacheMetadataBuilder(AttentionMetadataBuilder[DotCacheMetadata]):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
+    captures_any_batch = True
+    captures_beside = (FlashAttentionMetadataBuilder, TritonAttentionMetadataBuilder)
+
+    @classmethod
+    def get_cudagraph_support(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> AttentionCGSupport:
+        """The host lays images out, so their prefills cannot be captured."""
+        support = cls._cudagraph_support
+        fits = flash.fits_graphs(kv_cache_spec.head_size) and not images_are_two_way(vllm_config)
+        downgrade = support == AttentionCGSupport.ALWAYS and not fits
+        return AttentionCGSupport.UNIFORM_BATCH if downgrade else support
 
     def __init__(
         self,
@@ -61,10 +100,15 @@ class DotCacheMetadataBuilder(AttentionMetadataBuilder[DotCacheMetadata]):
             refuse_regrouping(layer, vllm_config)
         geometry = layer.impl.geometry
         self._width = geometry.queries
-        self._planner = decode.make_planner(geometry, scheduler.max_num_seqs, device)
+        self._two_way = images_are_two_way(vllm_config)
+        rows = scheduler.max_num_seqs
+        shared = kv_cache_spec.block_size if vllm_config.cache_config.enable_prefix_caching else 0
+        self._planner = decode.make_planner(geometry, rows, device, block_size=shared)
         # Drafters add a few slots a request to the batch.
-        tokens = scheduler.max_num_batched_tokens + scheduler.max_num_seqs * self._width
+        tokens = scheduler.max_num_batched_tokens + rows * self._width
+        self._turn_plan = TurnPlan(geometry, rows, tokens, device, block_size=shared)
         self._positions = torch.zeros(tokens, dtype=torch.int32, device=device)
+        self._saved, self._compiled = shared_tokens().count, False
 
     def build(
         self,
@@ -73,24 +117,51 @@ class DotCacheMetadataBuilder(AttentionMetadataBuilder[DotCacheMetadata]):
         fast_build: bool = False,
     ) -> DotCacheMetadata:
         batch = common_attn_metadata
-        offsets, lengths = batch.query_start_loc, batch.seq_lens[: batch.num_reqs]
-        find_positions(offsets, lengths, self._positions)
-        plan, prefill, narrow = None, None, True
-        if batch.max_query_len > self._width:
-            widths = batch.query_start_loc_cpu[: batch.num_reqs + 1].diff()
-            narrow = bool((widths <= self._width).any())
-            prefill = Prefill.of(batch, self._width) if widths.max() > self._width else None
-        if narrow:
-            plan = self._planner.plan(offsets, lengths)
-        return DotCacheMetadata(
-            batch.num_actual_tokens, offsets, lengths, batch.block_table_tensor,
-            batch.slot_mapping, self._positions, plan, prefill,
+        metadata = DotCacheMetadata(
+            batch.num_actual_tokens, batch.query_start_loc, batch.seq_lens[: batch.num_reqs],
+            batch.block_table_tensor, batch.slot_mapping, self._positions, None, None,
+            turn_plan=self._turn_plan, planning=partial(self._plan, batch, False),
         )  # fmt: skip
+        if not self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+            metadata.prepare()
+        return metadata
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> DotCacheMetadata:
+        metadata = super().build_for_cudagraph_capture(common_attn_metadata)
+        support = self.get_cudagraph_support(self.vllm_config, self.kv_cache_spec)
+        if support == AttentionCGSupport.ALWAYS:
+            metadata.planning = partial(self._plan, common_attn_metadata, True)
+            metadata.planned_in_capture = None
+        return metadata
 
     def update_draft_decode_metadata(self, metadata: DotCacheMetadata) -> None:
-        assert metadata.plan is not None
-        find_positions(metadata.query_start_loc, metadata.seq_lens, metadata.positions)
-        metadata.plan.refresh(metadata.query_start_loc, metadata.seq_lens)
+        metadata.planned_in_capture = None  # The lengths have changed in place.
+        metadata.prepare()
+
+    def _plan(
+        self, batch: CommonAttentionMetadata, for_graph: bool, metadata: DotCacheMetadata
+    ) -> None:
+        offsets, lengths, table = metadata.query_start_loc, metadata.seq_lens, metadata.block_table
+        if not self._compiled:  # vLLM's warm-up has no prefill over cached context.
+            self._turn_plan.compile(table)
+            self._compiled = True
+        find_positions(offsets, lengths, self._positions)
+        narrow = True
+        if batch.max_query_len > self._width and for_graph:
+            metadata.prefill = Prefill.of_any(batch, self._width, self._turn_plan)
+        elif batch.max_query_len > self._width:
+            widths = batch.query_start_loc_cpu[: batch.num_reqs + 1].diff()
+            narrow = bool((widths <= self._width).any())
+            if batch.mm_req_doc_ranges and not self._two_way:
+                batch = batch.replace(mm_req_doc_ranges=None)
+            if widths.max() > self._width:
+                metadata.prefill = Prefill.of(batch, self._width, self._turn_plan)
+        if narrow:
+            metadata.plan = self._planner.plan(
+                offsets, lengths, block_table=table, saved=self._saved
+            )
 
 
 class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
@@ -124,7 +195,10 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.form = PageFormat(head_size, KEY_BITS[kv_cache_dtype])
         self.soft_cap, self.sinks = logits_soft_cap or 0.0, sinks
         self.geometry = Geometry(num_heads, num_kv_heads, head_size, decode_width(vllm_config))
-        self._fa_version = get_flash_attn_version(head_size=head_size)
+        self._fa_version = flash.version_for(head_size)
+        self._most_rows = vllm_config.scheduler_config.max_num_seqs
+        self._most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        self._sharing = vllm_config.cache_config.enable_prefix_caching
         self._basis: Basis | None = None
         self.rope_name: str | None = None  # Of the candidate that the basis was made with.
         self._warmed_up = False
@@ -151,8 +225,9 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
     ) -> torch.Tensor:
         assert output_scale is None and output_block_scale is None
         if attn_metadata is None:  # The profiling run.
-            self.basis(query.device), shared_scratch(self.geometry, query.device)
-            allocate_buffers(key, output)
+            self.basis(query.device)
+            decode.reserve_scratch(self.geometry, self._most_rows, query.device, self._sharing)
+            allocate_at_most(key, output)
             return output.fill_(0)
         self.write(key, value, kv_cache, attn_metadata)
         self.read((query, key, value), kv_cache, attn_metadata, output)
@@ -161,6 +236,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
     def write(
         self, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, batch: DotCacheMetadata
     ) -> None:
+        batch.prepare()
         slots = batch.slot_mapping[: batch.num_actual_tokens]
         encode(key, value, cache, slots, batch.positions, self.basis(key.device), self.form)
 
@@ -171,11 +247,11 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         batch: DotCacheMetadata,
         out: torch.Tensor,
     ) -> None:
+        batch.prepare()
         basis = self.basis(out.device)
+        if not self._warmed_up:
+            self._warm_up(qkv, cache, batch)
         if batch.prefill is not None:
-            if not self._warmed_up:
-                compile_widening(qkv[1], cache, batch.block_table, basis, self.form)
-                self._warmed_up = True
             if self.observer is not None:
                 self.observer(
                     *(
@@ -207,6 +283,22 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
                 soft_cap=self.soft_cap,
                 sinks=self.sinks,
             )
+
+    def _warm_up(
+        self,
+        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        cache: torch.Tensor,
+        batch: DotCacheMetadata,
+    ) -> None:
+        """Compile what vLLM's warm-up does not reach."""
+        self._warmed_up, (query, key, _), table = True, qkv, batch.block_table
+        basis = self.basis(query.device)
+        compile_widening(key, cache, table, basis, self.form)
+        if batch.turn_plan is not None:
+            compile_turns(query, cache, table, batch.turn_plan, basis, self.form, self.soft_cap)
+        if self._fa_version == 4:
+            limits = self._most_rows, self._most_tokens
+            flash.compile_variants(self.geometry, *limits, self.soft_cap, query.dtype, query.device)
 
 
 class DotCacheBackend(AttentionBackend):

@@ -20,8 +20,19 @@ KEEP_EXACT = (
     "Keep such layers exact by giving their numbers to --kv-cache-dtype-skip-layers, or use "
     "another cache type."
 )
-# Other drafters write the cache themselves, or attend in both directions.
-_METHODS = ("mtp", "ngram", "ngram_gpu", "suffix", "eagle", "eagle3", "draft_model")
+# These write their caches themselves and attend in both directions, so their layers stay exact.
+EXACT_DRAFTERS = ("dflash", "dspark")
+_METHODS = (
+    "mtp",
+    "ngram",
+    "ngram_gpu",
+    "suffix",
+    "eagle",
+    "eagle3",
+    "draft_model",
+    *EXACT_DRAFTERS,
+)
+_MOST_DRAFTS = 15
 
 
 @dataclass(frozen=True)
@@ -64,9 +75,20 @@ def decode_width(vllm_config: "VllmConfig") -> int:
     """The most tokens that a request has in a decode step of the model that is being built."""
     speculation = vllm_config.speculative_config
     is_target = vllm_config.model_config.runner_type != "draft"
-    if is_target and speculation is not None and speculation.method == "draft_model":
-        return 1 + speculation.num_speculative_tokens  # Only the drafter takes one more.
+    if (
+        is_target
+        and speculation is not None
+        and speculation.method in ("draft_model", *EXACT_DRAFTERS)
+    ):
+        return 1 + speculation.num_speculative_tokens  # Only the drafter takes more.
     return max_decode_query_len(vllm_config)
+
+
+def images_are_two_way(vllm_config: "VllmConfig") -> bool:
+    """In DotCache's layers. Gemma 4 has that only in its windows, which stay exact."""
+    model = vllm_config.model_config
+    in_windows = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
+    return model.is_mm_prefix_lm and not in_windows
 
 
 def choose_backend(
@@ -75,7 +97,9 @@ def choose_backend(
     """The cache type decides. A backend that the user names serves the layers that stay exact."""
     ours = (AttentionBackendEnum.DOTCACHE, AttentionBackendEnum.DOTCACHE_SHADOW)
     if not is_on(vllm_config):
-        if Options.of(vllm_config) != Options():
+        # A drafter with a cache type of its own sees that as the engine's.
+        drafters = getattr(vllm_config.speculative_config, "kv_cache_dtype", None)
+        if Options.of(vllm_config) != Options() and drafters != layer.kv_cache_dtype:
             raise ValueError(
                 f'The "dotcache" options need --kv-cache-dtype {" or ".join(KEY_BITS)}.'
             )
@@ -94,7 +118,8 @@ def choose_backend(
     refuse_model({"a sliding window with a reference prefix": layer.use_rswa})
     refuse_layer(lacks)
     # The decode kernel is causal, and with drafts it may get several of an image's tokens.
-    if layer.use_mm_prefix and (options.shadow or decode_width(vllm_config) > 1):
+    two_way = layer.use_mm_prefix and images_are_two_way(vllm_config)
+    if two_way and (options.shadow or decode_width(vllm_config) > 1):
         raise ValueError(
             "DotCache does not support two-way attention in images together with speculation or "
             "shadow mode. Turn that off, or add --language-model-only."
@@ -152,7 +177,8 @@ def _check_engine(
         "context parallelism off": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size == 1
         ),
-        "at most 7 speculative tokens": vllm_config.num_speculative_tokens <= 7,
+        f"at most {_MOST_DRAFTS} speculative tokens": vllm_config.num_speculative_tokens
+        <= _MOST_DRAFTS,
         f"a speculative method among {', '.join(_METHODS)}": (
             speculation is None or speculation.method in _METHODS
         ),
@@ -165,7 +191,6 @@ def _check_engine(
         f"its calibration file, {options.calibration}, to exist": (
             options.calibration is None or options.calibration.is_file()
         ),
-        "no --kv-cache-dtype-skip-layers in shadow mode": not (options.shadow and skips),
     }
     if unmet := [need for need, met in needs.items() if not met]:
         raise ValueError(

@@ -24,3 +24,7 @@ class _Handler:
 def register_dtypes(register: Callable[[str], Callable[[type], type]]) -> None:
     for name in KEY_BITS:
         register(name)(type("DotCacheHandler", (_Handler,), {"name": name}))
+
+
+def is_ours(cache_config: object) -> bool:
+    return getattr(cache_config, "cache_dtype", None) in KEY_BITS

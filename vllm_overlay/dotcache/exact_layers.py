@@ -1,10 +1,13 @@
 """The layers that have to stay exact. They join --kv-cache-dtype-skip-layers, from the config."""
 
-from vllm.config import ModelConfig, VllmConfig
-from vllm.logger import init_logger
+import sys
 
-from vllm_overlay.dotcache.config import Options, refuse_model
-from vllm_overlay.dotcache.ops.format import HEAD_SIZES
+from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv, next_power_of_2
+
+from vllm_overlay.dotcache.config import EXACT_DRAFTERS, refuse_model
+from vllm_overlay.dotcache.ops.format import HEAD_SIZES, KEY_BITS, PageFormat
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -28,22 +31,51 @@ def keep_exact(vllm_config: VllmConfig) -> None:
     skips = {str(i) for reason, indices in layers.items() if reason != _WINDOW for i in indices}
     if _WINDOW in layers:
         skips.add("sliding_window")
+    if speculation is not None and speculation.method in EXACT_DRAFTERS:
+        _keep_drafter_exact(speculation)
+    if drafter_is_exact(vllm_config):
+        _make_room_for_drafter(vllm_config)
     # An index would name the target's layer too, so only a drafter's windows are kept.
     drafter = speculation.draft_model_config if speculation else None
     if drafter not in (None, model) and _WINDOW in _needing_exactness(drafter, model.max_model_len):
         skips.add("sliding_window")
         logger.info("DotCache keeps the drafter's layers with %s exact.", _WINDOW)
-    if not skips:
-        return
-    if Options.of(vllm_config).shadow:
-        raise ValueError(
-            "DotCache's shadow mode cannot keep layers exact, and some here have "
-            f"{' or '.join(layers) or _WINDOW}. Turn it off, and compare with a dense server."
-        )
     for reason, indices in layers.items():
         logger.info("DotCache keeps layers %s exact: they have %s.", indices, reason)
     cache = vllm_config.cache_config
-    cache.kv_cache_dtype_skip_layers = sorted(skips.union(cache.kv_cache_dtype_skip_layers))
+    if skips:
+        cache.kv_cache_dtype_skip_layers = sorted(skips.union(cache.kv_cache_dtype_skip_layers))
+
+
+def drafter_is_exact(vllm_config: VllmConfig) -> bool:
+    dtype = getattr(vllm_config.speculative_config, "kv_cache_dtype", None)
+    return dtype is not None and dtype not in KEY_BITS
+
+
+def _make_room_for_drafter(vllm_config: VllmConfig) -> None:
+    """A hybrid model's block grows in steps of --block-size. The drafter's must divide it."""
+    cache, model = vllm_config.cache_config, vllm_config.model_config
+    drafter, parallel = (
+        vllm_config.speculative_config.draft_model_config,
+        vllm_config.parallel_config,
+    )
+    if model.is_hybrid and drafter is not None and not cache.user_specified_block_size:
+        form = PageFormat(model.get_head_size(), KEY_BITS[cache.cache_dtype])
+        ours = model.get_num_kv_heads(parallel) * form.token_bytes
+        theirs = drafter.get_num_kv_heads(parallel) * drafter.get_head_size() * 4
+        cache.block_size = max(cache.block_size, 16 * next_power_of_2(cdiv(theirs, ours)))
+        cache.user_specified_block_size = True
+
+
+def _keep_drafter_exact(speculation: SpeculativeConfig) -> None:
+    if speculation.kv_cache_dtype in KEY_BITS:
+        raise ValueError(
+            f"A {speculation.method} drafter's own layers cannot use DotCache. Take "
+            '"kv_cache_dtype" out of --speculative-config, and they stay exact.'
+        )
+    if speculation.kv_cache_dtype is None:
+        speculation.kv_cache_dtype = "auto"
+        logger.info("DotCache keeps the %s drafter's layers exact.", speculation.method)
 
 
 def _needing_exactness(model: ModelConfig, longest: int) -> dict[str, list[int]]:
@@ -51,6 +83,8 @@ def _needing_exactness(model: ModelConfig, longest: int) -> dict[str, list[int]]
     text, count = model.hf_text_config, model.get_total_num_hidden_layers()
     types = getattr(text, "layer_types", None) or ["sliding_attention"] * count
     found = {}
+    if getattr(text, "model_type", "").startswith("gemma4"):
+        longest = sys.maxsize  # Its windows alone mask images, and vLLM may name their backend.
     for reason, layer_type, size in (
         (_WINDOW, "sliding_attention", model.get_sliding_window()),
         ("chunked attention", "chunked_attention", getattr(text, "attention_chunk_size", None)),

@@ -6,7 +6,13 @@ vLLM's cache config imports this while it loads, so each hook imports what it ne
 import hashlib
 from typing import TYPE_CHECKING
 
-from vllm_overlay.dotcache.dtypes import register_dtypes
+from vllm_overlay.dotcache.dtypes import is_ours, register_dtypes
+from vllm_overlay.dotcache.graphs import (
+    most_splits,
+    note_step,
+    set_graph_defaults,
+    stays_eager,
+)
 from vllm_overlay.dotcache.ops.format import KEY_BITS
 
 if TYPE_CHECKING:
@@ -14,17 +20,24 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
+    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
     from vllm.v1.worker.gpu_worker import Worker
 
 __all__ = [
     "choose_backend",
+    "drafter_is_exact",
     "exact_cache_dtype",
+    "fit_exact_pages",
     "fix_statistics",
     "handshake_factors",
     "keep_exact",
     "layer_cache_dtype",
+    "most_splits",
+    "note_step",
     "ours_first",
     "register_dtypes",
+    "set_graph_defaults",
+    "stays_eager",
 ]
 
 
@@ -33,6 +46,21 @@ def keep_exact(vllm_config: "VllmConfig", cache_dtype: str) -> None:
         from vllm_overlay.dotcache import exact_layers
 
         exact_layers.keep_exact(vllm_config)
+
+
+def drafter_is_exact(vllm_config: "VllmConfig") -> bool:
+    if not is_ours(vllm_config.cache_config):
+        return False
+    from vllm_overlay.dotcache import exact_layers
+
+    return exact_layers.drafter_is_exact(vllm_config)
+
+
+def fit_exact_pages(vllm_config: "VllmConfig", layers: "dict[str, KVCacheLayerConfig]") -> None:
+    if is_ours(getattr(vllm_config, "cache_config", None)):
+        from vllm_overlay.dotcache import exact_pages
+
+        layers.update(exact_pages.fitted(vllm_config, layers))
 
 
 def layer_cache_dtype(cache_config: "CacheConfig", layer_name: str) -> str:

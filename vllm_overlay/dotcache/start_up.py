@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm_overlay.common import metrics, weights
 from vllm_overlay.dotcache.calibration.following import Calibrator
 from vllm_overlay.dotcache.config import refuse_layer
-from vllm_overlay.dotcache.layers import layers_of
+from vllm_overlay.dotcache.layers import Layer, layers_of
 from vllm_overlay.dotcache.shadow.backend import Measurements, ShadowImpl
 
 logger = init_logger(f"vllm.{__name__}")
@@ -23,13 +23,7 @@ def set_up(worker: Worker) -> None:
     """Nothing made here holds a layer, so an engine that shuts down frees them all."""
     if getattr(worker, "dotcache_is_set_up", False):
         return  # A later warm-up, with pages alive.
-    parallel, layers = worker.vllm_config.parallel_config, layers_of(worker)
-    if not layers and parallel.pipeline_parallel_size == 1:
-        raise ValueError("No layer of this model can use DotCache. Use another --kv-cache-dtype.")
-    names = {layer.name for layer in layers}
-    for name, other in worker.vllm_config.compilation_config.static_forward_context.items():
-        if (owner := getattr(other, "kv_sharing_target_layer_name", None)) in names:
-            refuse_layer({f"a cache that another layer reads ({owner}, by {name})": True})
+    parallel, layers = worker.vllm_config.parallel_config, check_layers(worker)
     follow = partial(_follow_weights, Calibrator(worker.vllm_config, layers))
     follow(worker)
     if not parallel.enable_elastic_ep:  # Its workers come and go, and all keep the file's.
@@ -39,6 +33,18 @@ def set_up(worker: Worker) -> None:
         source = partial(_samples, [weakref.ref(layer.attention) for layer in layers])
         metrics.add_source(source)
         weakref.finalize(layers[0].attention, metrics.remove_source, source)
+
+
+def check_layers(worker: Worker) -> list[Layer]:
+    """Refuses what shows only once the model is built."""
+    config, layers = worker.vllm_config, layers_of(worker)
+    if not layers and config.parallel_config.pipeline_parallel_size == 1:
+        raise ValueError("No layer of this model can use DotCache. Use another --kv-cache-dtype.")
+    names = {layer.name for layer in layers}
+    for name, other in config.compilation_config.static_forward_context.items():
+        if (owner := getattr(other, "kv_sharing_target_layer_name", None)) in names:
+            refuse_layer({f"a cache that another layer reads ({owner}, by {name})": True})
+    return layers
 
 
 def _follow_weights(calibrator: Calibrator, worker: Worker) -> None:
