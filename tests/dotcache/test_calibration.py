@@ -4,10 +4,13 @@ import gc
 import json
 import types
 import weakref
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 from vllm.config import KVTransferConfig
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
@@ -20,6 +23,7 @@ from vllm_overlay.common import metrics
 from vllm_overlay.dotcache.calibration import measuring
 from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration, LayerStatistics
 from vllm_overlay.dotcache.calibration.following import Calibrator
+from vllm_overlay.dotcache.calibration.sample import random_tokens
 from vllm_overlay.dotcache.hooks import fix_statistics, handshake_factors
 from vllm_overlay.dotcache.layers import find_layers, layers_of
 from vllm_overlay.dotcache.ops.basis import Statistics, rotate
@@ -93,6 +97,10 @@ def means_of(worker, index=0):
     return layers_of(worker)[index].impl.basis(CPU).key_means.clone()
 
 
+def feedback_of(worker):
+    return layers_of(worker)[0].impl.basis(CPU).key_feedback.clone()
+
+
 @pytest.fixture
 def file(configure, tmp_path, prefills):
     worker, path = worker_of(configure()), tmp_path / "calibration.safetensors"
@@ -124,17 +132,20 @@ def test_a_file_gives_each_rank_its_heads_once(with_file, file, prefills, monkey
     file.unlink()
     fix_statistics(shard)  # A later warm-up reads nothing and changes nothing.
     assert torch.equal(means_of(shard), basis.key_means[:, 1:])
+    assert basis.key_feedback.any() and torch.equal(feedback_of(shard), basis.key_feedback[1:])
 
 
-def test_a_file_that_names_no_rope_reads_as_it_was_made(with_file, file, logged):
+def test_a_file_of_version_1_reads_as_it_was_made(with_file, file, logged):
     named, _ = started(with_file())
-    tensors = safetensors.torch.load(file.read_bytes())
+    name, tensors = layers_of(named)[0].name, safetensors.torch.load(file.read_bytes())
+    del tensors[f"{name}/query_moments"]
+    assert "format version 1" not in logged.text
     header = {FORMAT: json.dumps({"version": 1, "model": Calibration.load(file).model})}
     file.write_bytes(safetensors.torch.save(tensors, header))
-    assert torch.equal(means_of(started(with_file())[0]), means_of(named))
-    assert "without finding the RoPE" not in logged.text
+    old, _ = started(with_file())
+    assert torch.equal(means_of(old), means_of(named)) and not feedback_of(old).any()
+    assert "without finding the RoPE" not in logged.text and "format version 1" in logged.text
 
-    name = layers_of(named)[0].name
     tensors |= {f"{name}/turns": torch.tensor(False), f"{name}/key_gain": torch.ones(2, 128)}
     file.write_bytes(safetensors.torch.save(tensors, header))
     fixed = rotate(tensors[f"{name}/key_mean"].double()).half()
@@ -147,18 +158,21 @@ def test_ranks_are_joined_by_each_models_own_heads(configure):
         mean = torch.full((1, 128), float(number))
         kinds = {"target": Statistics(mean, mean, True)}
         kinds |= {f"{n} heads": LayerStatistics(mean, mean, True, kv_heads=n) for n in (1, 4)}
+        kinds = {name: replace(s, query_moments=mean.diag_embed()) for name, s in kinds.items()}
         return {name: (statistics, torch.zeros(1)) for name, statistics in kinds.items()}
 
     joined = measuring.join_ranks(configure(), [rank(number) for number in range(4)]).layers
     heads = {name: statistics.key_mean[:, 0].tolist() for name, statistics in joined.items()}
     assert heads == {"target": [0, 2], "1 heads": [0], "4 heads": [0, 1, 2, 3]}
+    assert heads == {name: s.query_moments[:, 0, 0].tolist() for name, s in joined.items()}
 
 
 def test_the_statistics_follow_the_weights(configure, logged):
     worker, follow = started(configure(load_format="dummy"), seed=1)
-    before = means_of(worker)
+    before, fresh = means_of(worker), started(configure())[0]
     load(worker.get_model(), 0)
-    assert torch.equal(follow(), means_of(started(configure())[0]))
+    assert torch.equal(follow(), means_of(fresh))
+    assert feedback_of(fresh).any() and torch.equal(feedback_of(worker), feedback_of(fresh))
     assert not torch.equal(good := means_of(worker), before)
     worker.get_model()[0].self_attn.k_norm.weight.fill_(torch.nan)
     assert torch.equal(follow(), good) and "not finite" in logged.text
@@ -203,6 +217,29 @@ def test_a_file_serves_with_a_drafter_that_it_lacks(with_file, connector, logged
     assert "Add your --speculative-config" in logged.text
 
 
+@pytest.mark.parametrize("words", ["bytes", "numbers", "numbers and no unknown", None])
+def test_the_sample_is_text_if_the_model_can_read_it(configure, prefills, tmp_path, logged, words):
+    config = configure()
+    if words:
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet()) if words == "bytes" else "0123456789"
+        numbers = {word: number for number, word in enumerate(alphabet)}
+        if words == "bytes":
+            tokenizer = Tokenizer(models.BPE(numbers, []))
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+            tokenizer.decoder = decoders.ByteLevel()
+        else:
+            tokenizer = Tokenizer(models.WordLevel(numbers, "0" if words == "numbers" else None))
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "words")
+        config.model_config.tokenizer = str(tmp_path / "words")
+        config.model_config.skip_tokenizer_init = False
+    started(config)
+    if words == "bytes":
+        assert tokenizer.decode(prefills[-1]).startswith("The ferry") and len(prefills[-1]) == 1024
+    else:
+        assert prefills[-1] == random_tokens(1024, 4096)
+    assert ("on random tokens" in logged.text) == (words != "bytes")
+
+
 def test_an_unknown_rope_is_named(configure, logged, monkeypatch):
     monkeypatch.setattr("vllm_overlay.dotcache.rope._looks_rotary", lambda _: False)
     worker, _ = started(configure())
@@ -245,8 +282,14 @@ def test_another_models_file_is_refused(configure, file):
 
 
 def test_a_damaged_or_later_file_is_refused(file):
-    safetensors.torch.save_file({}, file, {FORMAT: json.dumps({"version": 2})})
-    with pytest.raises(ValueError, match="format version 2, not 1"):
+    sound = Calibration.load(file)
+    ((name, layer),) = sound.layers.items()
+    for moments in (-layer.query_moments, layer.query_moments / 0, layer.query_moments[:1]):
+        replace(sound, layers={name: replace(layer, query_moments=moments)}).save(file)
+        with pytest.raises(ValueError, match="not finite and positive"):
+            Calibration.load(file)
+    safetensors.torch.save_file({}, file, {FORMAT: json.dumps({"version": 3})})
+    with pytest.raises(ValueError, match="format version 3, not 1 or 2"):
         Calibration.load(file)
     file.write_bytes(b"not a calibration")
     with pytest.raises(ValueError, match="not a usable DotCache calibration"):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import torch
 
 from vllm_overlay.dotcache.ops.basis import Statistics
 
-FORMAT, VERSION = "graft-dotcache-calibration", 1
+FORMAT, VERSION = "graft-dotcache-calibration", 2
 REMAKE = (
     "Make it again with vllm-graft dotcache calibrate, adding any flags with which you change the "
     "model or keep layers exact."
@@ -28,6 +28,27 @@ class LayerStatistics(Statistics):
     def of(cls, statistics: Statistics) -> Self:
         return cls(**vars(statistics))
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Each has the KV heads as its first axis."""
+        return {name: t for name, t in vars(self).items() if isinstance(t, torch.Tensor)}
+
+    def of_heads(self, heads: slice) -> Self:
+        changes: dict[str, Any] = {name: t[heads] for name, t in self.tensors().items()}
+        return replace(self, **changes)
+
+    def is_sound(self) -> bool:
+        if not (
+            all(t.isfinite().all() for t in self.tensors().values()) and self.key_gain.min() > 0
+        ):
+            return False
+        if self.query_moments is None:
+            return True
+        if self.query_moments.shape != (*self.key_gain.shape, self.key_gain.shape[-1]):
+            return False
+        moments = self.query_moments.to(torch.float64, copy=True)
+        moments.diagonal(0, 1, 2).mul_(1.0001).add_(1e-30)  # Room for their rounding.
+        return not torch.linalg.cholesky_ex(moments).info.any()
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -39,10 +60,7 @@ class Calibration:
     def save(self, path: Path) -> None:
         tensors = {}
         for name, layer in self.layers.items():
-            tensors[f"{name}/key_mean"], tensors[f"{name}/key_gain"] = (
-                layer.key_mean,
-                layer.key_gain,
-            )
+            tensors |= {f"{name}/{f}": t for f, t in LayerStatistics.of(layer).tensors().items()}
             tensors[f"{name}/turns"] = torch.tensor(layer.turns)
             tensors[f"{name}/signature"] = self.signatures[name]
         ropes = {name: LayerStatistics.of(layer).rope for name, layer in self.layers.items()}
@@ -59,19 +77,23 @@ class Calibration:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})[FORMAT])
-                if header["version"] != VERSION:
-                    raise ValueError(f"it has format version {header['version']}, not {VERSION}")
-                layers, signatures = {}, {}
-                for name in sorted({key.rpartition("/")[0] for key in file.keys()}):  # noqa: SIM118
-                    fields = ("key_mean", "key_gain", "turns", "signature")
-                    # Copies: the file is mapped, and may be overwritten while a worker lives.
-                    mean, gain, turns, signatures[name] = (
-                        file.get_tensor(f"{name}/{f}").clone() for f in fields
+                if header["version"] not in (1, VERSION):  # The first had no query moments.
+                    raise ValueError(
+                        f"it has format version {header['version']}, not 1 or {VERSION}"
                     )
-                    if not (mean.isfinite().all() and gain.isfinite().all() and (gain > 0).all()):
-                        raise ValueError(f"the statistics of {name} are not finite and positive")
+                # Copies: the file is mapped, and may be overwritten while a worker lives.
+                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+                layers, signatures = {}, {}
+                for name in sorted({key.rpartition("/")[0] for key in tensors}):
+                    fields = ("key_mean", "key_gain", "turns", "signature")
+                    mean, gain, turns, signatures[name] = (tensors[f"{name}/{f}"] for f in fields)
                     rope = header.get("ropes", {}).get(name)
-                    layers[name] = LayerStatistics(mean, gain, bool(turns), rope)
+                    moments = tensors.get(f"{name}/query_moments")
+                    layers[name] = LayerStatistics(
+                        mean, gain, bool(turns), rope, query_moments=moments
+                    )
+                    if not layers[name].is_sound():
+                        raise ValueError(f"the statistics of {name} are not finite and positive")
                 return cls(header["model"], layers, signatures)
         except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
             raise ValueError(

@@ -6,11 +6,11 @@ must agree measure nothing: what they use depends on the file alone.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -21,7 +21,7 @@ from vllm_overlay.dotcache.calibration.measuring import (
     observe,
     warn_of_unknown_rope,
 )
-from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, random_tokens
+from vllm_overlay.dotcache.calibration.sample import sample_tokens
 from vllm_overlay.dotcache.config import Options, must_agree
 from vllm_overlay.dotcache.layers import Layer
 from vllm_overlay.dotcache.ops.basis import Basis, Rope
@@ -39,6 +39,7 @@ class Calibrator:
         self._must_agree = must_agree(vllm_config)
         self._has_drafter = vllm_config.speculative_config is not None
         self._is_start_up = True
+        self._sample: list[int] | None = None
         self._dummy_load = vllm_config.load_config.load_format == "dummy"
         # The target's layers that the file has not been held against, with their dummy weights.
         self._unchecked = {
@@ -54,8 +55,8 @@ class Calibrator:
         file_suffices = self._must_agree or (self._is_start_up and not self._has_drafter)
         seen: dict[str, Observation] = {}
         if self._file is None or not file_suffices:
-            vocabulary = worker.vllm_config.model_config.get_vocab_size()
-            seen = observe(worker, layers, [random_tokens(CALIBRATION_TOKENS, vocabulary)])
+            self._sample = self._sample or _sample_of_first_rank(worker.vllm_config)
+            seen = observe(worker, layers, [self._sample])
         self._check_file(worker.vllm_config, layers)
 
         origins, measured = Counter[str](), {}
@@ -118,7 +119,6 @@ class Calibrator:
             )
             if not self._must_agree:
                 return None
-        heads = layer.heads(len(whole.key_mean))
         statistics = LayerStatistics.of(whole)
         if statistics.rope is None and not statistics.turns and (whole.key_gain == 1).all():
             logger.warning_once(
@@ -126,7 +126,13 @@ class Calibrator:
                 self._path,
                 REMAKE,
             )
-        return replace(statistics, key_mean=whole.key_mean[heads], key_gain=whole.key_gain[heads])
+        elif statistics.query_moments is None:
+            logger.info_once(
+                "%s has format version 1. It still holds, but a new file would round 4-bit keys "
+                "more accurately. Pages that were stored under this one need this one.",
+                self._path,
+            )
+        return statistics.of_heads(layer.heads(len(whole.key_mean)))
 
     def _measured(self, layer: Layer, seen: Observation | None) -> LayerStatistics | None:
         try:
@@ -137,6 +143,14 @@ class Calibrator:
                 raise
             logger.warning("The keys of %s are not finite, so its statistics stay.", layer.name)
             return None
+
+
+def _sample_of_first_rank(vllm_config: VllmConfig) -> list[int]:
+    """The other ranks may be on hosts without the tokenizer's files."""
+    tensor, pipeline = get_tp_group(), get_pp_group()
+    is_first = tensor.is_first_rank and pipeline.is_first_rank
+    tokens = sample_tokens(vllm_config.model_config) if is_first else None
+    return list(pipeline.broadcast_object(tensor.broadcast_object(tokens)))
 
 
 def _install(
@@ -151,8 +165,5 @@ def _install(
             f"The calibration file names a RoPE for {layer.name} that this model lacks. {REMAKE}"
         )
     rope = rope_of(candidate, length) if candidate and statistics.turns else None
-    basis = Basis.of(statistics, rope, length)
-    # In place: graphs may hold the addresses.
-    layer.impl.basis(device).key_gain.copy_(basis.key_gain)
-    layer.impl.basis(device).key_means.copy_(basis.key_means)
+    layer.impl.basis(device).copy_(Basis.of(statistics, rope, length))
     layer.impl.rope_name = candidate.name if candidate and statistics.turns else STILL.name

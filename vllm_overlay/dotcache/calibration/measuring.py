@@ -113,8 +113,11 @@ def join_ranks(
         parts = parts[:: max(1, len(parts) // (parts[0].kv_heads or model["kv_heads"]))]
         if len({part.rope for part in parts}) > 1:
             raise ValueError(f"The ranks found different RoPEs for {name}. Calibrate on one rank.")
-        mean, gain = (torch.cat([getattr(p, f) for p in parts]) for f in ("key_mean", "key_gain"))
-        layers[name] = LayerStatistics(mean, gain, parts[0].turns, parts[0].rope)
+        joined: dict[str, Any] = {
+            field: torch.cat([part.tensors()[field] for part in parts])
+            for field in parts[0].tensors()
+        }
+        layers[name] = replace(parts[0], kv_heads=None, **joined)
     return Calibration(model, layers, signatures)
 
 

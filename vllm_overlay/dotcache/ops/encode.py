@@ -5,37 +5,115 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.dotcache.ops import quarters
-from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops import quarters, reference
+from vllm_overlay.dotcache.ops.basis import FEEDBACK_STEPS, Basis
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN, SHARE_STEPS, SHARE_ZERO
 
+(_KEY_CLIP,) = map(tl.constexpr, reference.KEY_CLIPS)
+_LEAST_VALUE_CLIP, _MOST_VALUE_CLIP = map(tl.constexpr, reference.VALUE_CLIPS)
+_STEPS = tl.constexpr(len(FEEDBACK_STEPS))
+# In a sum with this, fp32 keeps no fraction, and the whole number stands in the lowest bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+
 
 @triton.jit
-def _nearest(numbers: tl.tensor, top: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.floor(numbers + 0.5), 0.0), top).to(tl.int32)
+def _nearest(numbers: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    """By addition: the GPU's conversions have an eighth of its rate."""
+    return (tl.minimum(tl.maximum(numbers, 0.0), 1.0 * TOP) + _ROUNDER) - _ROUNDER
+
+
+@triton.jit
+def _whole(numbers: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    return (numbers + _ROUNDER).to(tl.int32, bitcast=True) & TOP
+
+
+@triton.jit
+def _error(wanted: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    return _nearest(wanted, TOP) - wanted
+
+
+@triton.jit
+def _best_range(
+    x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor,
+    TOP: tl.constexpr, LEAST_CLIP: tl.constexpr, MOST_CLIP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Its scale and its zero byte."""
+    low = tl.minimum(tl.min(tl.minimum(tl.minimum(x0, x1), tl.minimum(x2, x3)), axis=0), 0.0)
+    high = tl.max(tl.maximum(tl.maximum(x0, x1), tl.maximum(x2, x3)), axis=0)
+    # The rotation spreads a NaN or an infinity over all channels, and the scale must keep it.
+    step = (tl.maximum(high, 0.0, propagate_nan=tl.PropagateNan.ALL) - low) / TOP
+    best_scale, best_zero_byte, least = step, step, step
+    for i in tl.static_range(1 if LEAST_CLIP == MOST_CLIP else 4):
+        below = MOST_CLIP if i // 2 else LEAST_CLIP
+        kept = 1 - (below + (MOST_CLIP if i % 2 else LEAST_CLIP)) / TOP
+        scale = tl.maximum(step * kept, 1e-20, propagate_nan=tl.PropagateNan.ALL)
+        scale = scale.to(tl.bfloat16).to(tl.float32)
+        zero_byte = _nearest(-(low + below * step) / scale * (255 / TOP), 255)
+        inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
+        e0, e1 = _error(x0 * inverse + zero, TOP), _error(x1 * inverse + zero, TOP)
+        e2, e3 = _error(x2 * inverse + zero, TOP), _error(x3 * inverse + zero, TOP)
+        error = tl.sum(e0 * e0 + e1 * e1 + e2 * e2 + e3 * e3, axis=0) * (kept * kept)
+        if i == 0:
+            best_scale, best_zero_byte, least = scale, zero_byte, error
+        else:
+            best_scale = tl.where(error < least, scale, best_scale)
+            best_zero_byte = tl.where(error < least, zero_byte, best_zero_byte)
+            least = tl.minimum(error, least)
+    return best_scale, best_zero_byte
+
+
+@triton.jit
+def _feed(
+    feedback_ptr: tl.tensor, STEP: tl.constexpr, source: tl.tensor, target: tl.tensor,
+    TOP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    Q: tl.constexpr = source.shape[0]
+    channel = tl.arange(0, Q)
+    matrix = tl.load(feedback_ptr + (STEP * Q + channel[:, None]) * Q + channel[None, :])
+    return tl.dot(matrix, _error(source, TOP).to(tl.float16), target)
+
+
+@triton.jit
+def _prefetch(feedback_ptr: tl.tensor, Q: tl.constexpr) -> None:
+    """Into L2. A decode step would otherwise wait for the memory at each quarter."""
+    LINES: tl.constexpr = _STEPS * Q * Q // 64
+    line = tl.minimum(tl.arange(0, Q * Q // 8), LINES - 1)
+    tl.inline_asm_elementwise(
+        "{ prefetch.global.L2 [$1]; mov.b32 $0, 0; }", "=r,l", [feedback_ptr + 64 * line], tl.int32,
+        is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.jit
 def _round_and_store(
     word_ptrs: tl.tensor, header_ptrs: tl.tensor, mask: tl.tensor, x0: tl.tensor, x1: tl.tensor,
-    x2: tl.tensor, x3: tl.tensor, share_byte: tl.tensor,
-    BITS: tl.constexpr,
+    x2: tl.tensor, x3: tl.tensor, share_byte: tl.tensor, feedback_ptr: tl.tensor | None,
+    BITS: tl.constexpr, LEAST_CLIP: tl.constexpr, MOST_CLIP: tl.constexpr,
 ) -> None:  # fmt: skip
     """As the reference's `Codes.round`: x = scale * (codes - zero)."""
     TOP: tl.constexpr = 2**BITS - 1
-    low = tl.minimum(tl.min(tl.minimum(tl.minimum(x0, x1), tl.minimum(x2, x3)), axis=0), 0.0)
-    high = tl.max(tl.maximum(tl.maximum(x0, x1), tl.maximum(x2, x3)), axis=0)
-    # The rotation spreads a NaN or an infinity over all channels, and the scale must keep it.
-    high = tl.maximum(high, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    scale = tl.maximum((high - low) / TOP, 1e-20, propagate_nan=tl.PropagateNan.ALL)
-    scale = scale.to(tl.bfloat16).to(tl.float32)
-    zero_byte = _nearest(-low / scale * (255 / TOP), 255.0)
-    tl.store(header_ptrs, scale.to(tl.int32, bitcast=True) | zero_byte << 8 | share_byte, mask=mask)
-
+    scale, zero_byte = _best_range(x0, x1, x2, x3, TOP, LEAST_CLIP, MOST_CLIP)
     inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
-    c0, c1 = _nearest(x0 * inverse + zero, 1.0 * TOP), _nearest(x1 * inverse + zero, 1.0 * TOP)
-    c2, c3 = _nearest(x2 * inverse + zero, 1.0 * TOP), _nearest(x3 * inverse + zero, 1.0 * TOP)
+    x0, x1, x2, x3 = x0 * inverse, x1 * inverse, x2 * inverse, x3 * inverse
+    c0, c1, c2, c3 = x0 + zero, x1 + zero, x2 + zero, x3 + zero
+    if feedback_ptr is not None:
+        c1 = _feed(feedback_ptr, 0, c0, c1, TOP)
+        c2 = _feed(feedback_ptr, 1, c0, c2, TOP)
+        c3 = _feed(feedback_ptr, 2, c0, c3, TOP)
+        c2 = _feed(feedback_ptr, 3, c1, c2, TOP)
+        c3 = _feed(feedback_ptr, 4, c1, c3, TOP)
+        c3 = _feed(feedback_ptr, 5, c2, c3, TOP)
+    c0, c1, c2, c3 = _nearest(c0, TOP), _nearest(c1, TOP), _nearest(c2, TOP), _nearest(c3, TOP)
+    if BITS == 4:
+        along = x0 * (c0 - zero) + x1 * (c1 - zero) + x2 * (c2 - zero) + x3 * (c3 - zero)
+        square = tl.sum(x0 * x0 + x1 * x1 + x2 * x2 + x3 * x3, axis=0)
+        scale *= (square + 1) / (tl.abs(tl.sum(along, axis=0)) + 1)
+        scale = scale.to(tl.bfloat16).to(tl.float32)
+    header = scale.to(tl.int32, bitcast=True) | _whole(zero_byte, 255) << 8 | share_byte
+    tl.store(header_ptrs, header, mask=mask)
+
+    c0, c1, c2, c3 = _whole(c0, TOP), _whole(c1, TOP), _whole(c2, TOP), _whole(c3, TOP)
     word_ptrs = word_ptrs[None, :] + tl.arange(0, x0.shape[0])[:, None]
     if BITS == 4:
         words = (c0 | c1 << 4 | c2 << 8 | c3 << 12).to(tl.int16)
@@ -50,16 +128,22 @@ def _round_and_store(
 def _encode_kernel(
     keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, slots_ptr: tl.tensor,
     positions_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor,
-    tokens: tl.tensor, spans: tl.tensor, keys_row_stride: tl.tensor, values_row_stride: tl.tensor,
-    cache_block_stride: tl.tensor, cache_head_stride: tl.tensor,
+    feedback_ptr: tl.tensor | None, tokens: tl.tensor, spans: tl.tensor,
+    keys_row_stride: tl.tensor, values_row_stride: tl.tensor, cache_block_stride: tl.tensor,
+    cache_head_stride: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles of tokens, KV heads, keys and values)."""
     Q: tl.constexpr = D // 4
-    dependent_launch.wait(PDL)
+    CLIP: tl.constexpr = _KEY_CLIP if KEY_BITS == 4 else 0.0
     token = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     head = tl.program_id(1).to(tl.int64)
+    if feedback_ptr is not None:
+        feedback_ptr += head * (_STEPS * Q * Q)
+        if PDL and tl.program_id(0) == 0:
+            _prefetch(feedback_ptr, Q)
+    dependent_launch.wait(PDL)
     slot_ptrs = slots_ptr + token
     slot = tl.load(slot_ptrs, mask=token < tokens, other=-1).to(tl.int64)
     mask = slot >= 0
@@ -76,15 +160,21 @@ def _encode_kernel(
         x0, x1, x2, x3 = quarters.rotate(x0 * g0, x1 * g1, x2 * g2, x3 * g3)
         share = tl.sum(x0 * m0 + x1 * m1 + x2 * m2 + x3 * m3, axis=0)
         share /= tl.maximum(tl.sum(m0 * m0 + m1 * m1 + m2 * m2 + m3 * m3, axis=0), 1e-20)
-        share_byte = _nearest(share * SHARE_STEPS + SHARE_ZERO, 255.0)
+        share_byte = _nearest(share * SHARE_STEPS + SHARE_ZERO, 255)
         share = ((share_byte - SHARE_ZERO) * (1 / SHARE_STEPS))[None, :]
         x0, x1, x2, x3 = x0 - share * m0, x1 - share * m1, x2 - share * m2, x3 - share * m3
-        _round_and_store(key_ptrs, header_ptrs, mask, x0, x1, x2, x3, share_byte, KEY_BITS)
+        _round_and_store(
+            key_ptrs, header_ptrs, mask, x0, x1, x2, x3, _whole(share_byte, 255), feedback_ptr,
+            KEY_BITS, CLIP, CLIP,
+        )  # fmt: skip
     else:
         x_ptrs = values_ptr + token * values_row_stride + head * D
         x0, x1, x2, x3 = quarters.load(x_ptrs, token < tokens, Q)
         x0, x1, x2, x3 = quarters.rotate(x0, x1, x2, x3)
-        _round_and_store(value_ptrs, header_ptrs + GROUP_TOKENS, mask, x0, x1, x2, x3, 0, 4)
+        _round_and_store(
+            value_ptrs, header_ptrs + GROUP_TOKENS, mask, x0, x1, x2, x3, 0, None, 4,
+            _LEAST_VALUE_CLIP, _MOST_VALUE_CLIP,
+        )  # fmt: skip
 
 
 def encode(
@@ -110,6 +200,7 @@ def encode(
         positions_ptr=positions,
         key_gain_ptr=basis.key_gain,
         key_means_ptr=basis.key_means,
+        feedback_ptr=basis.key_feedback if form.key_bits == 4 else None,
         tokens=tokens,
         spans=len(basis.key_means),
         keys_row_stride=keys.stride(0),

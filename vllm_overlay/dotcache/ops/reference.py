@@ -1,11 +1,13 @@
 """What the kernels compute, in plain PyTorch. Vectors are [tokens, KV heads, D]."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 import torch
 
-from vllm_overlay.dotcache.ops.basis import Basis, rotate, rotate_back
+from vllm_overlay.dotcache.ops.basis import FEEDBACK_STEPS, Basis, rotate, rotate_back
 from vllm_overlay.dotcache.ops.format import (
     GROUP_TOKENS,
     MEAN_SPAN,
@@ -14,6 +16,10 @@ from vllm_overlay.dotcache.ops.format import (
     VALUE_BITS,
     PageFormat,
 )
+
+# The steps that a range of 4-bit codes may cut off each end of its vector's. Feedback changes a key
+# as it is rounded, so a search would gain little there.
+KEY_CLIPS, VALUE_CLIPS = (0.2,), (0.15, 0.6)
 
 
 @dataclass(frozen=True)
@@ -27,17 +33,34 @@ class Codes:
     bits: int
 
     @classmethod
-    def round(cls, vectors: torch.Tensor, bits: int, means: torch.Tensor | None = None) -> Self:
+    def round(
+        cls,
+        vectors: torch.Tensor,
+        bits: int,
+        means: torch.Tensor | None = None,
+        *,
+        clips: Sequence[float] = (),
+        feedback: torch.Tensor | None = None,
+    ) -> Self:
+        """Without `clips`, to the nearest codes in each vector's whole range.
+
+        With them, in the range that leaves the least error. The scale is then set so that the
+        error is orthogonal to the vector: the queries that attend to a key point along it, and
+        values that all shrank would not average out.
+        """
         share_byte = torch.zeros_like(vectors[..., :1])
         if means is not None:
             share = (vectors * means).sum(-1, True) / means.square().sum(-1, True).clamp_min(1e-20)
             share_byte = _nearest(share * SHARE_STEPS + SHARE_ZERO, 255)
             vectors = vectors - (share_byte - SHARE_ZERO) / SHARE_STEPS * means
         top = 2**bits - 1
-        low, high = vectors.amin(-1, True).clamp_max(0), vectors.amax(-1, True).clamp_min(0)
-        scale = ((high - low) / top).clamp_min(1e-20).bfloat16().float()
-        zero_byte = _nearest(-low / scale * (255 / top), 255)
-        codes = _nearest(vectors / scale + zero_byte * (top / 255), top)
+        scale, zero_byte = _best_range(vectors, top, clips or [0])
+        zero = zero_byte * (top / 255)
+        codes = _codes_for(vectors / scale + zero, top, feedback)
+        if clips:
+            steps = vectors / scale
+            along = (steps * (codes - zero)).sum(-1, True).abs()
+            scale = (scale * ((steps.square().sum(-1, True) + 1) / (along + 1))).bfloat16().float()
         return cls(codes, scale, zero_byte, share_byte, bits)
 
     @property
@@ -56,6 +79,35 @@ def _nearest(numbers: torch.Tensor, top: int) -> torch.Tensor:
     return (numbers + 0.5).floor().clamp(0, top)
 
 
+def _best_range(
+    vectors: torch.Tensor, top: int, clips: Sequence[float]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its scale and its zero byte."""
+    low, high = vectors.amin(-1, True).clamp_max(0), vectors.amax(-1, True).clamp_min(0)
+    step, tried = (high - low) / top, []
+    for below, above in product(clips, clips):
+        kept = 1 - (below + above) / top
+        scale = (step * kept).clamp_min(1e-20).bfloat16().float()
+        zero_byte = _nearest(-(low + below * step) / scale * (255 / top), 255)
+        wanted = vectors / scale + zero_byte * (top / 255)
+        error = (_nearest(wanted, top) - wanted).square().sum(-1, True) * kept**2
+        tried.append((scale, zero_byte, error))
+    scales, zero_bytes, errors = (torch.cat(parts, -1) for parts in zip(*tried, strict=True))
+    best = errors.argmin(-1, True)
+    return scales.gather(-1, best), zero_bytes.gather(-1, best)
+
+
+def _codes_for(wanted: torch.Tensor, top: int, feedback: torch.Tensor | None) -> torch.Tensor:
+    quarters = list(wanted.chunk(4, -1))
+    if feedback is not None:
+        for (source, target), matrix in zip(FEEDBACK_STEPS, feedback.unbind(1), strict=True):
+            error = (_nearest(quarters[source], top) - quarters[source]).half().float()
+            quarters[target] = quarters[target] + torch.einsum(
+                "hij,nhj->nhi", matrix.float(), error
+            )
+    return _nearest(torch.cat(quarters, -1), top)
+
+
 def means_from(basis: Basis, start: int, count: int) -> torch.Tensor:
     positions = torch.arange(start, start + count, device=basis.key_means.device)
     return basis.key_means[positions // MEAN_SPAN].float()
@@ -66,8 +118,12 @@ def encode(
 ) -> tuple[Codes, Codes]:
     """Tokens at consecutive positions from `start`."""
     means = means_from(basis, start, len(keys))
-    key_codes = Codes.round(rotate(keys.float() * basis.key_gain), form.key_bits, means)
-    return key_codes, Codes.round(rotate(values.float()), VALUE_BITS)
+    keys, values = rotate(keys.float() * basis.key_gain), rotate(values.float())
+    if form.key_bits == 4:
+        key_codes = Codes.round(keys, 4, means, clips=KEY_CLIPS, feedback=basis.key_feedback)
+    else:  # A bf16 scale is too coarse to improve on 8-bit codes.
+        key_codes = Codes.round(keys, form.key_bits, means)
+    return key_codes, Codes.round(values, VALUE_BITS, clips=VALUE_CLIPS)
 
 
 def decode(

@@ -1,0 +1,77 @@
+"""The encoder with measured statistics, so with feedback, against the reference."""
+
+import pytest
+import torch
+
+from support.aot import SHARED_MEMORY, compile_launches
+from vllm_overlay.dotcache.ops import reference
+from vllm_overlay.dotcache.ops.basis import Basis, Rope, Statistics
+from vllm_overlay.dotcache.ops.encode import encode
+from vllm_overlay.dotcache.ops.format import HEAD_SIZES, PageFormat
+
+TOKENS, HEADS = 256, 2
+
+
+def measured(head_size, device):
+    """A basis, keys and values. Keys and queries have biases as large as Qwen2.5's."""
+    queries, keys, values = torch.randn(3, TOKENS, HEADS, head_size)
+    queries[..., -8:] += 30 * torch.randn(HEADS, 8)
+    keys[..., -8:] += 150 * torch.randn(HEADS, 8)
+    still = Rope(torch.ones(TOKENS, 0), torch.zeros(TOKENS, 0))
+    basis = Basis.of(Statistics.measure(queries, keys, torch.arange(TOKENS), still), still, TOKENS)
+    return basis.to(device), keys.to(device, torch.bfloat16), values.to(device, torch.bfloat16)
+
+
+def written(basis, keys, values, chunks=1, key_bits=4, **tuning):
+    form = PageFormat(keys.shape[-1], key_bits)
+    cache = keys.new_zeros(1, HEADS, TOKENS, form.token_bytes, dtype=torch.uint8)
+    for slots in torch.arange(TOKENS, device=keys.device).chunk(chunks):
+        encode(keys[slots], values[slots], cache, slots, slots.int(), basis, form, **tuning)
+    return cache[0]
+
+
+def tuning_for(device):
+    return {} if device.type == "cuda" else {"tile": TOKENS}  # The interpreter goes by the program.
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_the_encoder_feeds_errors_on_as_the_reference_does(device, head_size):
+    basis, keys, values = measured(head_size, device)
+    form, page = PageFormat(head_size), written(basis, keys, values, **tuning_for(device))
+    stored, wanted = (
+        reference.unpack(page, form, TOKENS),
+        reference.encode(keys, values, basis, form),
+    )
+    for ours, theirs in zip(stored, wanted, strict=True):
+        # The two sum in different orders. A tie may fall either way, and feedback passes it on.
+        for field in ("codes", "scale", "zero_byte", "share_byte"):
+            assert (getattr(ours, field) != getattr(theirs, field)).float().mean() < 0.02, field
+    without = reference.encode(keys, values, Basis(basis.key_gain, basis.key_means), form)
+    assert (stored[0].codes != without[0].codes).float().mean() > 0.04
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, from numpy.
+def test_a_token_depends_on_no_other_and_on_no_chunk(device):
+    basis, keys, values = measured(64, device)
+    keys[1], keys[2], values[1], values[2] = 0, 1e30, 0, 1e30
+    whole = written(basis, keys, values, **tuning_for(device))
+    keys[0, :, 3], values[0, :, 3] = torch.inf, torch.nan
+    chunked = written(basis, keys, values, chunks=3, **tuning_for(device))
+    before, after = (
+        torch.stack(reference.decode(*reference.unpack(page, PageFormat(64), TOKENS), basis))
+        for page in (whole, chunked)
+    )
+    assert torch.equal(before[:, 1:], after[:, 1:]) and after[:, 0].isnan().all()
+    assert before.isfinite().all() and before[:, 1].abs().max() < 1e-10
+
+
+def launch(head_size):
+    written(*measured(head_size, "cpu"))
+
+
+@pytest.mark.parametrize(
+    "head_size", [pytest.param(n, marks=[] if n == 128 else pytest.mark.slow) for n in HEAD_SIZES]
+)
+def test_it_compiles_with_few_spills(head_size):
+    (kernel,) = compile_launches(launch, 90, head_size)
+    assert kernel.stack_bytes <= 32 and kernel.shared_bytes <= min(SHARED_MEMORY.values())
