@@ -5,14 +5,14 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_overlay.cli import dotcache, info, plan, verify
+from vllm_overlay.cli import compare, dotcache, info, plan, verify
 from vllm_overlay.cli.status import cannot_run
 from vllm_overlay.common import aliases
 
 __getattr__ = aliases.moved_names(__name__)
 
 MANIFEST = Path(__file__).parents[1] / "manifest.json"  # The build writes it.
-_COMMANDS = {"info": info, "verify": verify, "plan": plan, "dotcache": dotcache}
+_COMMANDS = {"info": info, "verify": verify, "compare": compare, "plan": plan, "dotcache": dotcache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

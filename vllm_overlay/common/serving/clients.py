@@ -79,7 +79,7 @@ async def send_earlier_turns(server: Server, traffic: Conversations, histories: 
 async def send_turns(
     server: Server, traffic: Conversations, histories: Histories, turns: Sequence[Turn]
 ) -> list[Exchange]:
-    exchanges = []
+    exchanges: list[Exchange] = []
 
     async def take(turn: Turn) -> None:
         asked = histories.ask(turn)

@@ -1,0 +1,179 @@
+"""What `vllm-graft compare` makes of a command line, before any server starts."""
+
+import argparse
+import json
+import shlex
+
+import pytest
+
+from harness.serving import with_tokenizer
+from vllm_overlay.cli import compare
+from vllm_overlay.cli import main as cli
+from vllm_overlay.cli.compare import sides, text, workload
+from vllm_overlay.cli.compare.flags import Flags, dataset_parser, serve_parser
+
+WORDS = " ".join(f"t{n}" for n in range(100, 400))
+MTP = """--speculative-config '{"method": "mtp"}'"""
+
+
+def flags(line):
+    return Flags.read(shlex.split(line))
+
+
+def options(line):
+    compare.add_arguments(parser := argparse.ArgumentParser())
+    args, others = parser.parse_known_args(["model", *shlex.split(line)])
+    return args, Flags.read(others)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(with_tokenizer("qwen3", tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(model):
+    return text.load_tokenizer(model, flags("").for_server())
+
+
+@pytest.mark.parametrize(
+    ("ours", "stock"),
+    [
+        ("-tp 2 --attention-backend FISH_KVCACHE --max-model-len -1", "-tp 2 --max-model-len -1"),
+        ("--attention_backend=fish_kvcache --kv-cache-dtype fp8", "--kv-cache-dtype fp8"),
+        ("--attention-b FISH_KVCACHE -O3", "--optimization-level 3"),
+        (
+            "-ac.backend FISH_KVCACHE -ac.flash_attn_version 3",
+            """-ac '{"flash_attn_version": 3}'""",
+        ),
+        ("""--attention-config='{"backend": "FISH_KVCACHE"}'""", ""),
+        ("--kv-cache-dtype dotcache_k4v4 --kv-cache-dtype-skip-layers 0 1 --seed 1", "--seed 1"),
+        (
+            """--kv-cache-dtype=dotcache_k8v4 --additional-config '{"dotcache": {}, "a": 1}'""",
+            """--additional-config '{"a": 1}'""",
+        ),
+        (f"--use-replayssm {MTP}", MTP),
+        ("--spec-method mtp --use-replayssm", "--spec-method mtp"),
+    ],
+)
+def test_stock_gets_all_but_the_features(ours, stock):
+    assert flags(ours).name_a_feature()
+    assert flags(ours).for_stock().words() == shlex.split(stock)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--use-replayssm",
+        f"--no-use-replayssm {MTP}",
+        "--kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0",
+        "--served-model-name dotcache --additional-config {}",
+        """--speculative-config '{"method": "draft_model", "model": "dotcache_draft"}'""",
+    ],
+)
+def test_upstreams_own_flags_name_no_feature(line):
+    assert not flags(line).name_a_feature()
+
+
+def test_a_config_file_and_a_production_line(tmp_path, capsys):
+    config = tmp_path / "serve.yaml"
+    config.write_text("kv-cache-dtype: dotcache_k4v4\nhost: 127.0.0.2\nmax-num-seqs: 7\n")
+    line = f"--config {config} --port 8000 --api-key k --hf-token secret --disable-log-stats"
+    args, given = options(f"{line} --stock-flags '--kv-cache-dtype fp8 --max_num_seqs 9'")
+    stock, ours = sides.sides(args, given, {"VLLM_API_KEY": "k", "HOME": "here"}).values()
+    assert stock.flags.shown() == "--max-num-seqs 9 --hf-token HIDDEN --kv-cache-dtype fp8"
+    assert shlex.join(ours.flags.words()) == (
+        "--kv-cache-dtype dotcache_k4v4 --max-num-seqs 7 --hf-token secret"
+    )
+    assert "Leaving out --host, --port, --api-key, --disable-log-stats" in capsys.readouterr().err
+    assert "VLLM_API_KEY" not in ours.environment and ours.environment["HOME"] == "here"
+    assert stock.environment["VLLM_OMNI_FISH_KVCACHE_ATTN"] == "0"
+
+
+def test_with_no_feature_named_plan_chooses(monkeypatch):
+    added = shlex.split(f"{MTP} --use-replayssm")
+    monkeypatch.setattr(sides, "added_flags", lambda model, words: added)
+    stock, ours = sides.sides(*options("-tp 2"), {}).values()
+    assert (stock.flags.shown(), ours.flags.words()) == (f"-tp 2 {MTP}", ["-tp", "2", *added])
+    added.clear()
+    with pytest.raises(ValueError, match="add --kv-cache-dtype dotcache_k4v4"):
+        sides.sides(*options(""), {})
+
+
+def test_no_option_hides_one_of_vllms():
+    compare.add_arguments(own := argparse.ArgumentParser(add_help=False))
+    served = serve_parser()._option_string_actions.keys()
+    assert not served & own._option_string_actions.keys()
+    both = vars(serve_parser().parse_args([])).keys() & vars(dataset_parser().parse_args([]))
+    assert both == set(workload.SHARED_OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--max-model-lenn 5", "unrecognized arguments: --max-model-lenn"),
+        ("--kv-cache-dtype dotcache", "dotcache_k8v4"),
+        ("other-model", "follows no flag"),
+        ("--enforce-eager other-model", "follows no flag"),
+        ("--config missing.yaml", "missing.yaml"),
+        ("--config", "No config file"),
+        ("-cc.mode", "dotted flag"),
+        ("--nnodes 2", "one machine"),
+        ("--stock-flags=--attention-backend=FISH_KVCACHE", "only stock's flags"),
+        ("""--stock-flags '-sc "{'""", "Quote them"),
+        ("--random-input-len 5", "Add --dataset-name"),
+        ("--turns 3", "needs --traffic conversations"),
+        ("--traffic conversations --conversations 3", "32 clients need as many"),
+        ("--traffic requests --dataset-name random", "for the built-in traffic"),
+        ("--num-prompts 40", "need --num-prompts 64"),
+        ("--dataset-name random --dataset-path x.json", "reads no --dataset-path"),
+        ("--dataset-name sharegpt --dataset-path missing.json", "missing.json does not load"),
+        ("--dataset-name timed_trace", "sets its own times"),
+        ("--text missing.txt", "missing.txt"),
+        ("--text short.txt", "has 2 tokens"),
+        ("--text same.txt", "only 1 different tokens"),
+        ("--text utf16.txt", "Save it as UTF-8"),
+        ("--out .", "not an empty folder"),
+        ("--tokenizer ./missing", "give --tokenizer"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(line, message, model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("t1 t2")
+    (tmp_path / "utf16.txt").write_text("t1 " * 300, encoding="utf-16")
+    (tmp_path / "same.txt").write_text("unknown " * 300)
+    (tmp_path / "good.txt").write_text(WORDS)
+    sound = ["compare", model, "--text", "good.txt", "--kv-cache-dtype=dotcache_k4v4"]
+    assert cli.main([*sound, *shlex.split(line)]) == 1
+    assert message in capsys.readouterr().err
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_a_text_as_windows_saves_it(tmp_path):
+    (path := tmp_path / "text.txt").write_bytes("\ufeffone\r\ntwo é\r\n".encode())
+    assert text.read_text(path) == "one\ntwo é\n"
+
+
+def test_a_dataset_of_the_users(tmp_path, tokenizer, capsys):
+    rows = [{"prompt": "t5 " * length, "output_tokens": 8} for length in (10, 10, 10, 10, 500)]
+    (path := tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    args, given = options(
+        f"--dataset-name custom --dataset_path {path} --custom-output-len -1 --skip-chat-template "
+        "--max-concurrency 2 --num-prompts 5"
+    )
+    traffic = workload.fitted(workload.traffic_of(args, given, tokenizer, None), 100)
+    assert "Leaving out 1 " in capsys.readouterr().err
+    assert traffic.name == "2 clients, 10/8 from custom"
+    assert [request.expected_output_len for request, _ in traffic.requests(2, 0)] == [1, 5, 8, 8]
+    with pytest.raises(ValueError, match="raise --max-model-len"):
+        workload.fitted(traffic, 17)
+
+
+def test_built_in_traffic_is_made_of_the_text(tokenizer):
+    words = text.Text.of(None, WORDS, tokenizer)
+    traffic = workload.traffic_of(*options("--input-len 100 --output-len 20"), tokenizer, words)
+    tokens = {token for request, _ in traffic.requests(32, 0) for token in request.prompt}
+    assert tokens == set(range(100, 400))
+    assert workload.fitted(traffic, 180) is traffic
+    with pytest.raises(ValueError, match="reach 180"):
+        workload.fitted(traffic, 179)

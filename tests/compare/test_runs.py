@@ -1,0 +1,153 @@
+"""`vllm-graft compare` with real servers: on a GPU, or else in the CPU engine."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from huggingface_hub import snapshot_download
+
+from harness.engine import child_environment
+from harness.server import Server, as_flags
+from harness.serving import with_tokenizer
+from support import cpu_plugin
+from support.dotcache_models import ON_GPU, Checkpoint
+from vllm_overlay.cli.compare.quality import Reference, positions_in
+
+pytestmark = pytest.mark.slow
+
+ENGINE = {"kv_cache_dtype": "dotcache_k4v4", "enforce_eager": True, "max_model_len": 272}
+ENGINE |= {"kv_cache_memory_bytes": 2**26, "gpu_memory_utilization": 0.02, "max_num_seqs": 16}
+if not ON_GPU:
+    ENGINE |= cpu_plugin.ENGINE_ARGUMENTS | {"worker_cls": "support.dotcache_worker.QuickWorker"}
+    ENGINE |= {"block_size": 16, "distributed_executor_backend": "uni"}
+
+
+@pytest.fixture
+def variables(tmp_path, monkeypatch):
+    if ON_GPU:
+        return {}
+    cpu_plugin.install(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return cpu_plugin.ENVIRONMENT
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(f"t{n}" for n in range(100, 1100)))
+    model = Checkpoint(tmp_path, "llama", num_hidden_layers=1, num_key_value_heads=1)
+    model.model.lm_head.weight.data *= 8  # As in a trained model, a few tokens are likely.
+    model.model.bfloat16().save_pretrained(model.path)
+    return with_tokenizer(model.path, tmp_path / "served")
+
+
+@pytest.fixture
+def start(tmp_path, variables):
+    started = []
+
+    def start(model, options, **engine):
+        command = [sys.executable, "-P", "-m", "vllm_overlay.cli", "compare", model]
+        command += [*options.split(), "--out", tmp_path / "out", *as_flags(ENGINE | engine)]
+        if (text := tmp_path / "text.txt").exists():
+            command += ["--text", text]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(command, env=child_environment(variables), **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def finish(process, folder):
+    print(output := process.communicate()[0])
+    return output, json.loads((folder / "out" / "results.json").read_text())
+
+
+def test_conversations_that_outgrow_stocks_cache(start, tiny, tmp_path):
+    """Stock's cache holds 256 tokens and ours 896. The histories have about 600."""
+    options = "--traffic conversations --max-concurrency 2 --conversations 8 --turns 6"
+    options += " --input-len 60 --question-len 2 --output-len 3 --num-prompts 14 --only speed"
+    process = start(tiny, options, kv_cache_memory_bytes=2**16, max_model_len=160)
+    output, results = finish(process, tmp_path)
+    assert process.returncode == 0 and results["complete"]
+    stock, ours = results["servers"].values()
+    assert ours["cache_tokens"] > 3 * stock["cache_tokens"]
+    assert ours["prefix_hit_rate"] > 0.5 > stock["prefix_hit_rate"]
+    assert f"{ours['tokens_per_s'] / stock['tokens_per_s']:.2f}x" in output
+    assert "ours [" in output and "measuring, 0 of" in output
+    assert "<svg" in (tmp_path / "out" / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_signal_stops_the_server_and_keeps_the_figures(start, tiny, tmp_path, number):
+    options = "--dataset-name random --input-len 8 --output-len 4 --max-concurrency 2"
+    process = start(tiny, f"{options} --num-prompts 5000", max_model_len=24)
+    assert any("measuring" in line for line in process.stdout)
+    servers = psutil.Process(process.pid).children(recursive=True)
+    sockets = [c for server in servers for c in server.net_connections() if c.status == "LISTEN"]
+    assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+    process.send_signal(number)
+    output, results = finish(process, tmp_path)
+    assert process.returncode == 128 + number and f"stopped by {number.name}" in output
+    assert "Traceback" not in output and "Unclosed" not in output
+    assert all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in servers)
+    assert results["servers"]["stock"]["cache_tokens"] and not results["complete"]
+
+
+def test_stocks_figures_outlive_a_server_that_does_not_start(start, tiny, tmp_path):
+    wrong = {"dotcache": {"calibration": "missing.dotcache"}}
+    process = start(tiny, "--only quality --positions 4", additional_config=wrong)
+    output, results = finish(process, tmp_path)
+    assert process.returncode == 1 and results["servers"]["stock"]["kl"] < 0.01
+    assert "ours: the server did not start" in output and "missing.dotcache, to exist" in output
+
+
+def test_a_damaged_cache_moves_the_figures_but_not_a_prompts_logprobs(tmp_path, variables, tiny):
+    damage, tokens = tmp_path / "damage", list(range(100, 164))
+    arguments = ENGINE | {"worker_extension_cls": "support.damaged_worker.Extension"}
+    arguments |= {"load_format": "auto", "enable_prefix_caching": False}
+    with Server(tiny, environment=variables | {"DAMAGE_FILE": str(damage)}, **arguments) as server:
+
+        def prompt_logprobs():
+            body = {"prompt": tokens, "prompt_logprobs": 0, "max_tokens": 1}
+            return server.post("/v1/completions", body)["choices"][0]["prompt_logprobs"]
+
+        reference = Reference.of(server, positions_in(tokens, [], 64, 8))
+        sound, of_prompt = reference.figures(server), prompt_logprobs()
+        damage.touch()
+        damaged = reference.figures(server)
+        print(sound, damaged)
+        assert prompt_logprobs() == of_prompt
+    assert sound["kl"] < 0.01 and damaged["kl"] > 1
+    assert damaged["top1_agreement"] < sound["top1_agreement"] - 0.3
+    assert damaged["same_greedy_tokens"] < sound["same_greedy_tokens"]
+    assert damaged["perplexity"] != pytest.approx(sound["perplexity"], rel=0.01)
+
+
+def test_a_trained_model(start, tmp_path):
+    """It downloads the model. Transformers scores the same positions in float32."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from vllm_overlay.cli.compare.text import read_text
+
+    model = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
+    )
+    count = 64 if ON_GPU else 4
+    process = start(Path(model), f"--only quality --positions {count} --context 64")
+    _, results = finish(process, tmp_path)
+    stock, ours = results["servers"].values()
+
+    tokens = AutoTokenizer.from_pretrained(model).encode(read_text(None))
+    positions = positions_in(tokens, [], 64, count)
+    with torch.no_grad():
+        exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        logprobs = exact(torch.tensor([positions[0].window])).logits[0].log_softmax(-1)
+    mean = torch.stack([logprobs[p.index - 1, p.token] for p in positions]).mean()
+    assert stock["perplexity"] == pytest.approx(mean.neg().exp().item(), rel=0.1)
+    assert stock["kl"] < ours["kl"] < 0.1 and results["quality"]["covered"] > 0.5

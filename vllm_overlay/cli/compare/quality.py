@@ -1,0 +1,170 @@
+"""How far the answers moved, with the whole context read through the KV cache.
+
+A prefill attends to its own chunk exactly, and prompt logprobs skip the prefix cache, so neither
+shows a cache's format. Here each position is scored by a decode step: a request holds the text up
+to the token before it, is allowed only that token, and its second token's logprobs are taken.
+"""
+
+import math
+import statistics
+import urllib.error
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from vllm_overlay.common.serving.server import Progress, Server, silent
+
+LIKELIEST = 20  # The most logprobs that a server gives by default.
+ANSWER_TOKENS = 64
+_AT_ONCE = 16
+_SMALLEST = 1e-6  # Of a probability that is found by subtraction from 1, in float32.
+Logprobs = dict[int, float]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Position:
+    window: Sequence[int]
+    index: int  # Of the token to predict. All before it are the context.
+
+    @property
+    def token(self) -> int:
+        return self.window[self.index]
+
+
+def positions_in(
+    tokens: Sequence[int], start: Sequence[int], context: int, count: int
+) -> list[Position]:
+    """Evenly spread over the last three quarters of each window, so each has a real context."""
+    size = min(context - len(start), len(tokens))
+    # Positions of one window share its prefill, so a window gets 64 or more.
+    begins = range(0, len(tokens) - size + 1, size)
+    windows = [[*start, *tokens[at : at + size]] for at in _spread(begins, max(1, count // 64))]
+    places = [(w, index) for w in windows for index in range(len(w) // 4, len(w))]
+    return [Position(*place) for place in _spread(places, count)]
+
+
+def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
+    count = min(count, len(items))
+    return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What stock said, for a later run of either server to be held against."""
+
+    positions: Sequence[Position]
+    likeliest: Sequence[Logprobs]
+    prompts: Sequence[Sequence[int]]
+    answers: Sequence[list[int]]
+
+    @classmethod
+    def of(cls, server: Server, positions: Sequence[Position], progress: Progress = silent) -> Self:
+        likeliest = _each(lambda p: _logprobs(server, p), positions, "reference", progress)
+        length = min(ANSWER_TOKENS, len(positions), len(positions[0].window) // 2)
+        prompts = [
+            position.window[: min(position.index, len(position.window) - length)]
+            for position in _spread(positions, len(positions) // length)
+        ]
+        answers = _each(lambda p: _greedy(server, p, length), prompts, "reference", progress)
+        return cls(positions, likeliest, prompts, answers)
+
+    def figures(self, server: Server, progress: Progress = silent) -> dict[str, float]:
+        def score(pair: tuple[Position, Logprobs]) -> tuple[float, bool, float]:
+            position, wanted = pair
+            found = _logprobs(server, position, sorted({*wanted, position.token}))
+            # Another token can be the likeliest only if enough probability is left for it.
+            is_open = _rest(found) >= math.exp(max(found.values()))
+            best = _best(_logprobs(server, position) if is_open else found)
+            return kl_divergence(wanted, found), best == _best(wanted), found[position.token]
+
+        pairs = list(zip(self.positions, self.likeliest, strict=True))
+        divergences, agreements, logprobs = zip(
+            *_each(score, pairs, "scoring", progress), strict=True
+        )
+        length = len(self.answers[0])
+        answers = _each(lambda p: _greedy(server, p, length), self.prompts, "answering", progress)
+        return {
+            "kl": statistics.fmean(divergences),
+            "kl_error": statistics.pstdev(divergences) / math.sqrt(len(pairs)),
+            "kl_largest": max(divergences),
+            "top1_agreement": statistics.fmean(agreements),
+            "perplexity": math.exp(min(-statistics.fmean(logprobs), 700)),  # Or it overflows.
+            "same_greedy_tokens": statistics.fmean(map(_same_start, self.answers, answers)),
+        }
+
+    def describe(self) -> dict[str, float]:
+        contexts = [position.index for position in self.positions]
+        return {
+            "positions": len(contexts),
+            "shortest_context": min(contexts),
+            "longest_context": max(contexts),
+            "likeliest": LIKELIEST,
+            "covered": 1 - statistics.fmean(map(_rest, self.likeliest)),
+            "answers": len(self.answers),
+            "answer_tokens": len(self.answers[0]),
+        }
+
+
+def kl_divergence(wanted: Logprobs, found: Logprobs) -> float:
+    """Over the tokens of `wanted`, and all others as one. It is at most the whole KL."""
+    found = {token: found[token] for token in wanted}
+    listed = sum(math.exp(value) * (value - found[token]) for token, value in wanted.items())
+    return max(0.0, listed + _rest(wanted) * math.log(_rest(wanted) / _rest(found)))
+
+
+def _same_start(one: Sequence[int], other: Sequence[int]) -> int:
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=True)) if a != b), len(one))
+
+
+def _rest(logprobs: Logprobs) -> float:
+    return max(_SMALLEST, 1 - sum(map(math.exp, logprobs.values())))
+
+
+def _best(logprobs: Logprobs) -> int:
+    """Logits in bf16 often tie. The lowest token then wins, as in greedy decoding."""
+    return min(logprobs, key=lambda token: (-logprobs[token], token))
+
+
+def _logprobs(server: Server, position: Position, tokens: Sequence[int] = ()) -> Logprobs:
+    """Of these tokens, or else of the likeliest. They are raw, so the forcing leaves them be."""
+    *prompt, forced = position.window[: position.index]
+    body: dict[str, Any] = {"allowed_token_ids": [forced], "logprobs": LIKELIEST}
+    body |= {"logprob_token_ids": list(tokens) or None, "return_tokens_as_token_ids": True}
+    top = _complete(server, prompt, 2, body)["logprobs"]["top_logprobs"][1]
+    logprobs = {int(name.removeprefix("token_id:")): value for name, value in top.items()}
+    # The forced token is listed as well.
+    kept = tokens or sorted(logprobs, key=lambda token: (-logprobs[token], token))[:LIKELIEST]
+    return {token: logprobs[token] for token in kept}
+
+
+def _greedy(server: Server, prompt: Sequence[int], length: int) -> list[int]:
+    return _complete(server, prompt, length, {"return_token_ids": True})["token_ids"]
+
+
+def _complete(
+    server: Server, prompt: Sequence[int], length: int, body: dict[str, Any]
+) -> dict[str, Any]:
+    body = body | {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
+    try:
+        return server.post("/v1/completions", body)["choices"][0]
+    except urllib.error.HTTPError as error:
+        raise server.refusal(error.code, error.read().decode(errors="replace")) from None
+    except OSError as error:
+        raise server.failure(f"stopped answering ({error!r})") from None
+
+
+def _each(
+    ask: Callable[[_Item], _Result], items: Sequence[_Item], stage: str, progress: Progress
+) -> list[_Result]:
+    pool, results = ThreadPoolExecutor(_AT_ONCE), []
+    try:
+        progress(f"{stage}, 0 of {len(items)}")
+        for result in pool.map(ask, items):
+            results.append(result)
+            progress(f"{stage}, {len(results)} of {len(items)}")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # A server that hangs must not hold Ctrl-C.
+    return results

@@ -1,0 +1,60 @@
+"""The user's text or the built-in one, as tokens."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from vllm.tokenizers import TokenizerLike, get_tokenizer
+
+_BUILT_IN = Path(__file__).with_name("sample.txt")
+_MOST_CHARACTERS = 2**22  # A million tokens or so.
+_FEWEST_TOKENS = 256
+_FEWEST_KINDS = 16  # With fewer, prompts would find each other in the prefix cache.
+
+
+def read_text(path: Path | None) -> str:
+    try:
+        with (path or _BUILT_IN).open(encoding="utf-8-sig") as file:
+            return file.read(_MOST_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, or give another --text."
+        ) from None
+
+
+def load_tokenizer(model: str, server: argparse.Namespace) -> TokenizerLike:
+    name = server.tokenizer or model
+    try:
+        return get_tokenizer(
+            name,
+            tokenizer_mode=server.tokenizer_mode,
+            trust_remote_code=server.trust_remote_code,
+            revision=server.tokenizer_revision or server.revision,
+        )
+    except Exception as error:  # Each hub and each kind of tokenizer has errors of its own.
+        raise ValueError(
+            f"the tokenizer of {name} does not load. Check the name, or give --tokenizer. {error}"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    tokens: list[int]
+    start: list[int]  # What the model expects before any text.
+
+    @classmethod
+    def of(cls, path: Path | None, content: str, tokenizer: TokenizerLike) -> Self:
+        name = str(path or "the built-in text")
+        if len(tokens := tokenizer.encode(content, add_special_tokens=False)) < _FEWEST_TOKENS:
+            raise ValueError(
+                f"{name} has {len(tokens)} tokens. Give --text a file of {_FEWEST_TOKENS} or more."
+            )
+        if len(set(tokens)) < _FEWEST_KINDS:
+            raise ValueError(
+                f"{name} has only {len(set(tokens))} different tokens. Give --text a varied one "
+                "that the model's tokenizer knows."
+            )
+        start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+        return cls(name, tokens, start)
