@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionLayer, CommonAttentionMetadata
 from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionImpl,
@@ -26,7 +26,7 @@ from vllm_overlay.dotcache.backend import (
     DotCacheMetadata,
     DotCacheMetadataBuilder,
 )
-from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.format import KEY_BITS, PageFormat
 from vllm_overlay.dotcache.shadow.figures import FIGURES, PREFIX
 
 
@@ -198,6 +198,18 @@ class ShadowBackend(DotCacheBackend):
     @staticmethod
     def get_builder_cls() -> type[ShadowMetadataBuilder]:
         return ShadowMetadataBuilder
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """vLLM also asks about exact layers, and fails if their tokens are smaller than ours.
+
+        Told that they are equal, it leaves the block size be, and later pads the smaller pages.
+        """
+        if spec.kv_quant_mode == KVQuantMode.CUSTOM:
+            return super().customize_spec(spec)
+        key_bits = KEY_BITS[get_current_vllm_config().cache_config.cache_dtype]
+        size = cls.token_bytes(PageFormat(spec.head_size, key_bits))
+        return replace(spec, state_content_bytes=size)
 
     @staticmethod
     def token_bytes(form: PageFormat) -> int:
