@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_overlay.cli.status import FAILED, PASSED, cannot_run
+from vllm_overlay.cli.text_file import read_text
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -26,13 +27,7 @@ def _measure_on(worker: "Worker", prompts: list[list[int]]) -> object:
 
 
 def _read_sample(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(_MOST_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, or give another --text."
-        ) from None
+    return read_text(path, _MOST_CHARACTERS)
 
 
 def _calibrate(args: argparse.Namespace) -> None:

@@ -7,6 +7,8 @@ from typing import Self
 
 from vllm.tokenizers import TokenizerLike, get_tokenizer
 
+from vllm_overlay.cli import text_file
+
 _BUILT_IN = Path(__file__).with_name("sample.txt")
 _MOST_CHARACTERS = 2**22  # A million tokens or so.
 _FEWEST_TOKENS = 256
@@ -14,13 +16,7 @@ _FEWEST_KINDS = 16  # With fewer, prompts would find each other in the prefix ca
 
 
 def read_text(path: Path | None) -> str:
-    try:
-        with (path or _BUILT_IN).open(encoding="utf-8-sig") as file:
-            return file.read(_MOST_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, or give another --text."
-        ) from None
+    return text_file.read_text(path or _BUILT_IN, _MOST_CHARACTERS)
 
 
 def load_tokenizer(model: str, server: argparse.Namespace) -> TokenizerLike:
