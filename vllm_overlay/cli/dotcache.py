@@ -42,7 +42,7 @@ def _calibrate(args: argparse.Namespace) -> None:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     from vllm_overlay.dotcache.calibration.measuring import join_ranks
-    from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, random_tokens
+    from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, sample_tokens
 
     flags = [
         "--model",
@@ -55,7 +55,7 @@ def _calibrate(args: argparse.Namespace) -> None:
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(flags)))
     if text is None:
-        tokens = random_tokens(CALIBRATION_TOKENS, engine.vllm_config.model_config.get_vocab_size())
+        tokens = sample_tokens(engine.vllm_config.model_config)
     elif len(tokens := engine.get_tokenizer().encode(text)) < 256:
         raise ValueError(f"{args.text} has {len(tokens)} tokens. Give it 256 or more.")
     size = min(len(tokens), CALIBRATION_TOKENS)
