@@ -96,7 +96,7 @@ COMPARISONS = {
         {
             "FP8 tuned": _FP8,
             "FP8 full": _FP8 | {"compilation_config": _FULL},
-            "ours": _LONG | TUNED | {"kv_cache_dtype": "dotcache_k4v4"},
+            "ours": _LONG | {"kv_cache_dtype": "dotcache_k4v4", "max_num_batched_tokens": 2048},
         },
         {
             Load(48, 8000, 1024, 900): ("FP8 tuned", "FP8 full", "ours"),

@@ -36,7 +36,7 @@ def test_the_answers_are_dense_and_the_other_layers_are_measured(tmp_path, monke
         options = {"max_tokens": 32 if ON_GPU else 6, "temperature": 0, "ignore_eos": True}
         gap = model.gap(prompts, server.complete({"prompt": prompts, "logprobs": 8, **options}))
         print(gap, report := shadow_report(server.get("/metrics")), sep="\n")
-    assert gap < 0.015  # What bf16 explains. The format's own gap is over twice that.
+    assert gap < 0.015  # What bf16 explains.
     rows = re.findall(r"layers\.(\d+)\.self_attn\.attn +\S+ +\S+ +(\S+)", report)
     assert [layer for layer, _ in rows] == measured
     assert all(0.02 < float(rms) < 0.3 for _, rms in rows)

@@ -107,6 +107,11 @@ class ShadowMetadataBuilder(DotCacheMetadataBuilder):
 class ShadowImpl(DotCacheImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if self.head_size > 256 and self._fa_version != 4:
+            raise ValueError(
+                f"At head size {self.head_size}, DotCache's shadow mode needs FlashAttention 4, "
+                "which does not run here. Turn it off, and use vllm-graft compare."
+            )
         self._dense = FlashAttentionImpl(
             self.num_heads,
             self.head_size,
