@@ -10,12 +10,14 @@ import sys
 from pathlib import Path
 
 import headlines
+import plan
 import quality_tables
+import self_check
 import tables
 
 ROOT = Path(__file__).parents[1]
 _ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh", "serving")
-_MODULES = (tables, quality_tables)
+_MODULES = (tables, quality_tables, plan, self_check)
 _BLOCKS = {block.__name__: block for module in _MODULES for block in module.BLOCKS}
 _BLOCKS["headlines"] = headlines.headlines
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -41,7 +43,7 @@ def _commands(measure: bool) -> list[list[str]]:
         print("No GPU here: its figures are not measured again.", flush=True)
     commands = [[name, *gpu_parts] for name in _ON_GPU]
     if measure:
-        return [*commands, ["tooling"], ["dotcache_quality"]]
+        return [*commands, ["tooling"], ["dotcache_quality"], ["plan"], ["self_check"]]
     return [*commands, ["dotcache_quality", "--chart"]]
 
 

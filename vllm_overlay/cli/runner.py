@@ -12,7 +12,7 @@ from vllm_overlay.common import gpu
 from vllm_overlay.common.trials.trial import Check, Trial
 
 _HEADING = ("FEATURE", "CHECK", "ERROR", "LIMIT", "OURS us", "STOCK us", "SPEED-UP", "RESULT")
-_ROW = "{:14} {:34} {:>8} {:>8} {:>8} {:>8} {:>8}  {}"
+_ROW = "{:14} {:36} {:>8} {:>8} {:>8} {:>8} {:>8}  {}"
 
 
 def checks_of(features: Sequence[str]) -> dict[str, list[Check]]:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM, stock_flags
+from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM, stock_flags, without
 from vllm_overlay.cli.plan.results import (
     Card,
     Finding,
+    Kind,
     Layer,
     Line,
     Outcome,
@@ -44,7 +45,7 @@ class Adviser:
             "scale_refresh": self._scale_refresh,
         }
         findings = [found for name, way in ways.items() if name in built for found in way()]
-        chosen = Line("", [], self._given)
+        chosen = Line("", self._request.flags, [], self._given)
         # Nothing is added to flags that are refused as they stand.
         for index, found in enumerate(findings if self._given.layers else []):
             if found.verdict == "used" and not self._given.taken_by(found.feature):
@@ -64,18 +65,20 @@ class Adviser:
         return self._outcomes[key]
 
     def _extended(self, line: Line, found: Finding) -> Line:
-        added = line.added + [w for w in found.flags if w not in RECOVERSSM or w not in self._flags]
-        return Line(found.title, added, self._outcome(self._flags + added))
+        added = line.added + found.flags
+        return Line(found.title, line.kept, added, self._outcome(self._flags + added))
 
     def _offer(self, chosen: Line, found: Finding) -> Line:
-        """With the recommended flags if they go together, and else in place of Fish's."""
-        line = self._extended(chosen, found)
-        if line.refusal or not line.outcome.taken_by("fish_kvcache"):
-            fewer = replace(chosen, added=[word for word in chosen.added if word not in FISH])
-            return self._extended(fewer, found)
+        """With the recommended flags if they go together, and else without Fish's."""
+        for dropped in (found.flags, found.flags + FISH):
+            kept = without(self._flags, dropped)
+            added = without(chosen.added, dropped) + found.flags
+            line = Line(found.title, kept, added, outcome := self._outcome(kept + added))
+            if not line.refusal and (outcome.taken_by("fish_kvcache") or FISH[1] not in added):
+                break
         return line
 
-    def _tried(self, feature: str, title: str, flags: list[str], kind: str) -> Finding:
+    def _tried(self, feature: str, title: str, flags: list[str], kind: Kind) -> Finding:
         stock = self._outcome(stock_flags(self._stock_flags + flags))
         outcome = self._outcome(self._stock_flags + flags)
         takes, leaves = outcome.taken_by(feature), dict[str, list[Layer]]()
@@ -88,7 +91,7 @@ class Adviser:
         if outcome.refusal and not (outcome.lacks_room and stock.lacks_room):
             return replace(found, verdict="refused", why=outcome.refusal, takes=[], leaves={})
         if not takes:
-            why = f"Takes no layer: {'; '.join(leaves) or f'none is of the {kind} kind'}."
+            why = f"Takes no {kind} layer: {'; '.join(leaves) or 'the model has none'}."
             return replace(found, verdict="refused", why=why)
         return found
 

@@ -33,6 +33,12 @@ def stock_flags(flags: Sequence[str]) -> list[str]:
     return kept
 
 
+def without(flags: Sequence[str], added: Sequence[str]) -> list[str]:
+    """`flags` without those that `added` gives again."""
+    names = {name for name, _ in _options(added)}
+    return [word for name, words in _options(flags) if name not in names for word in words]
+
+
 def _options(flags: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Each flag's plain name, and the words that it takes up. vLLM has many spellings of one."""
     starts = [i for i, word in enumerate(flags) if not i or re.match("--?[A-Za-z]", word)]
@@ -42,7 +48,9 @@ def _options(flags: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 
 
 def _is_ours(name: str, words: list[str]) -> bool:
-    return name in _OURS and bool(re.search(_OURS[name], " ".join(words), re.IGNORECASE))
+    """The word must be a key or a value, and not a part of a path."""
+    pattern = rf"""(^|[ .="])({_OURS.get(name)})(_\w+)?($|[ .="])"""
+    return name in _OURS and bool(re.search(pattern, " ".join(words), re.IGNORECASE))
 
 
 def _without_ours(name: str, words: list[str]) -> list[str]:
@@ -66,7 +74,7 @@ def _drafter_without_ours(words: list[str]) -> list[str]:
 
     flag, *values = words if len(words) > 1 else words[0].split("=", 1)
     if "." in flag:
-        return [] if is_ours(flag.partition(".")[2], values) else words
+        return [] if is_ours(flag.partition(".")[2], " ".join(values)) else words
     try:
         settings = dict(json.loads(values[0]))
     except (IndexError, TypeError, ValueError):

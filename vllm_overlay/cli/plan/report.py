@@ -17,7 +17,7 @@ _ROW = "{:32} {:>11} {:>7} {:>9} {:>7}"
 
 
 def command(plan: Plan, line: Line) -> list[str]:
-    return ["vllm", "serve", plan.request.model, *plan.request.flags, *line.added]
+    return ["vllm", "serve", plan.request.model, *line.kept, *line.added]
 
 
 def failure(plan: Plan) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+Kind = Literal["attention", "recurrent"]
 Verdict = Literal["used", "offered", "refused"]
 
 
@@ -32,7 +33,7 @@ class Request:
 @dataclass(frozen=True)
 class Layer:
     name: str
-    kind: Literal["attention", "recurrent"]
+    kind: Kind
     backend: str
     drafts: bool
     # The features that have a hand in it. Each has None, or why it leaves the layer to stock.
@@ -101,9 +102,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Line:
-    """A `vllm serve` line: the user's flags, and then these."""
+    """A `vllm serve` line."""
 
     title: str
+    kept: list[str]  # The user's flags. An offer drops those that it overrides.
     added: list[str]
     outcome: Outcome
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import NoReturn
 
 from pydantic import ValidationError
@@ -59,6 +60,8 @@ def with_config_file(flags: list[str]) -> list[str]:
 def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
     args = _parser().parse_args([model, *flags])
     named = args.attention_backend or args.attention_config.backend
+    if model.startswith((".", "/", "~")) and not Path(model).exists():
+        raise PlanError(f"{model} is not a folder. Give one with a config.json, or a hub name.")
     try:
         with _our_log() as records:
             config = _engine_config(args)

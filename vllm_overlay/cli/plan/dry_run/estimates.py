@@ -1,19 +1,29 @@
 """What the meta device cannot count. The factors are fitted to engines on an H200."""
 
+from collections.abc import Iterable
+from statistics import mode
+
 import torch
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE
 
 _MIB = 2**20
+# What an encoder is profiled on depends on the processor's files. This is a 16-megapixel image.
+_IMAGE_PATCHES = 2**16
 
 
 def weights_saved(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
-    """Bytes of the weights as built that leave the GPU while they load."""
+    """Bytes of the weights as built that never reach the GPU, or leave it while they load."""
     saved = 0.0
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
-        if getattr(method, "uses_meta_device", False):  # It quantizes them then.
+        if any(base.__name__ == "Qwen4ExpPLEHostStagedEmbedding" for base in type(layer).__mro__):
+            saved += sum(p.nbytes for p in layer.parameters(recurse=False))
+        elif getattr(method, "uses_meta_device", False):  # It quantizes them then.
             size = 0.5 + 1 / 16 if "fp4" in type(method).__name__.lower() else 1
             matrices = (p for p in layer.parameters(recurse=False) if p.dim() > 1)
             saved += sum(max(0, p.nbytes - size * p.numel()) for p in matrices)
@@ -22,32 +32,67 @@ def weights_saved(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
     return int(saved + max(0, min(offloaded, in_layers - saved)))
 
 
-def _bytes_a_token(vllm_config: VllmConfig, model: torch.nn.Module) -> float:
-    """A layer's peak: its widest projection and what follows it, beside the residual stream."""
-    config = vllm_config.model_config
-    widths = [
-        getattr(layer, "output_size_per_partition", 0)
-        for layer in model.modules()
-        if isinstance(layer, LinearBase)
-    ]
-    return (1.5 * max(widths, default=0) + 4 * config.get_hidden_size()) * config.dtype.itemsize
-
-
 def activations(vllm_config: VllmConfig, model: torch.nn.Module, samples: bool) -> int:
+    """The largest of a step's peaks. No two of them meet."""
     scheduler, config = vllm_config.scheduler_config, vllm_config.model_config
-    tokens = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * config.max_model_len)
-    peak = tokens * _bytes_a_token(vllm_config, model)
+    text = _language_model(model)
+    peaks = [_step_tokens(vllm_config) * _bytes_a_token(vllm_config, text.modules())]
+    others = set(model.modules()) - set(text.modules())
+    if tower := [layer for layer in others if isinstance(layer, ColumnParallelLinear)]:
+        # Its blocks see every patch. The few wider layers follow a merging of patches.
+        width = mode(layer.input_size for layer in tower)
+        blocks = (layer for layer in tower if layer.input_size == width)
+        peaks.append(_IMAGE_PATCHES * _bytes_a_token(vllm_config, blocks))
+    for layer in text.modules():
+        if isinstance(layer, MLAAttention):  # It widens a part of the cached context.
+            width = layer.num_heads * 2 * (layer.qk_nope_head_dim + layer.v_head_dim)
+            peaks.append(layer.chunked_prefill_workspace_size * width * config.dtype.itemsize)
     if samples:
-        rows = max(scheduler.max_num_seqs * 10, min(CHUNK_SIZE, tokens) * 4)
-        peak = max(peak, rows * config.get_vocab_size())
-    return int(peak)
+        prompt_rows = min(CHUNK_SIZE, _step_tokens(vllm_config))
+        peaks.append(config.get_vocab_size() * max(10 * scheduler.max_num_seqs, 4 * prompt_rows))
+    return int(max(peaks))
+
+
+def expert_workspace(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
+    """Two buffers with a row for each token and chosen expert. They stay once a step has run."""
+    widths = [
+        moe.experts_per_token * 2 * max(moe.hidden_dim, 1.5 * moe.intermediate_size_per_partition)
+        for layer in model.modules()
+        if isinstance(moe := getattr(layer, "moe_config", None), FusedMoEConfig)
+    ]
+    tokens = _step_tokens(vllm_config) * vllm_config.parallel_config.data_parallel_size
+    return int(tokens * max(widths, default=0) * vllm_config.model_config.dtype.itemsize)
 
 
 def graphs(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
+    """Their pool, which the widest sizes, and the driver's memory for the kernels of each."""
     compilation = vllm_config.compilation_config
     if not compilation.cudagraph_mode:
         return 0
-    return 500 * _MIB
+    mixed = compilation.prefill_cudagraph_capture_token_sizes or []
+    count = len(mixed) + len(compilation.decode_cudagraph_capture_request_sizes or mixed)
+    pool = max(mixed, default=0) * _bytes_a_token(vllm_config, _language_model(model).modules())
+    layers = len(compilation.static_forward_context)
+    return int(pool + count * (3 + layers / 10) * _MIB)
+
+
+def _step_tokens(vllm_config: VllmConfig) -> int:
+    scheduler, longest = vllm_config.scheduler_config, vllm_config.model_config.max_model_len
+    return min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * longest)
+
+
+def _language_model(model: torch.nn.Module) -> torch.nn.Module:
+    return model.get_language_model() if supports_multimodal(model) else model  # type: ignore[operator]
+
+
+def _bytes_a_token(vllm_config: VllmConfig, layers: Iterable[torch.nn.Module]) -> float:
+    """A layer's peak: its widest projection and what follows it, beside the residual stream."""
+    widths = [
+        1.5 * layer.output_size_per_partition + 4 * layer.input_size
+        for layer in layers
+        if isinstance(layer, ColumnParallelLinear)
+    ]
+    return max(widths, default=0) * vllm_config.model_config.dtype.itemsize
 
 
 def communicators(vllm_config: VllmConfig) -> int:

@@ -111,6 +111,7 @@ def _run_rank(vllm_config: VllmConfig, rank: int, store: str, pipe: Connection |
     size = parallel.world_size_across_dp
     # vLLM would meet its other ranks at the addresses that the flags give.
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+    elastic, parallel.enable_elastic_ep = parallel.enable_elastic_ep, False
     with set_current_vllm_config(vllm_config):
         init_distributed_environment(parallel.world_size, rank, local_rank=0, backend="gloo")
         ensure_model_parallel_initialized(
@@ -118,6 +119,7 @@ def _run_rank(vllm_config: VllmConfig, rank: int, store: str, pipe: Connection |
             parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size,
         )  # fmt: skip
         torch.distributed.barrier()
+        parallel.enable_elastic_ep = elastic
         if pipe is None:
             return
         worker = MetaWorker(vllm_config, rank)

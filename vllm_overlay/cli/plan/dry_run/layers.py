@@ -8,7 +8,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_overlay.cli.plan.results import Layer
+from vllm_overlay.cli.plan.results import Kind, Layer
 
 
 def describe(vllm_config: VllmConfig, groups: Sequence[AttentionGroup]) -> Iterator[Layer]:
@@ -32,7 +32,7 @@ def describe(vllm_config: VllmConfig, groups: Sequence[AttentionGroup]) -> Itera
             features["fish_kvcache"] = reasons[0].value if reasons else None
         if _has_scales(layer):
             features["scale_refresh"] = None
-        kind = "recurrent" if recurrent else "attention"
+        kind: Kind = "recurrent" if recurrent else "attention"
         yield Layer(name, kind, backend.get_name(), layer.is_draft_layer, features)
 
 

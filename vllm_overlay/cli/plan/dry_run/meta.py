@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import torch
@@ -53,10 +54,12 @@ class _CudaAsMeta(TorchDispatchMode):
         self._mode_key = torch._C._TorchDispatchModeKey.FAKE
 
     def __torch_dispatch__(
-        self, func: Any, types: object, args: tuple[object, ...] = (), kwargs: Any = None
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        if getattr(kwargs.get("device"), "type", None) == "cuda":
+        # Qwen4Exp keeps an embedding in host memory, which may be larger than this machine's.
+        table = func is torch.ops.aten.empty.memory_format and prod(args[0]) > 2**28
+        if table or getattr(kwargs.get("device"), "type", None) == "cuda":
             kwargs = kwargs | {"device": DEVICE}
         return func(*args, **kwargs)
 
@@ -76,6 +79,6 @@ def without_cuda(vllm_config: VllmConfig) -> Iterator[None]:
         layers.append(gdn_layer_class(vllm_config))
     for layer in layers:
         layer.register_oot(type(layer.__name__, (_WithoutSideStream, layer), {}))
-    torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+    torch._C._ensureCUDADeviceGuardSet()
     with _CudaAsMeta():
         yield

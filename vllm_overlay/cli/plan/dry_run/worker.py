@@ -83,6 +83,11 @@ class MetaWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self.model_runner = _MetaRunner(self.vllm_config)
         DescribedCard.update_block_size_for_backend(self.vllm_config)
+        if self.cache_config.cache_dtype.startswith("dotcache"):
+            from vllm_overlay.dotcache.start_up import check_layers
+
+            for layer in check_layers(self):
+                layer.impl.basis(DEVICE)  # The profiling run would make it.
 
     def get_model(self) -> torch.nn.Module:
         return self.model_runner.get_model()
@@ -134,6 +139,8 @@ class MetaWorker(WorkerBase):
         weights, counted = DescribedCard.weights_bytes, DescribedCard.memory_allocated()
         peak = estimates.activations(config, self.get_model(), self.model_runner.samples)
         graphs = estimates.graphs(config, self.get_model())
+        workspace = estimates.expert_workspace(config, self.get_model())
+        held = counted + workspace + graphs
         runtime = CONTEXT_BYTES + estimates.communicators(config)
         requested = ceil(TOTAL_BYTES * cache.resolved_gpu_memory_utilization)
         if cache.num_gpu_blocks_override:
@@ -141,12 +148,12 @@ class MetaWorker(WorkerBase):
         elif cache.enable_extensible_kv_cache:
             free = TOTAL_BYTES - runtime
             room = measure_kv_cache_bytes(
-                init_free_memory=free, free_memory=free - counted - graphs, committed_bytes=0,
+                init_free_memory=free, free_memory=free - held, committed_bytes=0,
                 requested_memory=requested, transient_peak_bytes=peak,
             )  # fmt: skip
         else:
-            room = cache.kv_cache_memory_bytes or max(0, requested - counted - graphs - peak)
+            room = cache.kv_cache_memory_bytes or max(0, requested - held - peak)
         if room:
             room = reserve_mm_ipc_gpu_memory(room, self.model_config.multimodal_config)
-        spare = TOTAL_BYTES - counted - peak - graphs - runtime - room
-        return Memory(weights, counted - weights, peak, graphs, runtime, room, spare)
+        spare = TOTAL_BYTES - held - peak - runtime - room
+        return Memory(weights, counted - weights, peak + workspace, graphs, runtime, room, spare)

@@ -1,0 +1,302 @@
+"""`vllm-graft plan`, on the real engine code. One process plans for several tests."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from harness import MODELS
+from harness.engine import child_environment
+from harness.real_configs import FAMILIES
+from support.configs import model_folder
+from vllm_overlay.cli import main as cli
+from vllm_overlay.cli import plan as command
+from vllm_overlay.cli.plan import cards, report, stock_flags
+from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM
+from vllm_overlay.cli.plan.process import make_plans
+from vllm_overlay.cli.plan.results import PlanError, Request
+
+MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
+QUOTED = ["--served-model-name", "it's mine", "--port", "8123"]
+GIB = 2**30
+
+
+def planned(card, **requests):
+    return dict(zip(requests, make_plans([*requests.values()], cards.find(card)), strict=True))
+
+
+def ask(model, flags=(), offers=False, **options):
+    flags = shlex.split(flags) if isinstance(flags, str) else [*flags]
+    return Request(str(MODELS / model), flags, offers=offers, **options)
+
+
+def finding(plan, title):
+    (found,) = (found for found in plan.findings if found.title == title)
+    return found
+
+
+def names(layers):
+    return [int(re.search(r"\d+", layer.name)[0]) for layer in layers if not layer.drafts]
+
+
+@pytest.fixture(scope="module")
+def plans(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plan")
+    (folder / "broken").mkdir()
+    (folder / "broken/config.json").write_text('{"model_type": "qwen3",')
+    small_heads = model_folder(folder, "qwen3", head_dim=96)
+    return planned(
+        "H100",
+        hybrid=ask("qwen3_5", [*MTP, *QUOTED], offers=True),
+        small_heads=ask(small_heads, offers=True),
+        too_large=ask("qwen3", "--gpu-memory-utilization 0.005"),
+        broken=ask(folder / "broken"),
+        missing=ask(folder / "missing"),
+        misspelt=ask("qwen3", "--max-modell-len 9"),
+    )
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, plans):
+    """The command, with an answer that the real process has given."""
+
+    def run(case, *arguments):
+        monkeypatch.setattr(command, "make_plans", lambda requests, card: [plans[case]])
+        try:
+            status = cli.main(["plan", "MODEL", "--card", "h100", *arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_each_feature_names_its_layers(plans):
+    plan = plans["hybrid"]
+    assert names(finding(plan, "RecoverSSM").takes) == [0, 1, 2]
+    for title in ("Fish kvcache", "DotCache k4v4"):
+        takes = finding(plan, title).takes
+        assert names(takes) == [3] and [layer.drafts for layer in takes] == [False, True]
+
+
+def test_the_line_keeps_the_flags_and_adds_only_what_is_lossless(run, plans):
+    status, out, _ = run("hybrid")
+    line = ["vllm", "serve", str(MODELS / "qwen3_5"), *MTP, *QUOTED]
+    echo = subprocess.check_output(
+        ["sh", "-c", f"printf '%s\\n' {out.splitlines()[-1]}"], text=True
+    )
+    assert (status, echo.splitlines()) == (0, [*line, *RECOVERSSM, *FISH])
+    offered = [offer.added[-1] for offer in plans["hybrid"].offers]
+    assert offered == ["dotcache_k8v4", "dotcache_k4v4"]
+    assert "It is lossy." in out and "Estimated: activations" in out
+
+
+def test_json_has_what_the_text_has(run):
+    text, answer = run("hybrid")[1], json.loads(run("hybrid", "--json")[1])
+    assert shlex.join(answer["serve"]["command"]) == text.splitlines()[-1]
+    assert answer["estimated"] == ["activations", "graphs", "runtime"]
+    verdicts = {feature["title"]: feature["verdict"] for feature in answer["features"]}
+    assert (verdicts["RecoverSSM"], verdicts["DotCache k4v4"]) == ("used", "offered")
+    for outcome in (answer["stock"], *(each["alone"] for each in answer["features"][:4])):
+        assert re.search("{tokens:,} .* {requests:,}".format(**outcome["capacity"]), text)
+
+
+def test_records_and_rings_count(plans):
+    """1,024 requests, 3 layers, and a ring of 19 records, each a key and an update in fp32."""
+    found, config = finding(plans["hybrid"], "RecoverSSM"), MODELS / "qwen3_5/config.json"
+    sizes = json.loads(config.read_text())
+    record = 128 * (2 * sizes["linear_num_key_heads"] + 4 * sizes["linear_num_value_heads"])
+    extra = found.outcome.memory.buffers - found.stock.memory.buffers
+    assert extra == pytest.approx(1024 * 3 * 19 * record, rel=0.05)
+    assert found.outcome.capacity.requests > 1.3 * found.stock.capacity.requests
+
+
+def test_refusals_have_the_reasons_of_the_engine(run, plans):
+    plan = plans["small_heads"]
+    assert {found.verdict for found in plan.findings} == {"refused"}
+    assert "the head size is not one of" in finding(plan, "Fish kvcache").why
+    assert "head size 96" in finding(plan, "DotCache k4v4").why
+    assert (plan.chosen.added, plan.offers, run("small_heads")[0]) == ([], [], 0)
+
+
+@pytest.mark.parametrize(
+    ("case", "status", "words"),
+    [
+        ("too_large", 1, "does not fit on 1 x NVIDIA H100.*--tensor-parallel-size"),
+        ("broken", 1, "broken/config.json.* not a valid JSON"),
+        ("missing", 1, "missing.* is not a folder"),
+        ("misspelt", 2, "unrecognized arguments: --max-modell-len"),
+    ],
+)
+def test_errors(run, case, status, words):
+    result, out, errors = run(case)
+    assert result == status and re.search(words, errors) and "Traceback" not in errors
+    assert "\nvllm serve" not in out
+
+
+def test_added_flags_raises_if_the_engine_would_not_start(monkeypatch, plans):
+    monkeypatch.setattr(command, "make_plans", lambda requests, _: [plans[requests[0].model]])
+    assert command.added_flags("hybrid", [], card="H100") == RECOVERSSM + FISH
+    with pytest.raises(PlanError, match="does not fit"):
+        command.added_flags("too_large", [], card="H100")
+
+
+def test_cards(capsys):
+    assert (
+        cards.find("a100_80gb") == cards.find("NVIDIA A100-SXM4-80GB") == cards.CARDS["A100-80GB"]
+    )
+    assert cards.find("h100:40") == replace(cards.CARDS["H100"], gib=40)
+    for card, words in (("V100", ", ".join(cards.CARDS)), ("H100:nan", "needs a size")):
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(["plan", "MODEL", "--card", card])
+        assert words in capsys.readouterr().err
+
+
+def test_the_default_card(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    assert cards.find(None) == cards.CARDS["H100"]
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text('#!/bin/sh\n[ "$3" = --id=3 ] && echo "NVIDIA L4, 8.9, 23034, 470"')
+    tool.chmod(0o755)
+    assert cards.find(None) == replace(cards.CARDS["L4"], gib=22.04)
+    tool.write_text('#!/bin/sh\necho "NVIDIA GB10, 12.1, [N/A], [N/A]"')
+    with pytest.raises(PlanError, match="Name a --card"):
+        cards.find(None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stock"),
+    [
+        ("-tp 2 --attention_backend=fish_kvcache --seed -1", "-tp 2 --seed -1"),
+        ("--attention-backend TRITON_ATTN --kv-cache-dtype fp8 --use-replayssm", None),
+        ("--use-replayssm -sc.method mtp", "-sc.method mtp"),
+        ("--kv-cache-dtype dotcache_k4v4 --kv-cache-dtype-skip-layers 0 1 -O3", "-O3"),
+        ("--kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0", None),
+        ("-ac.backend FISH_KVCACHE -ac.flash_attn_version 3", "-ac.flash_attn_version 3"),
+        ("""-ac '{"backend": "FISH_KVCACHE", "a": 0}'""", """-ac '{"a": 0}'"""),
+        ("""--additional-config '{"dotcache": {"shadow": true}}' -O3""", "-O3"),
+        ("--additional-config.dotcache.shadow true", ""),
+        ("""--additional-config '{"log": "/dotcache/x"}'""", None),
+        (
+            """-sc '{"model": "/dotcache/d", "attention_backend": "FISH_KVCACHE"}'""",
+            """-sc '{"model": "/dotcache/d"}'""",
+        ),
+        ("-sc.model fish_kvcache -sc.kv_cache_dtype dotcache_k4v4", "-sc.model fish_kvcache"),
+    ],
+)
+def test_stock_flags(flags, stock):
+    assert stock_flags(shlex.split(flags)) == shlex.split(flags if stock is None else stock)
+
+
+def test_help_imports_neither_torch_nor_vllm():
+    words = [sys.executable, "-P", "-X", "importtime", "-m", "vllm_overlay.cli", "plan", "--help"]
+    result = subprocess.run(words, env=child_environment(), capture_output=True, text=True)
+    assert "H200" in result.stdout and not re.search(r"\| +(torch|vllm)$", result.stderr, re.M)
+
+
+@pytest.fixture(scope="module")
+def more(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("more")
+    llama = FAMILIES["Llama 3 8B"]
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+    packed = replace(llama, settings=llama.settings | {"quantization_config": awq})
+    (folder / "serve.yaml").write_text("kv-cache-dtype: dotcache_k4v4\nmax-model-len: 4096\n")
+    model, images = llama.save(folder / "llama"), FAMILIES["Gemma 3 27B"].save(folder / "gemma")
+    return planned(
+        "A100-80GB",
+        whole=ask(model),
+        tensor=ask(model, "-tp 2"),
+        pipeline=ask(model, "-pp 2"),
+        uneven=ask(model, "-tp 3"),
+        packed=ask(packed.save(folder / "awq")),
+        online=ask(model, "--quantization fp8 --kv-cache-dtype fp8"),
+        offloaded=ask(model, "--cpu-offload-gb 4"),
+        images=ask(images, "--max-model-len 8192"),
+        text=ask(images, "--max-model-len 8192 --language-model-only"),
+        only_lossy=ask(model, "--gpu-memory-utilization 0.35", offers=True),
+        auto=ask(model, "--gpu-memory-utilization 0.35 --max-model-len auto"),
+        oversized=ask("qwen3", f"--kv-cache-memory-bytes {80 * GIB}"),
+        from_file=ask("qwen3", ["--config", str(folder / "serve.yaml")]),
+        named=ask("qwen3", "--attention-backend TRITON_ATTN"),
+        typed=ask("qwen3", "--kv_cache_dtype=bfloat16 --seed 1", offers=True),
+        no_drafts=ask("qwen3_5", offers=True),
+        refused=ask("mla", "--kv-cache-dtype dotcache_k4v4"),
+    )
+
+
+@pytest.mark.slow
+class TestMore:
+    def test_weights(self, more):
+        """Llama 3 8B has 8,030,261,248 parameters, 2 x 128256 x 4096 of them outside its layers."""
+        whole, outside = 2 * 8_030_261_248, 4 * 128256 * 4096
+        expected = {
+            "whole": whole,
+            "tensor": whole / 2,
+            "pipeline": whole / 2,
+            "packed": outside + (whole - outside) * (4 + 20 / 128) / 16,
+            "online": outside + (whole - outside) / 2,
+            "offloaded": whole - 4 * GIB,
+        }
+        weights = {case: more[case].stock.memory.weights for case in expected}
+        assert weights == pytest.approx(expected, rel=0.002)
+
+    @pytest.mark.parametrize("case", ["tensor", "pipeline"])
+    def test_two_gpus_hold_half_of_each_token(self, more, case):
+        stock = more[case].stock
+        assert (stock.gpus, names(finding(more[case], "Fish kvcache").takes)) == (2, [*range(32)])
+        a_token = 32 * 8 * 128 * 2 * 2
+        assert stock.capacity.tokens == pytest.approx(stock.memory.cache / (a_token / 2), rel=0.001)
+
+    def test_ranks_that_do_not_divide_the_heads(self, more):
+        assert "divisible by tensor parallel size (3)" in str(more["uneven"])
+
+    def test_an_image_encoder_counts(self, more):
+        images, text = (more[case].stock for case in ("images", "text"))
+        assert images.memory.weights - text.memory.weights == pytest.approx(0.78 * GIB, rel=0.05)
+        assert images.capacity.tokens < text.capacity.tokens
+
+    def test_an_fp8_cache_on_ampere(self, more):
+        assert {layer.backend for layer in more["online"].stock.layers} == {"FLASHINFER"}
+        assert more["online"].chosen.added == []
+        assert len(finding(more["online"], "Scale refresh").takes) == 32
+
+    def test_a_context_that_fits_only_a_lossy_cache(self, more):
+        plan = more["only_lossy"]
+        assert plan.chosen.outcome.lacks_room and report.as_json(plan)["serve"]["command"] is None
+        assert [offer.title for offer in plan.offers] == ["DotCache k8v4", "DotCache k4v4"]
+        assert 65536 < more["auto"].chosen.outcome.capacity.max_model_len < 131072
+
+    def test_a_cache_larger_than_the_card(self, more):
+        assert "GiB more memory" in report.failure(more["oversized"])
+
+    def test_a_lossy_cache_from_a_config_file(self, more):
+        plan = more["from_file"]
+        assert finding(plan, "DotCache k4v4").verdict == "used"
+        assert plan.chosen.outcome.capacity.tokens > 3.5 * plan.stock.capacity.tokens
+        assert report.command(plan, plan.chosen)[3] == "--config"
+
+    def test_what_the_user_has_chosen_stays(self, more):
+        assert more["named"].chosen.added == []
+        assert (more["named"].offers[0].kept, more["named"].offers[0].added) == ([], FISH)
+        assert [offer.kept for offer in more["typed"].offers] == [["--seed", "1"]] * 2
+        assert more["no_drafts"].chosen.added == FISH
+        assert more["no_drafts"].offers[0].added == FISH + RECOVERSSM + MTP
+
+    def test_flags_that_a_feature_refuses(self, more):
+        assert "refuses these flags: DotCache does not support MLA" in report.failure(
+            more["refused"]
+        )
+
+    def test_the_command_leaves_nothing_behind(self, tmp_path):
+        words = [sys.executable, "-P", "-m", "vllm_overlay.cli", "plan", MODELS / "qwen3", "--json"]
+        environment = child_environment({"TMPDIR": str(tmp_path), "VLLM_PLUGINS": ""})
+        result = subprocess.run([*words, "-tp", "2"], env=environment, capture_output=True)
+        assert (result.returncode, result.stderr) == (0, b"")
+        assert json.loads(result.stdout)["serve"]["command"][3:] == ["-tp", "2", *FISH]
+        assert not [name for name in os.listdir(tmp_path) if name.startswith("graft-plan")]

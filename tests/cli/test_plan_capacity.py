@@ -1,0 +1,103 @@
+"""The engine accepts the line that `plan` prints, and its cache has the size that `plan` gave."""
+
+import time
+from contextlib import ExitStack, closing
+
+import pytest
+
+from harness import MODELS
+from support import sizing
+from support.sizing import MTP, ON_GPU, SizedEngine, line_of
+
+pytestmark = pytest.mark.slow
+
+NAMES = sorted(folder.name for folder in MODELS.iterdir())
+DOTCACHE = "--kv-cache-dtype dotcache_k4v4"
+# `plan` adds what is lossless: Fish to most, and RecoverSSM beside speculation.
+FLAGS = dict.fromkeys(NAMES, "") | {
+    "gemma3": DOTCACHE,
+    "llama": "--kv-cache-dtype fp8",
+    "qwen3_deep": DOTCACHE,
+    "qwen3_5": f"{MTP} {DOTCACHE}",
+    "qwen3_5_4b": MTP,
+    "qwen4_exp": MTP,
+}
+_GIVEN = f"--kv-cache-memory-bytes {2**29} --max-model-len 2048 --max-num-seqs 8"
+_GIVEN += " --max-num-batched-tokens 2048 --enforce-eager"
+# The CPU has defaults of its own, and no pinned memory.
+_ON_CPU = "--no-async-scheduling --mamba-ssm-cache-dtype float32 --block-size 16"
+_GIVEN += " --gpu-memory-utilization 0.02" if ON_GPU else f" {_ON_CPU}"
+_UNPINNED = {} if ON_GPU else {"qwen4_exp": "--engram-config.cpu_offload false"}
+GIVEN = [(name, f"{FLAGS[name]} {_GIVEN} {_UNPINNED.get(name, '')}") for name in NAMES]
+# A hybrid's warm-up takes a state for each request, and all engines warm up together.
+_HYBRID = ("qwen3_5", "qwen3_next", "qwen4_exp")
+DEFAULT = [
+    (name, f"{FLAGS[name]} --max-model-len 8192" + " --max-num-seqs 128" * name.startswith(_HYBRID))
+    for name in NAMES
+]
+
+
+@pytest.fixture(scope="module")
+def forks():
+    with sizing.fork_server() as context:
+        yield context
+
+
+@pytest.fixture(scope="module")
+def given_plans():
+    return sizing.plans_of(GIVEN)
+
+
+@pytest.mark.parametrize("case", GIVEN, ids=NAMES)
+def test_with_a_given_cache_size(forks, given_plans, case):
+    with closing(SizedEngine(forks, line_of(plan := given_plans[case]))) as engine:
+        engine.answer()
+        real = engine.go().answer()
+    planned = plan.chosen.outcome.capacity
+    print(case[0], plan.chosen.added, planned, real)
+    assert not planned.is_estimate
+    assert (planned.tokens, planned.blocks) == (real["tokens"], real["blocks"])
+
+
+def measured_alone(engine):
+    """Its turn. What the others hold is what is still taken once it has ended."""
+    real = engine.go().answer()
+    full = sizing.free_gib()
+    engine.close()
+    earlier, free = None, sizing.free_gib()
+    while free != earlier or free < full + real["bytes"] / 2**30:  # The driver takes a moment.
+        time.sleep(0.1)
+        earlier, free = free, sizing.free_gib()
+    return real | {"free_gib": free}
+
+
+@pytest.fixture(scope="module")
+def default_sizes(forks):
+    """Nothing else may use the GPU."""
+    plans = sizing.plans_of(DEFAULT)
+    with ExitStack() as stack:
+        engines = {
+            case: stack.enter_context(closing(SizedEngine(forks, line_of(plan), "TurnTaker")))
+            for case, plan in plans.items()
+        }
+        for engine in engines.values():
+            engine.answer()
+            engine.go()
+        warm = {case: engine.answer() for case, engine in engines.items()}
+        return {case: (plans[case], warm[case] | measured_alone(engines[case])) for case in plans}
+
+
+def error_of(plan, real):
+    """The engine has had a card of `free_gib`, and the rest would have gone to its cache."""
+    cache_gib = real["bytes"] / 2**30
+    tokens = real["tokens"] * (cache_gib + plan.card.gib - real["free_gib"]) / cache_gib
+    return plan.chosen.outcome.capacity.tokens / tokens - 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", DEFAULT, ids=NAMES)
+def test_with_the_default_cache_size(default_sizes, case):
+    plan, real = default_sizes[case]
+    print(case[0], f"{error_of(plan, real):+.2%}", plan.chosen.outcome.memory, real)
+    assert plan.chosen.outcome.capacity.is_estimate
+    assert abs(error_of(plan, real)) <= 0.03
