@@ -1,5 +1,6 @@
 """The manual agrees with the data files, and its links lead somewhere."""
 
+import ast
 import re
 
 import figures
@@ -22,3 +23,13 @@ def test_links_and_anchors_exist():
                 assert anchor in [
                     re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
                 ]
+
+
+def test_troubleshooting_quotes_real_messages():
+    folders = (figures.ROOT / "vllm_overlay", figures.ROOT / "scripts/graft_tool")
+    trees = (ast.parse(path.read_bytes()) for folder in folders for path in folder.rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    page = (figures.ROOT / "docs/troubleshooting.md").read_text()
+    quotes = re.findall(r"^\| `([^`]+)` \|", page, re.M)
+    assert quotes and [quote for quote in quotes if quote not in strings] == []
