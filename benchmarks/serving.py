@@ -62,7 +62,7 @@ COMPARISONS = {
     ),
     "recoverssm_defaults": Comparison(
         "qwen3_5_4b",
-        {"default": _drafts(3, 3, 52), "ours": _RECOVERSSM},
+        {"default": _drafts(3, 3, 45), "ours": _RECOVERSSM},
         {
             Load(128, 512, 1024, 600): ("default", "ours"),
             Load(1, 512, 300, 900, spread=0): ("default", "ours"),

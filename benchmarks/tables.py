@@ -54,6 +54,14 @@ def recoverssm_serving() -> str:
     return served("recoverssm")
 
 
+def recoverssm_defaults() -> str:
+    return served("recoverssm_defaults")
+
+
+def recoverssm_ple() -> str:
+    return served("recoverssm_ple")
+
+
 def recoverssm_kernels() -> str:
     data, where = _measured("recoverssm", "kernels")
     heading = ["Drafts", "Batch", "Tokens a step", "Stock, µs", "Ours, µs", "Speed-up"]
@@ -103,7 +111,8 @@ def fish_kernels() -> str:
         rows.append([f"{count} {label} shapes, geometric mean", *means])
     worst, rates = [], []
     for group in by_dtype.values():
-        worst.append(f"{min(row['fa3_us'] / row['ours_us'] for row in group):.2f}x")
+        ratio, shape = min((row["fa3_us"] / row["ours_us"], row["shape"]) for row in group)
+        worst.append(f"{ratio:.2f}x ({shape})")
         rate, shape = min((r["mb"] / r["ours_us"], r["shape"]) for r in group if r["mb"] > 250)
         rates.append(f"{rate / data['copy_tb_s']:.0%} ({shape})")
     rows.append([f"The worst of all {len(by_dtype['bf16'])}", *worst])
@@ -193,7 +202,13 @@ def dry_runs() -> str:
 
 
 BLOCKS = (
-    *(recoverssm_serving, recoverssm_kernels, recoverssm_engine),
+    *(
+        recoverssm_serving,
+        recoverssm_defaults,
+        recoverssm_ple,
+        recoverssm_kernels,
+        recoverssm_engine,
+    ),
     *(fish_serving, fish_sharing, fish_kernels, fish_engine),
     *(dotcache_speed, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )
