@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -89,7 +90,7 @@ def test_a_signal_stops_the_server_and_keeps_the_figures(start, tiny, tmp_path, 
     assert any("measuring" in line for line in process.stdout)
     servers = psutil.Process(process.pid).children(recursive=True)
     sockets = [c for server in servers for c in server.net_connections() if c.status == "LISTEN"]
-    assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     process.send_signal(number)
     output, results = finish(process, tmp_path)
     assert process.returncode == 128 + number and f"stopped by {number.name}" in output
@@ -98,11 +99,20 @@ def test_a_signal_stops_the_server_and_keeps_the_figures(start, tiny, tmp_path, 
     assert results["servers"]["stock"]["cache_tokens"] and not results["complete"]
 
 
-def test_stocks_figures_outlive_a_server_that_does_not_start(start, tiny, tmp_path):
-    wrong = {"dotcache": {"calibration": "missing.dotcache"}}
-    process = start(tiny, "--only quality --positions 4", additional_config=wrong)
-    output, results = finish(process, tmp_path)
-    assert process.returncode == 1 and results["servers"]["stock"]["kl"] < 0.01
+def test_stocks_figures_outlive_a_server_that_does_not_start(start, tiny, tmp_path, monkeypatch):
+    """Its traffic is chats, and the user's proxy takes no connection."""
+    options = "--positions 4 --dataset-name random --backend openai-chat --input-len 20"
+    options += " --output-len 4 --max-concurrency 2 --num-prompts 10"
+    wrong = {"additional_config": {"dotcache": {"calibration": "missing.dotcache"}}}
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        process = start(tiny, options, chat_template="{{ messages[0].content }}\n", **wrong)
+        output, results = finish(process, tmp_path)
+    stock = results["servers"]["stock"]
+    assert process.returncode == 1 and stock["kl"] < 0.01
+    assert 0 < stock["tokens_per_s"] * stock["steady_s"] < 40
     assert "ours: the server did not start" in output and "missing.dotcache, to exist" in output
 
 
