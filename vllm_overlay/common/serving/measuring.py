@@ -16,6 +16,7 @@ from vllm_overlay.common.serving.traffic import Conversations, Histories, Listed
 
 Gauges = Mapping[str, Callable[[], float]]
 _COUNTERS = ("num_preemptions", "prefix_cache_queries", "prefix_cache_hits")
+_LAG_S = 0.2  # A GPU's driver reports on the time just past.
 _ENDED = "vllm:request_success_total"
 _Result = TypeVar("_Result")
 
@@ -53,7 +54,7 @@ def measure(
     if queries:
         figures["prefix_hit_rate"] = hits / queries
     for name in watch.gauges:
-        if values := [values[name] for clock, values in watch.readings if begin <= clock <= end]:
+        if values := [read[name] for at, read in watch.readings if begin + _LAG_S <= at <= end]:
             figures[name] = statistics.fmean(values)
     return {name: round(value, 3) for name, value in figures.items()}
 
