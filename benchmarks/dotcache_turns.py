@@ -25,7 +25,11 @@ CASES = {
     "1 x (60,000 + 60)": (1, 60000, 60),
     "1 x (0 + 32,768)": (1, 0, 32768),
 }
-COMMON = {"max_model_len": 65536, "max_num_seqs": 64, "max_num_batched_tokens": 8192}
+COMMON: dict[str, Any] = {
+    "max_model_len": 65536,
+    "max_num_seqs": 64,
+    "max_num_batched_tokens": 8192,
+}
 # Each holds about 110,000 tokens.
 CACHES: dict[str, dict[str, Any]] = {
     "bf16": {"kv_cache_memory_bytes": 15 * 2**30},
