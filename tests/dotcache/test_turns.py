@@ -136,6 +136,14 @@ def test_values_that_fp16_does_not_hold(device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The first try overflows.
+@pytest.mark.parametrize(("shift", "values"), [(-300, 1.0), (-40, 1e30), (300, 1.0)])
+def test_a_context_that_weighs_far_more_or_less_than_the_turn(device, shift, values):
+    step = Step(device, [(100, 6)], (2, 1, 64), values=values)
+    step.chunk_sums[:, ::2] += shift
+    step.check()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_keys_that_fp16_does_not_hold(device):
     step = Step(device, [(100, 6)], (2, 1, 64), keys=2e5)
     step.query *= 20

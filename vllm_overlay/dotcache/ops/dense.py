@@ -52,7 +52,7 @@ def _dense_kernel(
             values = tl.load(value_ptrs, mask=mask, other=0.0)
             largest, total, output = add_tile(
                 tl.dot(query, tl.trans(keys)), scale, visible[:, None] - position,
-                position + TILE + ROWS > end, values, largest, total, output, SOFT_CAP,
+                position + TILE + ROWS > end, values, largest, total, output, SOFT_CAP, True,
             )  # fmt: skip
         total = tl.where(total == 0, 1.0, total)
         out_ptrs = (out_ptr + token.to(tl.int64) * out_row_stride + head * D)[:, None] + channel

@@ -31,16 +31,19 @@ class Tiling:
     stages: int = 3
     programs_per_sm: int = 1
     registers: int | None = None  # A thread's limit.
+    vectors: int = 16  # Of a program that rotates queries or merges parts.
+    vector_warps: int = 4
 
 
 def choose_tiling(head_size: int, gpu: GpuLimits) -> Tiling:
-    if head_size >= 256 and gpu.shared_bytes < H100.shared_bytes:
-        return Tiling(2**14 // head_size, 16, 256, warps=4, stages=2)
+    """Measured on Hopper."""
+    if head_size >= 128 and gpu.shared_bytes < H100.shared_bytes:
+        return Tiling(2**14 // head_size, 2**12 // min(head_size, 256), min(head_size, 256), 4, 2)
     return {
         64: Tiling(128, 64, 64, warps=4, programs_per_sm=2),
-        128: Tiling(128, 64, 128, warps=8),
-        256: Tiling(128, 32, 256, warps=8),
-        512: Tiling(128, 32, 256, warps=8, stages=2),
+        128: Tiling(128, 128, 128, warps=8),
+        256: Tiling(128, 64, 256, warps=8),
+        512: Tiling(128, 32, 256, warps=8, stages=2, vector_warps=8),
     }[head_size]
 
 

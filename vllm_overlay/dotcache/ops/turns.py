@@ -129,8 +129,26 @@ def _value_quarter(
 
 @triton.jit
 def _side_by_side(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tl.tensor:
-    stacked = tl.permute(tl.join(tl.join(x0, x2), tl.join(x1, x3)), (0, 2, 3, 1))
-    return tl.reshape(stacked, (x0.shape[0], 4 * x0.shape[1]))
+    """In the order of `_channels`."""
+    TOKENS: tl.constexpr = x0.shape[0]
+    WORDS: tl.constexpr = x0.shape[1]
+    RUN: tl.constexpr = 8 if WORDS == 32 else WORDS
+    stacked = tl.reshape(
+        tl.join(tl.join(x0, x2), tl.join(x1, x3)), (TOKENS, WORDS // RUN, RUN, 2, 2)
+    )
+    return tl.reshape(tl.permute(stacked, (0, 3, 1, 4, 2)), (TOKENS, 4 * WORDS))
+
+
+@triton.jit
+def _channels(WORDS: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    """The channel in each column of a widened tile, for so many words of each quarter.
+
+    At 32 words, two quarters alternate in runs of 8. Their stores then meet in no bank.
+    """
+    RUN: tl.constexpr = 8 if WORDS == 32 else WORDS
+    column = tl.arange(0, 4 * WORDS)
+    quarter, run = column // (2 * WORDS) * 2 + column // RUN % 2, column % (2 * WORDS) // (2 * RUN)
+    return tl.max_contiguous(tl.multiple_of(quarter * Q + run * RUN + column % RUN, 8), 8)
 
 
 @triton.jit
@@ -174,51 +192,95 @@ def _widen_values(
 def add_tile(
     dots: tl.tensor, scale: tl.tensor, seen: tl.tensor, masked: tl.tensor, values: tl.tensor,
     largest: tl.tensor, total: tl.tensor, output: tl.tensor,
-    SOFT_CAP: tl.constexpr,
+    SOFT_CAP: tl.constexpr, ONLINE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """One step of the online softmax in base 2, for dots [query rows, tokens].
+    """One step of a softmax in base 2, for dots [query rows, tokens].
 
-    If `masked`, the rows see only the first `seen` tokens.
+    If `masked`, the rows see only the first `seen` tokens. Unless ONLINE, `largest` stays.
     """
     if SOFT_CAP > 0:
         dots, scale = 1 - 2 / (tl.exp(dots * (scale * (2 / SOFT_CAP))) + 1), SOFT_CAP
     if masked:
         dots = tl.where(tl.arange(0, dots.shape[1])[None, :] < seen, dots, float("-inf"))
-    new_largest = tl.maximum(largest, tl.max(dots, axis=1) * scale)
-    weights, fade = tl.exp2(dots * scale - new_largest[:, None]), tl.exp2(largest - new_largest)
-    output = tl.dot(weights.to(values.dtype), values, output * fade[:, None])
-    return new_largest, total * fade + tl.sum(weights, axis=1), output
+    if ONLINE:
+        earlier, largest = largest, tl.maximum(largest, tl.max(dots, axis=1) * scale)
+        fade = tl.exp2(earlier - largest)
+        total, output = total * fade, output * fade[:, None]
+    weights = tl.exp2(dots * scale - largest[:, None])
+    output = tl.dot(weights.to(values.dtype), values, output)
+    return largest, total + tl.sum(weights, axis=1), output
 
 
-@triton.jit(do_not_specialize=["tokens", "spans", "block_table_row_stride"])
+@triton.jit
+def _attend_to_stretch(
+    query: tl.tensor, largest: tl.tensor, divisor: tl.tensor, stretch: tl.tuple,
+    KV_HEADS: tl.constexpr, TILE: tl.constexpr, CHANNELS: tl.constexpr, KEY_BITS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, SOFT_CAP: tl.constexpr, STAGES: tl.constexpr, ON_GPU: tl.constexpr,
+    ONLINE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The softmax's three results, and the least divisor that these keys need."""
+    D: tl.constexpr = query.shape[1]
+    WORDS: tl.constexpr = CHANNELS // 4
+    start, end, table_ptr, head_ptr, block_stride, means_ptr, spans, scale = stretch
+    total, widest = tl.zeros_like(largest), tl.zeros([TILE], tl.float32)
+    output = tl.zeros([query.shape[0], CHANNELS], tl.float32)
+    blocks = load_blocks(table_ptr, start, end, TILE, BLOCK_SIZE)
+    for position in tl.range(start, end, TILE, num_stages=STAGES):
+        key_ptrs, value_ptrs, header_ptrs = quarters.locate(
+            head_ptr + blocks.to(tl.int64) * block_stride,
+            slots_in_block(position, TILE, BLOCK_SIZE), D, KEY_BITS,
+        )  # fmt: skip
+        blocks = load_blocks(table_ptr, position + TILE, end, TILE, BLOCK_SIZE)
+        mask = position + tl.arange(0, TILE) < end  # With a scale of 0, any codes will do.
+        key_header = tl.load(header_ptrs, mask=mask, other=0)
+        value_header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
+        mean_ptr = means_ptr + tl.minimum(position // MEAN_SPAN, spans - 1) * (KV_HEADS * D)
+        keys, key_scale = _widen_keys(
+            key_ptrs, key_header, mean_ptr, 1 / divisor, D // 4, KEY_BITS, ON_GPU
+        )
+        widest = tl.maximum(widest, key_scale)
+        values = _widen_values(value_ptrs + tl.program_id(1) * WORDS, value_header, WORDS, ON_GPU)
+        largest, total, output = add_tile(
+            tl.dot(query, tl.trans(keys)), scale * _SHRINK * divisor, end - position,
+            position + TILE > end, values, largest, total, output, SOFT_CAP, ONLINE,
+        )  # fmt: skip
+    return largest, total, output, tl.max(widest) * 2.0 ** (KEY_BITS - 14)
+
+
+@triton.jit(do_not_specialize=["tokens", "spans", "block_table_row_stride", "log_sums_stride"])
 def _turns_kernel(
     rotated_ptr: tl.tensor, parts_ptr: tl.tensor, part_sums_ptr: tl.tensor, cache_ptr: tl.tensor,
     block_table_ptr: tl.tensor, key_means_ptr: tl.tensor, segments_ptr: tl.tensor,
     totals_ptr: tl.tensor, listed_ptr: tl.tensor, scale: tl.tensor, tokens: tl.tensor,
     spans: tl.tensor, cache_block_stride: tl.tensor, cache_head_stride: tl.tensor,
-    block_table_row_stride: tl.tensor,
+    block_table_row_stride: tl.tensor, log_sums_ptr: tl.tensor, log_sums_stride: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     D: tl.constexpr, CHANNELS: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     SOFT_CAP: tl.constexpr, STAGES: tl.constexpr, ON_GPU: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (shares of the work, slices of the value's channels)."""
+    """The grid is (shares of the work, slices of the value's channels).
+
+    Weights are taken against the sum over the turn's own tokens, which saves the online softmax.
+    Where that overflows, or a key outgrows fp16, the stretch is done again with care.
+    """
     HEADS: tl.constexpr = KV_HEADS * GROUP
     WORDS: tl.constexpr = CHANNELS // 4
     share, count = tl.load(totals_ptr + 1), tl.load(totals_ptr + 2)
     work, segment = tl.program_id(0) * share, tl.full([], -1, tl.int32)
-    stop, first_word = tl.minimum(work + share, tl.load(totals_ptr)), tl.program_id(1) * WORDS
+    stop = tl.minimum(work + share, tl.load(totals_ptr))
     for first in range(0, count, 256):
         index = first + tl.arange(0, 256)
         starts = tl.load(segments_ptr + index * 8 + 2, mask=index < count, other=2**31 - 1)
         segment += tl.sum((starts <= work).to(tl.int32))
 
-    divisor = tl.full([], _KEY_DIVISOR, tl.float32)
     while work < stop:
         segment_ptr = segments_ptr + segment * 8
         first_place, places, first_work, tiles = load_segment(segment_ptr)
         cost, units_a_head = tiles + UNIT_COST, tl.cdiv(places * GROUP, ROWS)
         unit, done = (work - first_work) // cost, (work - first_work) % cost
         taken, kv_head = tl.minimum(cost - done, stop - work), (unit // units_a_head).to(tl.int64)
+        work += taken
+        segment += (work == first_work + KV_HEADS * units_a_head * cost).to(tl.int32)
         start = tl.load(segment_ptr + 5) + done * TILE
         end = tl.minimum(start + taken * TILE, tl.load(segment_ptr + 6))
         table_ptr = block_table_ptr + tl.load(segment_ptr + 4).to(tl.int64) * block_table_row_stride
@@ -228,48 +290,34 @@ def _turns_kernel(
         live = (row < places * GROUP) & (start < end)
         token = tl.load(listed_ptr + place - tokens, mask=live & (place >= tokens), other=0)
         token = tl.where(place >= tokens, token, place)
-        query_ptrs = rotated_ptr + ((token * HEADS + head) * D)[:, None] + tl.arange(0, D)[None, :]
-        query = tl.load(query_ptrs, mask=live[:, None], other=0.0)
+        query_ptrs = rotated_ptr + (token * HEADS + head) * D
+        channel = _channels(D // 4, D // 4)[None, :]
+        query = tl.load(query_ptrs[:, None] + channel, mask=live[:, None], other=0.0)
+        chunk_sum = tl.load(log_sums_ptr + head * log_sums_stride + token, mask=live, other=0.0)
 
-        largest, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-        output, widest = tl.zeros([ROWS, CHANNELS], tl.float32), tl.zeros([TILE], tl.float32)
-        blocks = load_blocks(table_ptr, start, end, TILE, BLOCK_SIZE)
-        for position in tl.range(start, end, TILE, num_stages=STAGES):
-            page_ptr = cache_ptr + kv_head * cache_head_stride
-            key_ptrs, value_ptrs, header_ptrs = quarters.locate(
-                page_ptr + blocks.to(tl.int64) * cache_block_stride,
-                slots_in_block(position, TILE, BLOCK_SIZE), D, KEY_BITS,
-            )  # fmt: skip
-            blocks = load_blocks(table_ptr, position + TILE, end, TILE, BLOCK_SIZE)
-            mask = position + tl.arange(0, TILE) < end  # With a scale of 0, any codes will do.
-            key_header = tl.load(header_ptrs, mask=mask, other=0)
-            value_header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
-            span = tl.minimum(position // MEAN_SPAN, spans - 1)
-            mean_ptr = key_means_ptr + (span * KV_HEADS + kv_head) * D
-            keys, key_scale = _widen_keys(
-                key_ptrs, key_header, mean_ptr, 1 / divisor, D // 4, KEY_BITS, ON_GPU
-            )
-            widest = tl.maximum(widest, key_scale)
-            values = _widen_values(value_ptrs + first_word, value_header, WORDS, ON_GPU)
-            largest, total, output = add_tile(
-                tl.dot(query, tl.trans(keys)), scale * _SHRINK * divisor, end - position,
-                position + TILE > end, values, largest, total, output, SOFT_CAP,
+        stretch = (
+            start, end, table_ptr, cache_ptr + kv_head * cache_head_stride, cache_block_stride,
+            key_means_ptr + kv_head * D, spans, scale,
+        )  # fmt: skip
+        largest, total, output, divisor = _attend_to_stretch(
+            query, chunk_sum * _LOG2_E, _KEY_DIVISOR, stretch,
+            KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, STAGES, ON_GPU, False,
+        )  # fmt: skip
+        fits = (total < 1e30) & (tl.abs(tl.sum(output, axis=1)) < float("inf"))
+        if (tl.min(fits.to(tl.int32)) == 0) | (divisor > _KEY_DIVISOR):
+            largest, total, output, divisor = _attend_to_stretch(
+                query, tl.full([ROWS], LOWEST, tl.float32), tl.maximum(divisor, _KEY_DIVISOR),
+                stretch,
+                KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, 1, ON_GPU, True,
             )  # fmt: skip
 
         spare = 2 * tokens * HEADS + tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        part, channel = tl.where(done == 0, place * HEADS + head, spare), tl.arange(0, CHANNELS)
-        if CHANNELS < D:
-            channel = channel // WORDS * (D // 4) + first_word + channel % WORDS
-        total = tl.where(total == 0, 1.0, total)
-        part_ptrs = parts_ptr + (part * D)[:, None] + channel[None, :]
+        part = tl.where(done == 0, place * HEADS + head, spare)
+        channel = tl.program_id(1) * WORDS + _channels(WORDS, D // 4)[None, :]
+        total = tl.where(total < 1e-30, 1e-30, total)  # Beside the own tokens, that is nothing.
+        part_ptrs = parts_ptr + (part * D)[:, None] + channel
         tl.store(part_ptrs, output * (1 / total)[:, None], mask=live[:, None])
         tl.store(part_sums_ptr + part, largest + tl.log2(total), mask=live)
-
-        # Keys too large for fp16 spoil the part, which is then done again with a larger divisor.
-        needed = tl.max(widest) * 2.0 ** (KEY_BITS - 14)
-        work += tl.where(needed > divisor, 0, taken)
-        divisor = tl.where(needed > divisor, needed, _KEY_DIVISOR)
-        segment += (work == first_work + KV_HEADS * units_a_head * cost).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["tokens", "log_sums_stride"])
@@ -338,10 +386,10 @@ def add_context(
     assert query.stride(2) == log_sums.stride(1) == 1 and out.stride()[1:] == (size, 1)
     assert cache.stride()[2:] == (form.token_bytes, 1)
     scratch = Scratch.allocate(query, plan.programs * tiling.rows)
-    vectors, capability = 32 if size <= 128 else 16, gpu.capability()
-    vectors = vectors if capability else 512  # The interpreter's time goes by the program.
+    capability = gpu.capability()
+    vectors = tiling.vectors if capability else 512  # The interpreter's time goes by the program.
     by_vector = (triton.cdiv(tokens * heads, vectors),)
-    small = {"D": size, "VECTORS": vectors, "num_warps": 4 if size <= 256 else 8}
+    small = {"D": size, "VECTORS": vectors, "num_warps": tiling.vector_warps}
     _rotate_queries_kernel[by_vector](
         query, scratch.queries, plan.by_token, basis.key_gain, tokens, query.stride(0),
         query.stride(1), KV_HEADS=cache.shape[1], GROUP=heads // cache.shape[1], **small,
@@ -349,7 +397,8 @@ def add_context(
     _turns_kernel[plan.programs if tokens else 0, size // tiling.channels](
         scratch.queries, scratch.parts, scratch.log_sums, cache, block_table, basis.key_means,
         plan.segments, plan.totals, plan.listed, scale * LOG2_E, tokens, len(basis.key_means),
-        cache.stride(0), cache.stride(1), block_table.stride(0), **plan.constants,
+        cache.stride(0), cache.stride(1), block_table.stride(0), log_sums, log_sums.stride(0),
+        **plan.constants,
         TILE=tiling.tile, D=size, CHANNELS=tiling.channels, KEY_BITS=form.key_bits,
         BLOCK_SIZE=cache.shape[2], SOFT_CAP=soft_cap * LOG2_E, STAGES=tiling.stages,
         ON_GPU=capability > 0, num_warps=tiling.warps, maxnreg=tiling.registers,
