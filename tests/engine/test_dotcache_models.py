@@ -6,6 +6,7 @@ These run on a GPU, and with -m slow in the CPU engine.
 import gc
 import weakref
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -111,10 +112,12 @@ def test_weights_that_follow_a_dummy_load(start, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("split", ["tensor", "pipeline"])
-def test_two_ranks_follow_the_weights(start, tmp_path, split):
+@pytest.mark.parametrize("split", [None, "tensor", "pipeline"])
+def test_every_rank_follows_the_weights(start, tmp_path, split):
+    """By then a graph would take the calibration's prefill, and hide it."""
     real = Checkpoint(tmp_path, "qwen2", **QWEN2)
-    with start(real.path, load_format="dummy", **ranks.arguments(**{split: 2})) as engine:
+    arguments = ranks.arguments(**{split: 2}) if split else {}
+    with start(real.path, load_format="dummy", **arguments) as engine:
         engine.call(reload, real.path)
         assert gap_of(engine, real) < FORMAT_GAP
         assert {name for rank in engine.call(bases) for name, *_ in rank} == {"rotary_emb.inv_freq"}
@@ -148,7 +151,10 @@ def test_the_one_flag_is_enough(start, tmp_path, family):
         pytest.skip("its experts need a CUDA GPU")
     changes, layers = FAMILIES[family]
     model = Checkpoint(tmp_path, family, **changes)
-    with start(model.path, max_num_batched_tokens=256 if ON_GPU else 48) as engine:
+    arguments = {"max_num_batched_tokens": 256 if ON_GPU else 48}
+    if family == "gemma4_text" and ON_GPU and not find_spec("cutlass"):
+        arguments["attention_backend"] = "TRITON_ATTN"  # FlashAttention 4 needs that package.
+    with start(model.path, **arguments) as engine:
         assert gap_of(engine, model) < FORMAT_GAP
         names = [name for name, *_ in engine.call(bases)[0]]
         assert len(names) == layers and ("none" in names) == (family == "llama4_text")

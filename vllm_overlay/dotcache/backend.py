@@ -195,7 +195,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.form = PageFormat(head_size, KEY_BITS[kv_cache_dtype])
         self.soft_cap, self.sinks = logits_soft_cap or 0.0, sinks
         self.geometry = Geometry(num_heads, num_kv_heads, head_size, decode_width(vllm_config))
-        self._fa_version = flash.version_for(head_size)
+        self._fa_version = flash.version_for(head_size, vllm_config)
         self._most_rows = vllm_config.scheduler_config.max_num_seqs
         self._most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self._sharing = vllm_config.cache_config.enable_prefix_caching

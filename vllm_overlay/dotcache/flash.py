@@ -4,6 +4,7 @@ from functools import cache
 from itertools import product
 
 import torch
+from vllm.config import VllmConfig
 from vllm.v1.attention.backends import fa_utils
 
 from vllm_overlay.common.split_kv.schedule import Geometry
@@ -12,13 +13,16 @@ from vllm_overlay.dotcache.ops import dense
 _WIDEST_HEAD = 256  # Of FlashAttention 2 and 3.
 
 
-def version_for(head_size: int) -> int | None:
+def version_for(head_size: int, vllm_config: VllmConfig) -> int | None:
+    """Gemma 4 asks for version 4, unless another backend is named for its exact layers."""
+    if head_size > _WIDEST_HEAD and vllm_config.attention_config.flash_attn_version != 4:
+        return None
     return fa_utils.get_flash_attn_version(head_size=head_size)
 
 
 def fits_graphs(head_size: int) -> bool:
     """FlashAttention 2 would launch programs for the longest row in every row."""
-    return head_size > _WIDEST_HEAD or version_for(head_size) != 2
+    return head_size > _WIDEST_HEAD or fa_utils.get_flash_attn_version(head_size=head_size) != 2
 
 
 def attend(
