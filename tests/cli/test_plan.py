@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ import pytest
 
 from harness import MODELS
 from harness.engine import child_environment
-from harness.real_configs import FAMILIES
+from harness.real_configs import FAMILIES, Family
 from support.configs import model_folder
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli import plan as command
@@ -47,16 +48,13 @@ def names(layers):
 @pytest.fixture(scope="module")
 def plans(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
-    (folder / "broken").mkdir()
-    (folder / "broken/config.json").write_text('{"model_type": "qwen3",')
     small_heads = model_folder(folder, "qwen3", head_dim=96)
     return planned(
         "H100",
         hybrid=ask("qwen3_5", [*MTP, *QUOTED], offers=True),
         small_heads=ask(small_heads, offers=True),
         too_large=ask("qwen3", "--gpu-memory-utilization 0.005"),
-        broken=ask(folder / "broken"),
-        missing=ask(folder / "missing"),
+        mistyped=ask(model_folder(folder, "qwen3", hidden_size="big")),
         misspelt=ask("qwen3", "--max-modell-len 9"),
     )
 
@@ -128,8 +126,7 @@ def test_refusals_have_the_reasons_of_the_engine(run, plans):
     ("case", "status", "words"),
     [
         ("too_large", 1, "does not fit on 1 x NVIDIA H100.*--tensor-parallel-size"),
-        ("broken", 1, "broken/config.json.* not a valid JSON"),
-        ("missing", 1, "missing.* is not a folder"),
+        ("mistyped", 1, "vLLM refuses .*'hidden_size' expected int"),
         ("misspelt", 2, "unrecognized arguments: --max-modell-len"),
     ],
 )
@@ -137,6 +134,23 @@ def test_errors(run, case, status, words):
     result, out, errors = run(case)
     assert result == status and re.search(words, errors) and "Traceback" not in errors
     assert "\nvllm serve" not in out
+
+
+@pytest.mark.parametrize(
+    ("contents", "name", "words"),
+    [
+        (b'{"model_type": "qwen3",', "", "config.json must be JSON.* line 1 column 24"),
+        ("{}".encode("utf-8-sig"), "", "plain UTF-8: Unexpected UTF-8 BOM"),
+        ("{}".encode("utf-16"), "", "plain UTF-8"),
+        (b"[1]", "", "must hold a JSON object"),
+        (b"{}", "config.json", "is not a folder"),
+        (b"{}", "missing", "is not a folder"),
+    ],
+)
+def test_a_bad_model(tmp_path, capsys, contents, name, words):
+    (tmp_path / "config.json").write_bytes(contents)
+    assert cli.main(["plan", str(tmp_path / name), "--card", "H100"]) == 1
+    assert re.search(words, capsys.readouterr().err)
 
 
 def test_added_flags_raises_if_the_engine_would_not_start(monkeypatch, plans):
@@ -226,6 +240,7 @@ def more(tmp_path_factory):
         named=ask("qwen3", "--attention-backend TRITON_ATTN"),
         typed=ask("qwen3", "--kv_cache_dtype=bfloat16 --seed 1", offers=True),
         no_drafts=ask("qwen3_5", offers=True),
+        direct=ask(Family("deepseek_v4", "DeepseekV4ForCausalLM").save(folder / "deepseek")),
         refused=ask("mla", "--kv-cache-dtype dotcache_k4v4"),
     )
 
@@ -293,10 +308,20 @@ class TestMore:
             more["refused"]
         )
 
-    def test_the_command_leaves_nothing_behind(self, tmp_path):
-        words = [sys.executable, "-P", "-m", "vllm_overlay.cli", "plan", MODELS / "qwen3", "--json"]
-        environment = child_environment({"TMPDIR": str(tmp_path), "VLLM_PLUGINS": ""})
+    def test_a_model_that_calls_cuda_itself(self, more):
+        assert re.match("DeepseekV4ForCausalLM cannot be planned.*CUDA", str(more["direct"]))
+
+    def test_the_command_on_a_hub_name(self, tmp_path):
+        """From the hub's cache, which has only the config. Nothing is left behind."""
+        repository, commit = tmp_path / "hub/models--org--model", "0" * 40
+        shutil.copytree(MODELS / "qwen3", repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+        variables = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+        environment = child_environment(variables | {"TMPDIR": str(tmp_path), "VLLM_PLUGINS": ""})
+        words = [sys.executable, "-P", "-m", "vllm_overlay.cli", "plan", "org/model", "--json"]
         result = subprocess.run([*words, "-tp", "2"], env=environment, capture_output=True)
         assert (result.returncode, result.stderr) == (0, b"")
-        assert json.loads(result.stdout)["serve"]["command"][3:] == ["-tp", "2", *FISH]
+        line = json.loads(result.stdout)["serve"]["command"]
+        assert line == ["vllm", "serve", "org/model", "-tp", "2", *FISH]
         assert not [name for name in os.listdir(tmp_path) if name.startswith("graft-plan")]

@@ -1,11 +1,13 @@
 """The engine accepts the line that `plan` prints, and its cache has the size that `plan` gave."""
 
+import shlex
 import time
 from contextlib import ExitStack, closing
 
 import pytest
 
-from harness import MODELS
+from harness import MODELS, ranks
+from harness.server import as_flags
 from support import sizing
 from support.sizing import MTP, ON_GPU, SizedEngine, line_of
 
@@ -16,6 +18,7 @@ DOTCACHE = "--kv-cache-dtype dotcache_k4v4"
 # `plan` adds what is lossless: Fish to most, and RecoverSSM beside speculation.
 FLAGS = dict.fromkeys(NAMES, "") | {
     "gemma3": DOTCACHE,
+    "gemma4": "--attention-backend TRITON_ATTN",
     "llama": "--kv-cache-dtype fp8",
     "qwen3_deep": DOTCACHE,
     "qwen3_5": f"{MTP} {DOTCACHE}",
@@ -31,10 +34,19 @@ _UNPINNED = {} if ON_GPU else {"qwen4_exp": "--engram-config.cpu_offload false"}
 GIVEN = [(name, f"{FLAGS[name]} {_GIVEN} {_UNPINNED.get(name, '')}") for name in NAMES]
 # A hybrid's warm-up takes a state for each request, and all engines warm up together.
 _HYBRID = ("qwen3_5", "qwen3_next", "qwen4_exp")
-DEFAULT = [
-    (name, f"{FLAGS[name]} --max-model-len 8192" + " --max-num-seqs 128" * name.startswith(_HYBRID))
+_DEFAULT = {
+    name: f"{FLAGS[name]} --max-model-len 8192" + " --max-num-seqs 128" * name.startswith(_HYBRID)
     for name in NAMES
-]
+}
+# One deep model has all of vLLM's graphs, which take most of the time.
+for _name in ("qwen3_4b", "qwen3_5_4b", "qwen3_deep"):
+    _DEFAULT[_name] += " --cudagraph-capture-sizes 8 128 4096"
+DEFAULT = [*_DEFAULT.items()]
+
+
+def selected(request, cases):
+    chosen = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
+    return [params["case"] for params in chosen if params.get("case") in cases]
 
 
 @pytest.fixture(scope="module")
@@ -44,19 +56,31 @@ def forks():
 
 
 @pytest.fixture(scope="module")
-def given_plans():
-    return sizing.plans_of(GIVEN)
+def given_plans(request):
+    return sizing.plans_of(selected(request, GIVEN))
+
+
+def assert_the_same_size(forks, plan):
+    with closing(SizedEngine(forks, line_of(plan))) as engine:
+        engine.answer()
+        real = engine.go().answer()
+    planned = plan.chosen.outcome.capacity
+    print(plan.chosen.added, planned, real)
+    assert not planned.is_estimate
+    assert (planned.tokens, planned.blocks) == (real["tokens"], real["blocks"])
 
 
 @pytest.mark.parametrize("case", GIVEN, ids=NAMES)
 def test_with_a_given_cache_size(forks, given_plans, case):
-    with closing(SizedEngine(forks, line_of(plan := given_plans[case]))) as engine:
-        engine.answer()
-        real = engine.go().answer()
-    planned = plan.chosen.outcome.capacity
-    print(case[0], plan.chosen.added, planned, real)
-    assert not planned.is_estimate
-    assert (planned.tokens, planned.blocks) == (real["tokens"], real["blocks"])
+    assert_the_same_size(forks, given_plans[case])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "kind"), [("llama", "tensor"), ("gemma3", "pipeline")])
+def test_on_two_ranks(forks, name, kind):
+    flags = shlex.join(as_flags(ranks.arguments(**{kind: 2})))
+    (plan,) = sizing.plans_of([(name, f"{FLAGS[name]} {_GIVEN} {flags}")]).values()
+    assert_the_same_size(forks, plan)
 
 
 def measured_alone(engine):
@@ -72,9 +96,9 @@ def measured_alone(engine):
 
 
 @pytest.fixture(scope="module")
-def default_sizes(forks):
+def default_sizes(request, forks):
     """Nothing else may use the GPU."""
-    plans = sizing.plans_of(DEFAULT)
+    plans = sizing.plans_of(selected(request, DEFAULT))
     with ExitStack() as stack:
         engines = {
             case: stack.enter_context(closing(SizedEngine(forks, line_of(plan), "TurnTaker")))

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_overlay.cli.plan import cards, report
 from vllm_overlay.cli.plan.flags import stock_flags
+from vllm_overlay.cli.plan.model import check_name
 from vllm_overlay.cli.plan.process import make_plans
 from vllm_overlay.cli.plan.results import Card, Plan, PlanError, Request
 from vllm_overlay.cli.status import FAILED, PASSED
@@ -18,6 +19,7 @@ HELP = "say which features help a model and what fits on a card, without a GPU o
 
 
 def make_plan(request: Request, card: Card) -> Plan:
+    check_name(request.model)
     (answer,) = make_plans([request], card)
     if isinstance(answer, PlanError):
         raise answer

@@ -52,7 +52,7 @@ class Adviser:
                 line = self._extended(chosen, found)
                 if clash := _clash(chosen, line, found):
                     why = f"Beside the other flags the engine refuses it: {clash}"
-                    findings[index] = replace(found, verdict="refused", why=why)
+                    findings[index] = replace(found, verdict="refused", why=why, takes=[])
                 else:
                     chosen = line
         offers = [self._offer(chosen, found) for found in findings if found.verdict == "offered"]

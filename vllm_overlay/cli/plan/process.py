@@ -35,7 +35,7 @@ def make_plans(requests: Sequence[Request], card: Card) -> list[Plan | PlanError
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # With its ranks.
             process.wait()
-        if status:
+        if not (folder / "answer").exists():
             end = (folder / "log").read_text(errors="replace").splitlines()[-30:]
             raise PlanError("\n".join([f"planning stopped with status {status}.", *end]))
         return pickle.loads((folder / "answer").read_bytes())

@@ -124,7 +124,7 @@ def _capacities(plan: Plan) -> Iterator[str]:
                 rows.append(("Stock with speculation", found.stock, found.stock))
             rows.append((f"  with {found.title}", found.outcome, found.stock))
     rows.sort(key=lambda row: row[2] is not plan.stock)
-    if sum(found.verdict == "used" and bool(found.flags) for found in plan.findings) > 1:
+    if plan.chosen.outcome.capacity not in (None, *(row[1].capacity for row in rows)):
         rows.append(("The line to paste", plan.chosen.outcome, plan.stock))
     if not (sized := next((row[1].capacity for row in rows if row[1].capacity), None)):
         return

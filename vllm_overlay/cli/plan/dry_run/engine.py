@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from logging.handlers import BufferingHandler
-from pathlib import Path
 from typing import NoReturn
 
 from pydantic import ValidationError
@@ -41,7 +40,7 @@ class _SizingCore(EngineCore):
 
 @cache
 def _parser() -> FlexibleArgumentParser:
-    parser = make_arg_parser(_ServeParser())  # It loads the plugins, which may add models.
+    parser = make_arg_parser(_ServeParser(add_help=False))  # Its plugins may add models.
     meta.register_models()
     return parser
 
@@ -60,8 +59,6 @@ def with_config_file(flags: list[str]) -> list[str]:
 def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
     args = _parser().parse_args([model, *flags])
     named = args.attention_backend or args.attention_config.backend
-    if model.startswith((".", "/", "~")) and not Path(model).exists():
-        raise PlanError(f"{model} is not a folder. Give one with a config.json, or a hub name.")
     try:
         with _our_log() as records:
             config = _engine_config(args)
@@ -157,7 +154,7 @@ def _reason(error: Exception) -> str:
     if isinstance(error, ValidationError):
         problems = ((*problem["loc"], problem["msg"]) for problem in error.errors())
         text = " ".join(": ".join(map(str, parts)) for parts in problems)
-    text = re.sub(r"^(Value error|Assertion failed), ", "", " ".join(text.split()))
+    text = re.sub(r"(Value error|Assertion failed), ", "", " ".join(text.split()))
     if invalid := re.fullmatch(r"Selected backend \S+\.(\w+) is not valid .* \[(.*)\]", text):
         text = f"vLLM rules out {invalid[1]}: " + invalid[2].replace("'", "")
     return text if text.endswith((".", "?", "!")) else f"{text}."

@@ -1,6 +1,7 @@
 """What the meta device cannot count. The factors are fitted to engines on an H200."""
 
 from collections.abc import Iterable
+from math import prod
 from statistics import mode
 
 import torch
@@ -8,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE
 
@@ -36,7 +38,7 @@ def activations(vllm_config: VllmConfig, model: torch.nn.Module, samples: bool) 
     """The largest of a step's peaks. No two of them meet."""
     scheduler, config = vllm_config.scheduler_config, vllm_config.model_config
     text = _language_model(model)
-    peaks = [_step_tokens(vllm_config) * _bytes_a_token(vllm_config, text.modules())]
+    peaks: list[float] = [_step_tokens(vllm_config) * _bytes_a_token(vllm_config, text.modules())]
     others = set(model.modules()) - set(text.modules())
     if tower := [layer for layer in others if isinstance(layer, ColumnParallelLinear)]:
         # Its blocks see every patch. The few wider layers follow a merging of patches.
@@ -45,23 +47,29 @@ def activations(vllm_config: VllmConfig, model: torch.nn.Module, samples: bool) 
         peaks.append(_IMAGE_PATCHES * _bytes_a_token(vllm_config, blocks))
     for layer in text.modules():
         if isinstance(layer, MLAAttention):  # It widens a part of the cached context.
-            width = layer.num_heads * 2 * (layer.qk_nope_head_dim + layer.v_head_dim)
+            width = layer.num_heads * 1.5 * (layer.qk_nope_head_dim + layer.v_head_dim)
             peaks.append(layer.chunked_prefill_workspace_size * width * config.dtype.itemsize)
+        elif isinstance(layer, QwenGatedDeltaNetAttention):  # A chunked prefill's many terms.
+            peaks.append(_step_tokens(vllm_config) * 36 * layer.value_dim // layer.tp_size)
     if samples:
         prompt_rows = min(CHUNK_SIZE, _step_tokens(vllm_config))
         peaks.append(config.get_vocab_size() * max(10 * scheduler.max_num_seqs, 4 * prompt_rows))
     return int(max(peaks))
 
 
-def expert_workspace(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
-    """Two buffers with a row for each token and chosen expert. They stay once a step has run."""
-    widths = [
-        moe.experts_per_token * 2 * max(moe.hidden_dim, 1.5 * moe.intermediate_size_per_partition)
-        for layer in model.modules()
-        if isinstance(moe := getattr(layer, "moe_config", None), FusedMoEConfig)
-    ]
+def workspace(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
+    """The one buffer that vLLM's layers share. It stays once a step has run."""
     tokens = _step_tokens(vllm_config) * vllm_config.parallel_config.data_parallel_size
-    return int(tokens * max(widths, default=0) * vllm_config.model_config.dtype.itemsize)
+    sizes = [0.0]
+    for layer in model.modules():
+        if isinstance(moe := getattr(layer, "moe_config", None), FusedMoEConfig):
+            # Two rows for each token and chosen expert.
+            width = 2 * max(moe.hidden_dim, 1.5 * moe.intermediate_size_per_partition)
+            sizes.append(tokens * moe.experts_per_token * width * moe.in_dtype.itemsize)
+        elif isinstance(layer, QwenGatedDeltaNetAttention) and layer._exports_checkpoints:
+            shape, dtype = layer._checkpoint_buffer_spec
+            sizes.append(prod(shape) * dtype.itemsize)
+    return int(max(sizes))
 
 
 def graphs(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
@@ -73,7 +81,7 @@ def graphs(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
     count = len(mixed) + len(compilation.decode_cudagraph_capture_request_sizes or mixed)
     pool = max(mixed, default=0) * _bytes_a_token(vllm_config, _language_model(model).modules())
     layers = len(compilation.static_forward_context)
-    return int(pool + count * (3 + layers / 10) * _MIB)
+    return int(pool + (200 + count * (2.5 + layers / 10)) * _MIB)
 
 
 def _step_tokens(vllm_config: VllmConfig) -> int:
@@ -86,9 +94,12 @@ def _language_model(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def _bytes_a_token(vllm_config: VllmConfig, layers: Iterable[torch.nn.Module]) -> float:
-    """A layer's peak: its widest projection and what follows it, beside the residual stream."""
+    """A layer's peak: its widest projection and what follows it, beside the residual stream.
+
+    PyTorch reserves about a third more than it hands out, and vLLM keeps that free too.
+    """
     widths = [
-        1.5 * layer.output_size_per_partition + 4 * layer.input_size
+        2 * layer.output_size_per_partition + 5 * layer.input_size
         for layer in layers
         if isinstance(layer, ColumnParallelLinear)
     ]

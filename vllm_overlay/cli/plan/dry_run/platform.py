@@ -10,7 +10,7 @@ from vllm_overlay.cli.plan.dry_run import task
 
 _, CARD = task()
 TOTAL_BYTES = int(CARD.gib * 2**30)
-CONTEXT_BYTES = 600 * 2**20  # CUDA's context, with cuBLAS and the kernels that get loaded.
+CONTEXT_BYTES = 750 * 2**20  # CUDA's context, with cuBLAS and the kernels that get loaded.
 
 
 class DescribedCard(CudaPlatformBase):

@@ -139,7 +139,7 @@ class MetaWorker(WorkerBase):
         weights, counted = DescribedCard.weights_bytes, DescribedCard.memory_allocated()
         peak = estimates.activations(config, self.get_model(), self.model_runner.samples)
         graphs = estimates.graphs(config, self.get_model())
-        workspace = estimates.expert_workspace(config, self.get_model())
+        workspace = estimates.workspace(config, self.get_model())
         held = counted + workspace + graphs
         runtime = CONTEXT_BYTES + estimates.communicators(config)
         requested = ceil(TOTAL_BYTES * cache.resolved_gpu_memory_utilization)
