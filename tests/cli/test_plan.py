@@ -241,6 +241,7 @@ def more(tmp_path_factory):
         typed=ask("qwen3", "--kv_cache_dtype=bfloat16 --seed 1", offers=True),
         no_drafts=ask("qwen3_5", offers=True),
         direct=ask(Family("deepseek_v4", "DeepseekV4ForCausalLM").save(folder / "deepseek")),
+        together=ask("qwen3", "--kv-cache-dtype dotcache_k4v4 --kv-cache-dtype-skip-layers 0 3"),
         refused=ask("mla", "--kv-cache-dtype dotcache_k4v4"),
     )
 
@@ -302,6 +303,11 @@ class TestMore:
         assert [offer.kept for offer in more["typed"].offers] == [["--seed", "1"]] * 2
         assert more["no_drafts"].chosen.added == FISH
         assert more["no_drafts"].offers[0].added == FISH + RECOVERSSM + MTP
+
+    def test_two_features_share_the_layers(self, more):
+        fish, lossy = (finding(more["together"], t) for t in ("Fish kvcache", "DotCache k4v4"))
+        assert (names(fish.takes), names(lossy.takes)) == ([0, 3], [1, 2])
+        assert more["together"].chosen.added == FISH
 
     def test_flags_that_a_feature_refuses(self, more):
         assert "refuses these flags: DotCache does not support MLA" in report.failure(

@@ -83,16 +83,18 @@ def test_on_two_ranks(forks, name, kind):
     assert_the_same_size(forks, plan)
 
 
-def measured_alone(engine):
-    """Its turn. What the others hold is what is still taken once it has ended."""
-    real = engine.go().answer()
-    full = sizing.free_gib()
-    engine.close()
-    earlier, free = None, sizing.free_gib()
-    while free != earlier or free < full + real["bytes"] / 2**30:  # The driver takes a moment.
-        time.sleep(0.1)
-        earlier, free = free, sizing.free_gib()
-    return real | {"free_gib": free}
+def measure_together(engines):
+    """Warm engines size their caches. Ending one then shows how much of the card was its own."""
+    sizes = [engine.answer() for engine in [engine.go() for engine in engines]]
+    free = before = sizing.free_gib()
+    for engine, real in zip(engines, sizes, strict=True):
+        engine.close()
+        earlier = None
+        while (after := sizing.free_gib()) != earlier or after <= before:  # The driver is slow.
+            earlier = after
+            time.sleep(0.05)
+        yield real | {"free_gib": free + after - before}
+        before = after
 
 
 @pytest.fixture(scope="module")
@@ -101,14 +103,15 @@ def default_sizes(request, forks):
     plans = sizing.plans_of(selected(request, DEFAULT))
     with ExitStack() as stack:
         engines = {
-            case: stack.enter_context(closing(SizedEngine(forks, line_of(plan), "TurnTaker")))
+            case: stack.enter_context(closing(SizedEngine(forks, line_of(plan), "SharingWorker")))
             for case, plan in plans.items()
         }
         for engine in engines.values():
             engine.answer()
             engine.go()
-        warm = {case: engine.answer() for case, engine in engines.items()}
-        return {case: (plans[case], warm[case] | measured_alone(engines[case])) for case in plans}
+        parts = [engine.answer() for engine in engines.values()]
+        sizes = zip(plans, parts, measure_together([*engines.values()]), strict=True)
+        return {case: (plans[case], part | real) for case, part, real in sizes}
 
 
 def error_of(plan, real):

@@ -52,8 +52,11 @@ class UnfilledLoader(DummyModelLoader):
         pass
 
 
-class TurnTaker(Worker):
-    """Warms up beside other engines, and then waits to measure the free memory undisturbed."""
+class SharingWorker(Worker):
+    """Warms up beside other engines, and measures the free memory once all have done so."""
+
+    def extend_kv_cache(self, num_blocks):
+        """The others measure the same memory."""
 
     def determine_available_memory(self):
         """Others may free memory meanwhile. The result only bounds the later measurement."""

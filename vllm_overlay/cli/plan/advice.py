@@ -32,10 +32,11 @@ class Adviser:
         """`flags` are the request's, with those of its --config file."""
         self._request, self._attempt = request, attempt
         self._flags, self._stock_flags = flags, stock_flags(flags)
-        self._outcomes: dict[tuple[str, ...], Outcome] = {}
-        self._stock, self._given = self._outcome(self._stock_flags), self._outcome(flags)
+        self._stock = attempt(self._stock_flags)
         if self._stock.refusal and not self._stock.lacks_room:
             raise PlanError(f"vLLM refuses {request.model}: {self._stock.refusal}")
+        self._given = self._stock if flags == self._stock_flags else attempt(flags)
+        self._outcomes = {tuple(self._stock_flags): self._stock, tuple(flags): self._given}
 
     def plan(self, card: Card, built: Collection[str]) -> Plan:
         ways = {
@@ -55,13 +56,18 @@ class Adviser:
                     findings[index] = replace(found, verdict="refused", why=why, takes=[])
                 else:
                     chosen = line
+        findings = [_within(chosen.outcome, found) for found in findings]
         offers = [self._offer(chosen, found) for found in findings if found.verdict == "offered"]
         offers = [line for line in offers if not line.refusal]
         return Plan(self._request, card, self._stock, findings, chosen, offers)
 
     def _outcome(self, flags: list[str]) -> Outcome:
+        """One set of flags that cannot be planned leaves the others' answers standing."""
         if (key := tuple(flags)) not in self._outcomes:
-            self._outcomes[key] = self._attempt(flags)
+            try:
+                self._outcomes[key] = self._attempt(flags)
+            except PlanError as error:
+                self._outcomes[key] = Outcome(refusal=str(error))
         return self._outcomes[key]
 
     def _extended(self, line: Line, found: Finding) -> Line:
@@ -80,12 +86,10 @@ class Adviser:
 
     def _tried(self, feature: str, title: str, flags: list[str], kind: Kind) -> Finding:
         stock = self._outcome(stock_flags(self._stock_flags + flags))
-        outcome = self._outcome(self._stock_flags + flags)
-        takes, leaves = outcome.taken_by(feature), dict[str, list[Layer]]()
-        for layer in outcome.layers:
-            if layer.kind == kind and layer not in takes:
-                reason = layer.features.get(feature) or f"vLLM serves them with {layer.backend}"
-                leaves.setdefault(reason, []).append(layer)
+        # A cache type that the user has named may have options of theirs.
+        named = flags == ["--kv-cache-dtype", self._given.cache_dtype]
+        outcome = self._given if named else self._outcome(self._stock_flags + flags)
+        takes, leaves = outcome.taken_by(feature), _left_by(feature, outcome, kind)
         found = Finding(feature, title, flags, "used", "", takes, leaves, outcome, stock)
         # Where stock has no room either, it is not the feature that is at fault.
         if outcome.refusal and not (outcome.lacks_room and stock.lacks_room):
@@ -138,6 +142,22 @@ class Adviser:
         if takes := self._given.taken_by(found.feature):
             return [replace(found, takes=takes)]
         return [replace(found, verdict="refused", why="No layer's cache has a scale.")]
+
+
+def _left_by(feature: str, outcome: Outcome, kind: Kind) -> dict[str, list[Layer]]:
+    left: dict[str, list[Layer]] = {}
+    for layer in outcome.layers:
+        reason = layer.features.get(feature, f"vLLM serves them with {layer.backend}")
+        if layer.kind == kind and reason is not None:
+            left.setdefault(reason, []).append(layer)
+    return left
+
+
+def _within(chosen: Outcome, found: Finding) -> Finding:
+    """In the line to paste, another feature may have some of the layers that it takes alone."""
+    if found.verdict != "used" or not found.flags or not (takes := chosen.taken_by(found.feature)):
+        return found
+    return replace(found, takes=takes, leaves=_left_by(found.feature, chosen, takes[0].kind))
 
 
 def _as_offer(found: Finding, why: str) -> Finding:

@@ -12,7 +12,8 @@ from vllm_overlay.cli.plan.results import Plan, PlanError
 
 def main() -> None:
     sys.setdlopenflags(os.RTLD_LAZY)  # The driver's functions are linked to, and never called.
-    sys.modules["humming"] = None  # type: ignore[assignment]  # It would call them. Marlin stands in.
+    # This optional library would call them. Without it vLLM takes Marlin, for the same weights.
+    sys.modules["humming"] = None  # type: ignore[assignment]
     from vllm_overlay.cli.plan.dry_run import engine
 
     (requests, card), built = task(), json.loads(MANIFEST.read_bytes())["features"]

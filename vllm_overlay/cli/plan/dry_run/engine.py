@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -57,7 +58,15 @@ def with_config_file(flags: list[str]) -> list[str]:
 
 
 def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
-    args = _parser().parse_args([model, *flags])
+    args, environment = _parser().parse_args([model, *flags]), os.environ.copy()
+    try:
+        return _attempt(args, context)
+    finally:  # Making a config sets variables for its workers.
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+def _attempt(args: argparse.Namespace, context: int) -> Outcome:
     named = args.attention_backend or args.attention_config.backend
     try:
         with _our_log() as records:
@@ -80,7 +89,7 @@ def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
         _start(executor, outcome, context)
     except RankError as error:
         if not error.is_refusal:
-            cause = str(error).splitlines()[0].partition(". ")[0]
+            cause = re.split(r"\. |\n", str(error))[0]
             raise PlanError(
                 f"{outcome.architecture} cannot be planned: building it without a GPU gave "
                 f"{cause!r}. Either its config lacks something, or its layers call CUDA as they "
