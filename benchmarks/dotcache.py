@@ -18,20 +18,54 @@ from harness import MODELS, results
 from harness.decoding import first_token_ms, step_time_ms
 from harness.engine import Engine
 from vllm_overlay.cli.node import DEVICE
-from vllm_overlay.common.trials.attention import BLOCK_SIZE, MAX_LENGTH, Batch, uniform
+from vllm_overlay.common.trials.attention import (
+    BLOCK_SIZE,
+    GEMMA3,
+    GPT_OSS,
+    MAX_LENGTH,
+    WIDE,
+    Batch,
+    Shape,
+    grouped,
+    ragged,
+    skewed,
+    uniform,
+)
 from vllm_overlay.common.trials.timing import copy_rate_tb_s
-from vllm_overlay.dotcache.checks import Decode
+from vllm_overlay.dotcache.checks import FLASH_HEAD_SIZE, GEMMA4, Decode
 from vllm_overlay.dotcache.ops.format import KEY_BITS
 
 if TYPE_CHECKING:
     from vllm import LLM
 
+# The first two are also measured on upstream's 4-bit caches.
 SHAPES = [
     uniform(32, 8192),
     uniform(8, 16384),
     uniform(1, 32768),
     uniform(64, 512),
     uniform(1, 1024),
+    ragged(64),
+    grouped(64, 64, 4096, 256),
+    grouped(128, 8, 2048, 512),
+    uniform(32, 8192, queries=4),
+    uniform(32, 8192, queries=16),
+    uniform(32, 16000, **WIDE),
+    uniform(32, 16000, queries=4, **WIDE),
+    uniform(64, 3000, queries=4, **WIDE),
+    uniform(48, 2000, queries=4, **WIDE | {"kv_heads": 1}),
+    uniform(16, 8192, **GEMMA4),
+]
+# The settings were chosen without these.
+OTHER_SHAPES = [
+    uniform(200, 1500, heads=28, kv_heads=4),
+    uniform(20, 5000, heads=64, queries=3),
+    skewed(30000, 63, 200),
+    grouped(16, 16, 16384, 256),
+    uniform(24, 6000, **GPT_OSS),
+    uniform(12, 4000, **GEMMA3),
+    uniform(6, 24000, heads=16, kv_heads=4, head_size=256, queries=2),
+    uniform(10, 12000, heads=32, kv_heads=2, head_size=256, queries=16),
 ]
 LAYERS, BATCH, LENGTH = 16, 32, 8192
 # Bytes a token and KV head, which size each engine's cache.
@@ -87,20 +121,25 @@ def upstream_int4(batch: Batch, name: str = "int4_per_token_head") -> Call:
     return call
 
 
-def measure_kernels() -> dict[str, Any]:
-    rows = []
-    for shape in SHAPES:
-        times = {}
+def kernel_times(shape: Shape, upstream: bool) -> dict[str, float]:
+    times = {}
+    if shape.head_size <= FLASH_HEAD_SIZE:
         for name, dtype in (("FA3 bf16", torch.bfloat16), ("FA3 FP8", torch.float8_e4m3fn)):
             batch = Batch(shape, dtype.itemsize, DEVICE)
             times[name] = batch.time_us(batch.flash_attention(batch.dense_cache(dtype)))
+    if upstream:
         batch = Batch(shape, 0.5, DEVICE)
-        for name in UPSTREAM_4_BIT:
-            times[name] = batch.time_us(upstream_int4(batch, name))
-        for name, bits in KEY_BITS.items():
-            times[name] = Decode(shape, bits, DEVICE).ours_us()
-        print(shape.name, times, flush=True)
-        rows.append({"shape": shape.name, "us": times})
+        times |= {name: batch.time_us(upstream_int4(batch, name)) for name in UPSTREAM_4_BIT}
+    return times | {name: Decode(shape, bits, DEVICE).ours_us() for name, bits in KEY_BITS.items()}
+
+
+def measure_kernels() -> dict[str, Any]:
+    rows = []
+    for place, shape in enumerate(SHAPES + OTHER_SHAPES):
+        row = {"shape": shape.name, "tuned": shape in SHAPES, "fp8_bytes": shape.cache_bytes(1)}
+        row["layer"] = [shape.heads, shape.kv_heads, shape.head_size, shape.queries]
+        rows.append(row | {"us": kernel_times(shape, upstream=place < 2)})
+        print(rows[-1], flush=True)
     return {"copy_tb_s": round(copy_rate_tb_s(), 2), "rows": rows}
 
 

@@ -1,120 +1,17 @@
 """The kernels against the reference, with NaN's bit pattern wherever no token is."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.aot import SHARED_MEMORY, compile_launches
+from support.coded_cache import BF16, FP16, Case, error
 from support.paged import Ragged
-from vllm_overlay.common.split_kv.reference import attend
-from vllm_overlay.common.split_kv.schedule import Geometry, SplitRule
-from vllm_overlay.dotcache.ops import decode, reference
-from vllm_overlay.dotcache.ops.basis import Basis, rotate
+from vllm_overlay.common.split_kv.schedule import Geometry
+from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.encode import encode, find_positions
-from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen
-
-BF16, FP16 = torch.bfloat16, torch.float16
-
-
-def error(actual, expected):
-    return ((actual.double() - expected).norm() / expected.norm()).item()
-
-
-class Case:
-    """Keys with a mean that changes with the position, in a cache that is still empty."""
-
-    def __init__(self, geometry, key_bits, batch, dtype=BF16, mean_size=3.0):
-        self.geometry, self.batch, self.form = (
-            geometry,
-            batch,
-            PageFormat(geometry.head_size, key_bits),
-        )
-        device, shape = batch.table.device, (geometry.kv_heads, geometry.head_size)
-        means, gain = (
-            mean_size * torch.randn(max(batch.lengths) // 256 + 1, *shape),
-            torch.rand(shape) + 0.5,
-        )
-        self.basis = Basis(gain, rotate(means * gain).half()).to(device)
-        self.keys, self.values = [], []
-        for length in batch.lengths:
-            keys = torch.randn(length, *shape) + means[torch.arange(length) // 256]
-            self.keys.append(keys.to(device, dtype))
-            self.values.append(torch.randn(length, *shape).to(device, dtype))
-        # One layer of two, as in the layout BLHNC.
-        size = (batch.blocks, 2, geometry.kv_heads, batch.block_size, self.form.token_bytes)
-        self.cache = torch.full(size, 255, dtype=torch.uint8, device=device)[:, 1]
-        self.query = torch.randn(batch.offsets[-1], geometry.heads, geometry.head_size).to(
-            device, dtype
-        )
-
-    def slots(self, row):
-        blocks, slots = self.batch.places(row)
-        return blocks * self.batch.block_size + slots
-
-    def encode(self):
-        for row, (keys, values) in enumerate(zip(self.keys, self.values, strict=True)):
-            if len(keys):
-                positions = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
-                tile = 16 if keys.is_cuda else 256  # The interpreter's time goes by the program.
-                encode(
-                    keys,
-                    values,
-                    self.cache,
-                    self.slots(row),
-                    positions,
-                    self.basis,
-                    self.form,
-                    tile=tile,
-                )
-
-    def stored(self, row):
-        page = self.cache[self.batch.table[row].long()].transpose(0, 1).flatten(1, 2)
-        return reference.unpack(page, self.form, self.batch.lengths[row])
-
-    def attend(self, softmax=None, **tuning):
-        planner = decode.make_planner(self.geometry, len(self.keys), self.cache.device)
-        plan = planner.plan(self.batch.query_start_loc, self.batch.seq_lens)
-        plan = replace(plan, tuning=replace(plan.tuning, **tuning))
-        plan.scratch.partials.fill_(torch.nan)
-        plan.refresh(self.batch.query_start_loc, self.batch.seq_lens)
-        out = torch.full_like(self.query, torch.nan)
-        decode.attend(
-            self.query,
-            self.cache,
-            self.batch.table,
-            plan,
-            self.basis,
-            self.form,
-            0.07,
-            out,
-            **softmax or {},
-        )
-        return out
-
-    def widen(self, row):
-        buffer = self.keys[row].new_empty(2, *self.keys[row].shape)
-        offsets, table = self.batch.seq_lens.new_tensor([0, len(buffer[0])]), self.batch.table[row:]
-        widen(
-            self.cache, table, offsets[:1], offsets, len(buffer[0]), self.basis, self.form, buffer
-        )
-        return buffer
-
-    def check(self, out, **softmax):
-        for row, queries in enumerate(self.batch.queries):
-            ours = out[self.batch.tokens(row)]
-            if queries > self.geometry.queries:
-                assert ours.isnan().all(), "a prefill's row was written"
-            elif queries and self.batch.lengths[row]:
-                keys, values = reference.decode(*self.stored(row), self.basis)
-                query = self.query[self.batch.tokens(row)].double()
-                wanted = attend(query, keys.double(), values.double(), 0.07, **softmax)
-                assert error(ours, wanted) < 6e-3, row
-            else:
-                assert not ours.any()
 
 
 @pytest.mark.parametrize(
@@ -167,6 +64,10 @@ def test_padding_is_not_written_and_a_slot_can_be_overwritten(device):
         (Geometry(2, 2, 64, 2), 8, 320, FP16, True),
         (Geometry(8, 1, 256, 8), 4, 64, BF16, True),
         (Geometry(4, 1, 64, 9), 4, 64, BF16, True),  # A draft model's first step, with 7 drafts.
+        (Geometry(16, 1, 256, 16), 4, 80, BF16, False),
+        (Geometry(5, 1, 128, 16), 8, 64, FP16, True),
+        (Geometry(4, 1, 512, 3), 4, 16, BF16, False),
+        (Geometry(2, 1, 512, 1), 8, 64, FP16, True),
     ],
     ids=str,
 )
@@ -174,10 +75,10 @@ def test_decode_equals_attention_on_the_decoded_pages(
     device, geometry, key_bits, block_size, dtype, merge_apart
 ):
     most = geometry.queries
-    batch = Ragged([513, 0, most, 30, 0, 65], [most, most, most, 10, 0, 1], block_size, device)
+    batch = Ragged([513, 0, most, 30, 0, 65], [most, most, most, 20, 0, 1], block_size, device)
     case = Case(geometry, key_bits, batch, dtype)
     case.encode()
-    case.check(case.attend(rule=SplitRule(6, 64, 64), merge_apart=merge_apart))
+    case.check(case.attend(items=6, merge_apart=merge_apart))
 
 
 @pytest.mark.parametrize(("soft_cap", "merge_apart"), [(0.0, True), (2.0, False), (50.0, True)])
@@ -186,8 +87,30 @@ def test_decode_with_sinks_and_soft_caps(device, soft_cap, merge_apart):
     sinks = torch.tensor([-torch.inf, -3, 0, 3, 6, 9], dtype=BF16, device=device)
     softmax = {"soft_cap": soft_cap, "sinks": None if soft_cap == 50 else sinks}
     case.encode()
-    out = case.attend(softmax, rule=SplitRule(4, 64, 64), merge_apart=merge_apart)
+    out = case.attend(softmax, items=4, merge_apart=merge_apart)
     case.check(out, **softmax)
+
+
+@pytest.mark.parametrize("step", [-30.0, 0.5, 4.7, 30.0])
+def test_decode_follows_scores_that_change_from_tile_to_tile(device, step):
+    """Sums are faded only when a weight would pass 2^7, which is e^4.85."""
+    case = Case(Geometry(2, 1, 64, 1), 4, Ragged([520], [1], 64, device), mean_size=0.0)
+    query, tile = case.query[0, 0].float(), torch.arange(520, device=device) // 64
+    case.keys[0] *= 0.01
+    case.keys[0] += (step * tile)[:, None, None] * query / (0.07 * query.square().sum())
+    case.values[0][:] = case.values[0][0] + 0.3 * case.values[0]  # So that sums grow most.
+    case.encode()
+    case.check(case.attend(items=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_one_token_can_outweigh_a_very_long_item(device, head_size):
+    """The output is rotated in fp16, on a scale that only the item's length sets."""
+    case = Case(Geometry(4, 1, head_size, 1), 4, Ragged([2**17], [1], 64, device), mean_size=0.0)
+    case.keys[0][77] = 4 * case.query[0, 0]
+    case.encode()
+    case.check(case.attend(items=1))
 
 
 @pytest.mark.parametrize("value_size", [1e-12, 3e3, 1e30])
@@ -225,7 +148,7 @@ def test_a_number_that_is_not_finite_shows_where_it_is_seen(device, where, numbe
     case = Case(Geometry(2, 1, 64, 2), 4, Ragged([130, 70], [2, 2], 64, device))
     getattr(case, where)[0][129, 0, 3] = number  # The first query comes before it, as with drafts.
     case.encode()
-    out = case.attend(rule=SplitRule(4, 64, 64), merge_apart=merge_apart)
+    out = case.attend(items=4, merge_apart=merge_apart)
     assert out[1].isnan().all() and out[[0, 2, 3]].isfinite().all()
     assert case.widen(0)[int(where == "values"), 129].isnan().all()
 

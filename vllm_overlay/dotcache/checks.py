@@ -1,4 +1,4 @@
-"""For `vllm-graft verify` and the benchmark: encode, decode and widen, beside dense attention."""
+"""For `vllm-graft verify` and the benchmark: DotCache's kernels, beside dense attention."""
 
 from functools import partial
 
@@ -7,9 +7,12 @@ import torch
 from vllm_overlay.common.split_kv import reference as attention_reference
 from vllm_overlay.common.trials.attention import (
     BLOCK_SIZE,
+    GPT_OSS,
     MAX_LENGTH,
+    WIDE,
     Batch,
     Shape,
+    grouped,
     ragged,
     uniform,
 )
@@ -18,7 +21,13 @@ from vllm_overlay.dotcache.ops import decode, reference
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.format import KEY_BITS, PageFormat
+from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
+from vllm_overlay.dotcache.ops.turns import add_context
 from vllm_overlay.dotcache.ops.widen import widen
+
+GEMMA4 = {"heads": 32, "kv_heads": 4, "head_size": 512}  # The 31B model's full layers.
+FLASH_HEAD_SIZE = 256  # The largest that FlashAttention 2 and 3 take.
+_TURN_TOKENS = 24
 
 
 class Decode(Trial):
@@ -30,27 +39,34 @@ class Decode(Trial):
         self.basis = Basis.plain(shape.kv_heads, shape.head_size, MAX_LENGTH, device)
         self.basis.key_means.normal_()
         self.basis.key_gain.uniform_(0.5, 1.5)
+        assert self.basis.key_feedback is not None
+        self.basis.key_feedback.normal_(std=0.2 * shape.head_size**-0.5)
         size = (batch.blocks, shape.kv_heads, BLOCK_SIZE, self.form.token_bytes)
         self.cache = torch.empty(size, dtype=torch.uint8, device=device)
         keys, values, slots = batch.new_tokens()
         encode(keys, values, self.cache, slots, slots.int() % MAX_LENGTH, self.basis, self.form)
-        planner = decode.make_planner(shape.geometry, len(shape.lengths), device)
-        self.plan = planner.plan(batch.query_start_loc, batch.seq_lens)
+        # As with prefix caching, the default. The plan fits all tables, which share alike.
+        rows = len(shape.lengths)
+        planner = decode.make_planner(shape.geometry, rows, device, block_size=BLOCK_SIZE)
+        self.plan = planner.plan(batch.query_start_loc, batch.seq_lens, block_table=batch.tables[0])
 
     def attend(self, table: torch.Tensor) -> None:
         batch = self.batch
         decode.attend(
             batch.query, self.cache, table, self.plan, self.basis, self.form, batch.shape.scale,
-            batch.out,
+            batch.out, soft_cap=batch.shape.soft_cap, sinks=batch.sinks,
         )  # fmt: skip
 
     def compare(self) -> list[Gap]:
-        return [self._compare_encode(), self._compare_widen(), self._compare_decode()]
+        steps = self._compare_encode, self._compare_widen, self._compare_turn, self._compare_decode
+        return [step() for step in steps]
 
     def ours_us(self) -> float:
         return self.batch.time_us(self.attend)
 
-    def stock_us(self) -> float:
+    def stock_us(self) -> float | None:
+        if self.form.head_size > FLASH_HEAD_SIZE:
+            return None
         dense = Batch(self.batch.shape, 2, self.cache.device)
         return dense.time_us(dense.flash_attention(dense.dense_cache(torch.bfloat16)))
 
@@ -80,19 +96,47 @@ class Decode(Trial):
         widen(self.cache, table, offsets[:1], offsets, length, self.basis, self.form, buffer)
         return Gap.between("prefill context", buffer, wanted, 1e-2)
 
+    def _compare_turn(self) -> Gap:
+        """A turn that follows the first row's tokens, and whose own keys have no weight."""
+        batch, shape, table = self.batch, self.batch.shape, self.batch.tables[0]
+        query = batch.query.new_empty(_TURN_TOKENS, shape.heads, shape.head_size).normal_()
+        out = torch.zeros_like(query)
+        log_sums = query.new_full((shape.heads, _TURN_TOKENS), -1e4, dtype=torch.float32)
+        plan = TurnPlan(shape.geometry, 1, _TURN_TOKENS, query.device)
+        offsets, lengths = table.new_tensor([0, _TURN_TOKENS]), batch.seq_lens[:1] + _TURN_TOKENS
+        plan.refresh(offsets, lengths, table, _TURN_TOKENS, _TURN_TOKENS)
+        add_context(
+            query, self.cache, table, plan, self.basis, self.form, shape.scale, out, log_sums,
+            soft_cap=shape.soft_cap,
+        )  # fmt: skip
+        keys, values = self._stored(0)
+        wanted = [
+            attention_reference.attend(token, keys, values, shape.scale, soft_cap=shape.soft_cap)
+            for token in query.float().split(1)
+        ]
+        return Gap.between("turns", out, torch.cat(wanted), 2e-2)
+
     def _compare_decode(self) -> Gap:
-        batch = self.batch
+        batch, shape = self.batch, self.batch.shape
         self.attend(batch.tables[0])
+        layer = partial(attention_reference.attend, soft_cap=shape.soft_cap, sinks=batch.sinks)
         wanted = []
-        for row, query in enumerate(batch.query.float().split(batch.shape.queries)):
+        for row, query in enumerate(batch.query.float().split(shape.queries)):
             keys, values = self._stored(row)
-            wanted.append(attention_reference.attend(query, keys, values, batch.shape.scale))
+            wanted.append(layer(query, keys, values, shape.scale))
         return Gap.between("outputs", batch.out, torch.cat(wanted), 2e-2)
+
+
+def _check(key_bits: int, shape: Shape, least_capability: int = 0) -> Check:
+    return Check(f"k{key_bits}v4, {shape.name}", partial(Decode, shape, key_bits), least_capability)
 
 
 # Few sequences merge their splits in a second launch, and many in the kernel itself.
 CHECKS = [
-    Check(f"{name.removeprefix('dotcache_')}, {shape.name}", partial(Decode, shape, bits))
-    for name, bits in KEY_BITS.items()
-    for shape in (uniform(8, 16384), ragged(64))
+    *(_check(bits, s) for bits in KEY_BITS.values() for s in (uniform(8, 16384), ragged(64))),
+    _check(4, grouped(32, 8, 2048, 200)),
+    _check(4, uniform(8, 3000, ", wide, 4 queries", queries=4, **WIDE)),
+    _check(8, uniform(4, 2000, ", 16 queries", queries=16)),
+    _check(4, uniform(4, 2000, ", head size 512", **GEMMA4)),
+    _check(4, uniform(8, 2000, ", sinks", **GPT_OSS), 90),
 ]

@@ -1,0 +1,74 @@
+"""The decode kernel's machine code for Hopper: wide loads, no spills, sound wgmma addresses."""
+
+import itertools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from support.aot import SHARED_MEMORY, compile_launches
+from support.coded_cache import Case
+from support.paged import Ragged
+from support.sass import wgmma_addresses
+from vllm_overlay.common.split_kv.schedule import Geometry
+
+# Head size, group and queries: every kind of program, with teams and without.
+LAYERS = [(64, 8, 1), (64, 8, 16), (128, 4, 1), (128, 16, 16), (256, 8, 1), (256, 4, 4)]
+LAYERS += [(256, 16, 16), (512, 4, 1), (512, 8, 16)]
+
+
+def launch(layer, key_bits, block_size, merge_apart):
+    size, group, queries = layer
+    case = Case(
+        Geometry(2 * group, 2, size, queries), key_bits, Ragged([8], [1], block_size, "cpu")
+    )
+    case.batch.table = torch.zeros(1, 16, dtype=torch.int32)
+    case.attend(merge_apart=merge_apart, sharing=True)
+
+
+def machine_code(ptx):
+    tools = triton.knobs.nvidia
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        subprocess.run([tools.ptxas.path, "--gpu-name=sm_90a", source, "-o", cubin], check=True)
+        return subprocess.check_output([tools.cuobjdump.path, "-sass", cubin], text=True)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        ((256, 8, 4), 4, 528, True),
+        *(
+            pytest.param((layer, *rest), marks=pytest.mark.slow)
+            for layer, rest in itertools.product(LAYERS, [(4, 16, False), (8, 64, True)])
+        ),
+    ],
+    ids=str,
+)
+def test_decode_compiles_soundly(variant):
+    (kernel,) = (k for k in compile_launches(launch, 90, *variant) if "decode" in k.name)
+    assert kernel.stack_bytes == 0
+    assert kernel.ptx.count("ld.global.b16") < 8, "codes are not copied ahead"
+    assert 2 * kernel.shared_bytes <= SHARED_MEMORY[90]
+    addresses = wgmma_addresses(machine_code(kernel.ptx))
+    assert len(addresses) == kernel.ptx.count("wgmma.mma_async")
+    assert None not in addresses
+
+
+def test_an_address_from_a_loaded_register_is_noticed():
+    code = """
+        /*0000*/ UMOV UR4, 0x40 ;
+        /*0010*/ UMOV UR7, 0x80000020 ;
+        /*0020*/ UIADD3 UR6, UR4, 0x40, URZ ;
+        /*0030*/ HGMMA.64x32x16.F32 R24, R40, gdesc[UR4].tnspB, R24 ;
+        /*0040*/ LDG.E R5, desc[UR8][R2.64] ;
+        /*0050*/ R2UR UR5, R5 ;
+        /*0060*/ UIADD3 UR6, UR5, 0x40, URZ ;
+        /*0070*/ HGMMA.64x32x16.F32 R24, R40, gdesc[UR4].tnspB, R24 ;
+        /*0080*/ EXIT ;
+    """
+    assert wgmma_addresses(code) == [0x800, None]
