@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.engine import EngineError
 from harness.server import Server
 from harness.serving import Conversations, Load, measure, with_tokenizer
 from support import together
@@ -113,4 +114,10 @@ def test_upstreams_client_measures_a_server(tmp_path, monkeypatch):
     with Server(model, **arguments) as server:
         figures = measure(server, Load(2, 8, 3, 9))
         assert server.metric("vllm:generation_tokens_total") == 18
+        with pytest.raises(
+            EngineError, match=r"failed \d of 7 requests \(Bad Request.*max-model-len"
+        ):
+            measure(server, Load(2, 500, 3, 9))
+        with pytest.raises(EngineError, match=r"status 400.*maximum context length"):
+            measure(server, Conversations(2, 4, 500, 2, 3, 2, 9))
     assert 0 < figures["tokens_per_s"] * figures["steady_s"] <= 18

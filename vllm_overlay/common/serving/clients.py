@@ -61,6 +61,8 @@ async def send_listed(
         )
     if result["failed"]:
         reason = next(filter(None, result["errors"]), "no reason").strip().splitlines()[-1]
+        if reason == "Bad Request":  # That client drops the server's explanation.
+            reason += ": check --max-model-len, the chat template and the limits on media"
         raise server.failure(f"failed {result['failed']} of {len(requests)} requests ({reason})")
     columns = (result[key] for key in ("start_times", "ttfts", "itls", "input_lens", "output_lens"))
     return [
