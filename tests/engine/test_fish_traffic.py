@@ -26,9 +26,12 @@ CAPPED = {
     "attn_logit_softcapping": 1.0,
 }
 PIECEWISE = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
+# Mixed steps then replay the graphs of few rows.
+WIDE = {"max_num_seqs": 512, "max_num_batched_tokens": 320}
 # Model, arguments, the mode that it must end in, and the mean logprob gap that rounding explains.
 CASES = {
     "qwen3": ("qwen3", {}, "FULL", 0.015),
+    "wide": ("qwen3", WIDE, "FULL", 0.015),
     "fp8": ("qwen3", {"kv_cache_dtype": "fp8", "block_size": 16}, "FULL", 0.03),
     "drafts": ("qwen3", {"speculative_config": DRAFTS}, "FULL", 0.015),
     "piecewise": ("qwen3", {"compilation_config": PIECEWISE}, "FULL_AND_PIECEWISE", 0.015),
