@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from harness.decoding import random_prompts
 from harness.engine import Engine
 from harness.results import RESULTS, save
+from tables import _measured, table
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -74,6 +75,17 @@ def measure(
         medians[case] = {name: round(statistics.median(ms), 1) for name, ms in times.items()}
         print(case, medians[case], flush=True)
     return medians
+
+
+def dotcache_turns() -> str:
+    """For the docs."""
+    data, where = _measured("dotcache_turns", "turns")
+    rows = [[case, *ms.values(), f"{ms['k4v4'] / ms['bf16']:.2f}x"] for case, ms in data.items()]
+    heading = ["Requests x (cached + new tokens)", "bf16, ms", "`k4v4`, ms", "Times bf16's"]
+    return f"{table(heading, rows)}\n\n`{MODEL}`. {where}"
+
+
+BLOCKS = (dotcache_turns,)
 
 
 def main() -> None:

@@ -109,7 +109,11 @@ def test_turns_equal_attention_on_the_decoded_cache(
     device, shape, key_bits, block_size, soft_cap, dtype
 ):
     rows = ROWS if shape[2] < 256 or device.type == "cuda" else [(1, 2), (270, 5)]
-    Step(device, rows, shape, key_bits, block_size, dtype=dtype).check(soft_cap)
+    step = Step(device, rows, shape, key_bits, block_size, dtype=dtype)
+    step.check(soft_cap)
+    if device.type == "cuda":  # The careful loop is compiled apart for each shape.
+        step.chunk_sums -= 300
+        step.check(soft_cap)
 
 
 def test_a_long_context_is_divided_among_the_programs(device):
@@ -160,9 +164,11 @@ def test_a_nan_stays_in_its_row(device):
 @pytest.mark.gpu
 def test_many_rows_on_long_contexts(device):
     rows = [(int(n), int(w)) for n, w in torch.rand(40, 2) * torch.tensor([5000, 90])]
-    step = Step(device, rows, (32, 8, 128))
+    step = Step(device, rows, (32, 8, 128), block_size=64)
     for row in range(3, 30):
-        step.batch.share(row, row % 3, 100)
+        step.batch.share(row, row % 3, 25)
+    step.check()
+    step.chunk_sums -= 300
     step.check()
 
 
