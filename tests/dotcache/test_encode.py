@@ -12,11 +12,13 @@ from vllm_overlay.dotcache.ops.format import HEAD_SIZES, PageFormat
 TOKENS, HEADS = 256, 2
 
 
-def measured(head_size, device):
-    """A basis, keys and values. Keys and queries have biases as large as Qwen2.5's."""
-    queries, keys, values = torch.randn(3, TOKENS, HEADS, head_size)
-    queries[..., -8:] += 30 * torch.randn(HEADS, 8)
-    keys[..., -8:] += 150 * torch.randn(HEADS, 8)
+def measured(head_size, device, bias=150):
+    """A basis, keys and values. By default, with biases as large as Qwen2.5's."""
+    keys, values = torch.randn(2, TOKENS, HEADS, head_size)
+    # Many, or the statistics would not trust their correlations.
+    queries = torch.randn(TOKENS, 8 * HEADS, head_size)
+    queries[..., -8:] += 30 * torch.randn(8 * HEADS, 8)
+    keys[..., -8:] += bias * torch.randn(HEADS, 8)
     still = Rope(torch.ones(TOKENS, 0), torch.zeros(TOKENS, 0))
     basis = Basis.of(Statistics.measure(queries, keys, torch.arange(TOKENS), still), still, TOKENS)
     return basis.to(device), keys.to(device, torch.bfloat16), values.to(device, torch.bfloat16)
@@ -36,7 +38,7 @@ def tuning_for(device):
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 def test_the_encoder_feeds_errors_on_as_the_reference_does(device, head_size):
-    basis, keys, values = measured(head_size, device)
+    basis, keys, values = measured(head_size, device, bias=3)
     form, page = PageFormat(head_size), written(basis, keys, values, **tuning_for(device))
     stored, wanted = (
         reference.unpack(page, form, TOKENS),
@@ -45,9 +47,24 @@ def test_the_encoder_feeds_errors_on_as_the_reference_does(device, head_size):
     for ours, theirs in zip(stored, wanted, strict=True):
         # The two sum in different orders. A tie may fall either way, and feedback passes it on.
         for field in ("codes", "scale", "zero_byte", "share_byte"):
-            assert (getattr(ours, field) != getattr(theirs, field)).float().mean() < 0.02, field
+            assert (getattr(ours, field) != getattr(theirs, field)).float().mean() < 0.01, field
     without = reference.encode(keys, values, Basis(basis.key_gain, basis.key_means), form)
     assert (stored[0].codes != without[0].codes).float().mean() > 0.04
+
+
+@pytest.mark.parametrize("head_size", [128, 512])
+def test_huge_biases_leave_the_references_error(device, head_size):
+    # Their rounding in fp32 makes ties common, so the codes themselves may differ.
+    basis, keys, values = measured(head_size, device)
+    form, page = PageFormat(head_size), written(basis, keys, values, **tuning_for(device))
+    ours, theirs = (
+        (reference.decode(*codes, basis)[0] - keys).square().mean().item()
+        for codes in (
+            reference.unpack(page, form, TOKENS),
+            reference.encode(keys, values, basis, form),
+        )
+    )
+    assert ours == pytest.approx(theirs, rel=0.01) and ours < 0.025
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, from numpy.

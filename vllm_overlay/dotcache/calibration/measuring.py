@@ -19,6 +19,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.dotcache.calibration.file import Calibration, LayerStatistics
 from vllm_overlay.dotcache.calibration.sample import random_tokens
+from vllm_overlay.dotcache.graphs import CALIBRATION_REQUEST
 from vllm_overlay.dotcache.layers import Layer, layers_of
 from vllm_overlay.dotcache.ops.basis import Statistics
 from vllm_overlay.dotcache.ops.format import MEAN_SPAN
@@ -170,7 +171,7 @@ def _prefill(worker: Worker, prompt: list[int]) -> None:
     )
 
     request = Request(
-        "dotcache-calibration", prompt, SamplingParams(temperature=0, watermarking=False), None
+        CALIBRATION_REQUEST, prompt, SamplingParams(temperature=0, watermarking=False), None
     )
     step, end = SchedulerOutput.make_empty(), SchedulerOutput.make_empty()
     step.scheduled_new_reqs = [

@@ -34,6 +34,23 @@ def _error(wanted: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_rotated(x_ptrs: tl.tensor, mask: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """As `quarters.rotate`. But 16-bit numbers are exact as they are, so one product will do."""
+    x0, x1, x2, x3 = quarters.load(x_ptrs, mask, Q)
+    DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
+    if DTYPE.is_fp32():
+        return quarters.rotate(x0, x1, x2, x3)
+    else:
+        x0, x1, x2, x3 = quarters._scramble(x0, x1, x2, x3)
+        matrix = quarters._sign(tl.arange(0, Q)[:, None] & tl.arange(0, Q)[None, :]).to(DTYPE)
+        x0, x1 = tl.dot(matrix, x0.to(DTYPE)), tl.dot(matrix, x1.to(DTYPE))
+        x2, x3 = tl.dot(matrix, x2.to(DTYPE)), tl.dot(matrix, x3.to(DTYPE))
+        a, b, c, d = x0 + x1, x0 - x1, x2 + x3, x2 - x3
+        NORM: tl.constexpr = (4 * Q) ** -0.5
+        return (a + c) * NORM, (b + d) * NORM, (a - c) * NORM, (b - d) * NORM
+
+
+@triton.jit
 def _best_range(
     x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor,
     TOP: tl.constexpr, LEAST_CLIP: tl.constexpr, MOST_CLIP: tl.constexpr,
@@ -44,22 +61,23 @@ def _best_range(
     # The rotation spreads a NaN or an infinity over all channels, and the scale must keep it.
     step = (tl.maximum(high, 0.0, propagate_nan=tl.PropagateNan.ALL) - low) / TOP
     best_scale, best_zero_byte, least = step, step, step
-    for i in tl.static_range(1 if LEAST_CLIP == MOST_CLIP else 4):
-        below = MOST_CLIP if i // 2 else LEAST_CLIP
-        kept = 1 - (below + (MOST_CLIP if i % 2 else LEAST_CLIP)) / TOP
+    # Not unrolled: a decode step waits for instructions more than for data.
+    for i in range(1 if LEAST_CLIP == MOST_CLIP else 4):
+        below = tl.where(i < 2, LEAST_CLIP, MOST_CLIP)
+        kept = 1 - (below + tl.where(i % 2 == 0, LEAST_CLIP, MOST_CLIP)) / TOP
         scale = tl.maximum(step * kept, 1e-20, propagate_nan=tl.PropagateNan.ALL)
         scale = scale.to(tl.bfloat16).to(tl.float32)
         zero_byte = _nearest(-(low + below * step) / scale * (255 / TOP), 255)
-        inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
-        e0, e1 = _error(x0 * inverse + zero, TOP), _error(x1 * inverse + zero, TOP)
-        e2, e3 = _error(x2 * inverse + zero, TOP), _error(x3 * inverse + zero, TOP)
-        error = tl.sum(e0 * e0 + e1 * e1 + e2 * e2 + e3 * e3, axis=0) * (kept * kept)
-        if i == 0:
-            best_scale, best_zero_byte, least = scale, zero_byte, error
+        if LEAST_CLIP == MOST_CLIP:
+            best_scale, best_zero_byte = scale, zero_byte
         else:
-            best_scale = tl.where(error < least, scale, best_scale)
-            best_zero_byte = tl.where(error < least, zero_byte, best_zero_byte)
-            least = tl.minimum(error, least)
+            inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
+            e0, e1 = _error(x0 * inverse + zero, TOP), _error(x1 * inverse + zero, TOP)
+            e2, e3 = _error(x2 * inverse + zero, TOP), _error(x3 * inverse + zero, TOP)
+            error = tl.sum(e0 * e0 + e1 * e1 + e2 * e2 + e3 * e3, axis=0) * (kept * kept)
+            better = (error < least) | (i == 0)
+            best_scale, least = tl.where(better, scale, best_scale), tl.where(better, error, least)
+            best_zero_byte = tl.where(better, zero_byte, best_zero_byte)
     return best_scale, best_zero_byte
 
 
@@ -151,11 +169,12 @@ def _encode_kernel(
     key_ptrs, value_ptrs, header_ptrs = quarters.locate(page_ptrs, slot % BLOCK_SIZE, D, KEY_BITS)
 
     if tl.program_id(2) == 0:
-        span = tl.load(positions_ptr + token, mask=mask, other=0) // MEAN_SPAN
-        span = tl.minimum(span, spans - 1)
+        # No load waits for the slots, so padding's position, which may be anything, is read too.
+        span = tl.load(positions_ptr + token, mask=token < tokens, other=0) // MEAN_SPAN
+        span = tl.minimum(tl.maximum(span, 0), spans - 1)
         x_ptrs = keys_ptr + token * keys_row_stride + head * D
         x0, x1, x2, x3 = quarters.load(x_ptrs, token < tokens, Q)
-        m0, m1, m2, m3 = quarters.load(key_means_ptr + (span * HEADS + head) * D, mask, Q)
+        m0, m1, m2, m3 = quarters.load(key_means_ptr + (span * HEADS + head) * D, token < tokens, Q)
         g0, g1, g2, g3 = quarters.load_one(key_gain_ptr + head * D, Q)
         x0, x1, x2, x3 = quarters.rotate(x0 * g0, x1 * g1, x2 * g2, x3 * g3)
         share = tl.sum(x0 * m0 + x1 * m1 + x2 * m2 + x3 * m3, axis=0)
@@ -169,8 +188,7 @@ def _encode_kernel(
         )  # fmt: skip
     else:
         x_ptrs = values_ptr + token * values_row_stride + head * D
-        x0, x1, x2, x3 = quarters.load(x_ptrs, token < tokens, Q)
-        x0, x1, x2, x3 = quarters.rotate(x0, x1, x2, x3)
+        x0, x1, x2, x3 = _load_rotated(x_ptrs, token < tokens, Q)
         _round_and_store(
             value_ptrs, header_ptrs + GROUP_TOKENS, mask, x0, x1, x2, x3, 0, None, 4,
             _LEAST_VALUE_CLIP, _MOST_VALUE_CLIP,
@@ -186,9 +204,12 @@ def encode(
     basis: Basis,
     form: PageFormat,
     *,
-    tile: int = 16,
-    warps: int = 2,
+    tile: int = 8,
+    warps: int = 1,
+    registers: int | None = None,
 ) -> None:
+    if form.head_size > 128:  # Hopper multiplies these by warpgroups, which fault on fewer tokens.
+        tile, warps = max(tile, 16), form.head_size // 64
     tokens, heads, pdl = min(len(slots), len(keys)), keys.shape[1], dependent_launch.is_available()
     assert keys.stride()[1:] == values.stride()[1:] == (form.head_size, 1) or heads == 1
     assert cache.stride()[2:] == (form.token_bytes, 1) and cache.shape[2] % GROUP_TOKENS.value == 0
@@ -214,7 +235,8 @@ def encode(
         TILE=tile,
         PDL=pdl,
         launch_pdl=pdl,
-        num_warps=warps * max(1, form.head_size // 128),
+        num_warps=warps,
+        maxnreg=registers,
     )
 
 
