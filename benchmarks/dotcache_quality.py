@@ -8,11 +8,8 @@ DotCache's statistics come from vLLM's engine: on a GPU if there is one, else th
 
 import argparse
 import copy
-import inspect
-import pydoc_data.topics
 import sys
 import tempfile
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +18,9 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
+import quality_texts
 from harness.results import RESULTS, load, write
+from quality_texts import LONGEST, Window
 from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS
 from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.basis import Basis, rotate, rotate_back
@@ -33,9 +32,8 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-WINDOW, LONGEST = 2048, 8192
-# Each window's text and first position. RoPE is relative, so a late start changes only the keys.
-WINDOWS = (("prose", 0), ("prose", LONGEST - WINDOW), ("code", 0), ("code", LONGEST - WINDOW))
+# The whole context is slow, so only these read it.
+COMPARED = ("fp8", "dotcache_k4v4")
 Pair = tuple[torch.Tensor, torch.Tensor]
 Format = Callable[[int, int, torch.Tensor, torch.Tensor], Pair]  # Layer, start, keys, values.
 
@@ -89,10 +87,11 @@ def engine_bases(name: str, prompt: list[int]) -> list[list[Basis]]:
     from support.dotcache_models import start
 
     model = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-    sizes = {"max_model_len": LONGEST, "max_num_batched_tokens": WINDOW}
+    options = {"max_model_len": LONGEST, "max_num_batched_tokens": 2048}
+    options |= {"kv_cache_memory_bytes": 2**27, "skip_tokenizer_init": False}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        with start(model, folder, kv_cache_memory_bytes=2**27, **sizes) as engine:
+        with start(model, folder, **options) as engine:
             return engine.call(_bases_in, prompt, folder / "calibration")
 
 
@@ -102,13 +101,25 @@ class Model:
         options = {"dtype": torch.float32, "attn_implementation": "through_format"}
         self.model = AutoModelForCausalLM.from_pretrained(name, **options)
 
-    def logprobs(
-        self, tokens: list[int], start: int = 0, through: Format | None = None
-    ) -> torch.Tensor:
-        self._through, self._start = through, start
-        positions = start + torch.arange(len(tokens))[None]
-        output = self.model(torch.tensor([tokens]), position_ids=positions, use_cache=False)
-        return output.logits[0, :-1].log_softmax(-1)
+    def states(self, window: Window, through: Format | None = None) -> torch.Tensor:
+        """Those from which each token but the first is predicted."""
+        self._through, self._start = through, window.start
+        tokens = torch.tensor([window.tokens])
+        positions = window.start + torch.arange(tokens.shape[1])[None]
+        output = self.model.model(tokens, position_ids=positions, use_cache=False)
+        return output.last_hidden_state[0, :-1]
+
+    def compare(self, window: Window, exact: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+        """[tokens, 3]: the KL, whether the likeliest tokens agree, and the loss."""
+        rows, targets = [], torch.tensor(window.tokens[1:])[:, None]
+        for *pair, target in zip(*(t.split(256) for t in (exact, states, targets)), strict=True):
+            theirs, ours = (self.model.lm_head(part).log_softmax(-1) for part in pair)
+            kl, agree = (
+                (theirs.exp() * (theirs - ours)).sum(-1),
+                theirs.argmax(-1) == ours.argmax(-1),
+            )
+            rows.append(torch.stack([kl, agree, -ours.gather(1, target)[:, 0]], 1))
+        return torch.cat(rows)
 
     def _attend(
         self, module: "LlamaAttention", *tensors: torch.Tensor, scaling: float, **_: object
@@ -125,14 +136,8 @@ class Model:
 
 def measure(name: str) -> dict[str, Any]:
     model, tokenizer = Model(name), AutoTokenizer.from_pretrained(name)
-    topics = pydoc_data.topics.topics
-    texts = {"prose": topics["types"][:40_000], "code": inspect.getsource(argparse)[:40_000]}
-    tokens = {
-        kind: iter(torch.tensor(tokenizer(text).input_ids).split(WINDOW))
-        for kind, text in texts.items()
-    }
-    own_text = topics["execmodel"][:2500] + inspect.getsource(textwrap)[5000:]
-    automatic, from_text = engine_bases(name, tokenizer(own_text).input_ids[:CALIBRATION_TOKENS])
+    own_text = quality_texts.for_calibration(tokenizer, CALIBRATION_TOKENS)
+    automatic, from_text = engine_bases(name, own_text)
 
     size = automatic[0].key_gain.shape[1]
     k4v4, k8v4 = PageFormat(size, 4), PageFormat(size, 8)
@@ -144,29 +149,28 @@ def measure(name: str) -> dict[str, Any]:
         "dotcache_k4v4": (k4v4.token_bytes, dotcache(automatic, k4v4)),
         "dotcache_k4v4, calibration file": (k4v4.token_bytes, dotcache(from_text, k4v4)),
     }
-    scores: dict[str, list[list[float]]] = {label: [] for label in formats}
-    for kind, start in WINDOWS:
-        window = next(tokens[kind])
-        exact = model.logprobs(window.tolist(), start)
-        for label, (_, through) in formats.items():
-            ours = model.logprobs(window.tolist(), start, through) if through else exact
-            kl = (exact.exp() * (exact - ours)).sum(-1).mean()
-            agreement = (exact.argmax(-1) == ours.argmax(-1)).float().mean()
-            loss = -ours.gather(1, window[1:, None]).mean()
-            scores[label].append([kl.item(), agreement.item(), loss.item()])
-            print(name, kind, start, label, scores[label][-1], flush=True)
+    windows, whole = quality_texts.windows(tokenizer), quality_texts.whole_context(tokenizer)
+    scores: dict[str, dict[str, torch.Tensor]] = {label: {} for label in formats}
+    for window in (*windows, whole):
+        exact = model.states(window)
+        for label in COMPARED if window is whole else formats:
+            through = formats[label][1]
+            ours = model.states(window, through) if through else exact
+            scores[label][window.kind] = found = model.compare(window, exact, ours)
+            print(name, window.kind, label, found.mean(0).tolist(), flush=True)
 
     rows = {}
-    for label, windows in scores.items():
-        kl, agreement, loss = torch.tensor(windows).mean(0)
+    for label, by_kind in scores.items():
+        kl, agreement, loss = torch.cat([by_kind[window.kind] for window in windows]).mean(0)
         rows[label] = {
             "bytes_a_token": formats[label][0],
             "kl": round(kl.item(), 5),
             "top_1": round(agreement.item(), 4),
             "perplexity": round(loss.exp().item(), 3),
-            "kl_by_window": [round(window[0], 5) for window in windows],
+            "kl_by_text": {kind: round(s[:, 0].mean().item(), 5) for kind, s in by_kind.items()},
         }
-    return {"python": sys.version.split()[0], "tokens": WINDOW * len(WINDOWS), "formats": rows}
+    spans = {w.kind: [w.start, w.start + len(w.tokens) - 1] for w in (*windows, whole)}
+    return {"python": sys.version.split()[0], "positions": spans, "formats": rows}
 
 
 def draw(data: dict[str, Any]) -> None:

@@ -18,4 +18,17 @@ def dotcache_quality() -> str:
     return table(heading, sorted(rows.values(), key=lambda row: -row[1]))
 
 
-BLOCKS = (dotcache_quality,)
+def dotcache_quality_by_text() -> str:
+    heading = ["Text", "Positions"]
+    rows: dict[str, list[str]] = {}
+    for model, result in load(RESULTS / "dotcache_quality.json").items():
+        heading += [f"{model.rpartition('/')[2]}: FP8", "`k4v4`", "Ratio"]
+        fp8, ours = (result["formats"][name]["kl_by_text"] for name in ("fp8", "dotcache_k4v4"))
+        for kind, (first, last) in result["positions"].items():
+            rows.setdefault(kind, [kind, f"{first:,} to {last:,}"]).extend(
+                [f"{fp8[kind]:.4f}", f"{ours[kind]:.4f}", f"{ours[kind] / fp8[kind]:.2f}"]
+            )
+    return table(heading, rows.values())
+
+
+BLOCKS = (dotcache_quality, dotcache_quality_by_text)
