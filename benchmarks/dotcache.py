@@ -53,7 +53,7 @@ SHAPES = [
     uniform(32, 16000, **WIDE),
     uniform(32, 16000, queries=4, **WIDE),
     uniform(64, 3000, queries=4, **WIDE),
-    uniform(48, 2000, queries=4, **WIDE | {"kv_heads": 1}),
+    uniform(48, 2000, heads=16, kv_heads=1, head_size=256, queries=4),
     uniform(16, 8192, **GEMMA4),
 ]
 # The settings were chosen without these.

@@ -3,7 +3,7 @@
     python benchmarks/serving.py [PART ...]
 
 A part's servers start side by side and take turns, so the card must hold them all: the largest
-takes 110 GiB. The servers and the traffic are those of `vllm-graft compare`.
+takes 90 GiB. The servers and the traffic are those of `vllm-graft compare`.
 """
 
 import tempfile
@@ -48,7 +48,6 @@ _DENSE: dict[str, Any] = {"kv_cache_memory_bytes": 7 * GIB}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
 _RECOVERSSM = _drafts(3, 3, 21, use_replayssm=True)
 _LONG: dict[str, Any] = {"kv_cache_memory_bytes": 20 * GIB, "max_num_seqs": 128}
-_FP8 = _LONG | TUNED | {"kv_cache_dtype": "fp8"}
 COMPARISONS = {
     "recoverssm": Comparison(
         "qwen3_5_4b",
@@ -94,13 +93,12 @@ COMPARISONS = {
     "dotcache": Comparison(
         "qwen3_4b",
         {
-            "FP8 tuned": _FP8,
-            "FP8 full": _FP8 | {"compilation_config": _FULL},
+            "FP8": _LONG | TUNED | {"kv_cache_dtype": "fp8"},
             "ours": _LONG | {"kv_cache_dtype": "dotcache_k4v4", "max_num_batched_tokens": 2048},
         },
         {
-            Load(48, 8000, 1024, 900): ("FP8 tuned", "FP8 full", "ours"),
-            Conversations(32, 96, 2500, 100, 200, 10, 700): ("FP8 tuned", "FP8 full", "ours"),
+            Load(48, 8000, 1024, 900): ("FP8", "ours"),
+            Conversations(32, 96, 2500, 100, 200, 10, 700): ("FP8", "ours"),
         },
     ),
 }

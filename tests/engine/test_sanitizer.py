@@ -13,7 +13,13 @@ from support.compilations import our_kernels
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 TESTS = Path(__file__).parents[1]
-FILES = ["recoverssm/test_kernels.py", "fish_kvcache/test_kernel.py", "dotcache/test_kernels.py"]
+NAMES = {
+    "common": ["split_schedule", "split_prefixes"],
+    "recoverssm": ["kernels", "rings"],
+    "fish_kvcache": ["kernel", "sharing"],
+    "dotcache": ["kernels", "sharing", "turns", "encode"],
+}
+FILES = [TESTS / folder / f"test_{name}.py" for folder, names in NAMES.items() for name in names]
 OVERRUN = """
 import torch
 from vllm_overlay.dotcache.ops.encode import find_positions
@@ -38,8 +44,7 @@ def sanitized(tool, *arguments):
 def test_the_kernels_are_clean(tool):
     # Graphs need that allocator, and the others launch nothing new.
     selection = "not graph and not compiles and not thousand"
-    files = [TESTS / file for file in [*FILES, "test_split_schedule.py"]]
-    assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, *files) == 0
+    assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, *FILES) == 0
 
 
 def test_the_sanitizer_sees_an_overrun():

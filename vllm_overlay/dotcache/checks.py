@@ -1,6 +1,7 @@
 """For `vllm-graft verify` and the benchmark: DotCache's kernels, beside dense attention."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
 from vllm_overlay.dotcache.ops.turns import add_context
 from vllm_overlay.dotcache.ops.widen import widen
 
-GEMMA4 = {"heads": 32, "kv_heads": 4, "head_size": 512}  # The 31B model's full layers.
+GEMMA4: dict[str, Any] = {"heads": 32, "kv_heads": 4, "head_size": 512}  # The 31B's full layers.
 FLASH_HEAD_SIZE = 256  # The largest that FlashAttention 2 and 3 take.
 _TURN_TOKENS = 24
 

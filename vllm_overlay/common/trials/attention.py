@@ -13,9 +13,9 @@ from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
 
 BLOCK_SIZE, MAX_LENGTH, FA3_SPLITS = 64, 32768, 32
-GPT_OSS = {"heads": 64, "kv_heads": 8, "head_size": 64, "sinks": True}
-GEMMA3 = {"heads": 16, "kv_heads": 8, "head_size": 256}  # The 12B model.
-WIDE = {"heads": 16, "kv_heads": 2, "head_size": 256}  # As in Qwen3.5.
+GPT_OSS: dict[str, Any] = {"heads": 64, "kv_heads": 8, "head_size": 64, "sinks": True}
+GEMMA3: dict[str, Any] = {"heads": 16, "kv_heads": 8, "head_size": 256}  # The 12B model.
+WIDE: dict[str, Any] = {"heads": 16, "kv_heads": 2, "head_size": 256}  # As in Qwen3.5.
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Calibration:
     signatures: Mapping[str, torch.Tensor]
 
     def save(self, path: Path) -> None:
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name, layer in self.layers.items():
             tensors |= {f"{name}/{f}": t for f, t in LayerStatistics.of(layer).tensors().items()}
             tensors[f"{name}/turns"] = torch.tensor(layer.turns)
