@@ -25,6 +25,8 @@ def as_flags(arguments: Mapping[str, object]) -> list[str]:
                 flags.append(f"--no-{name}")
         elif key == "device_ids" and isinstance(value, list):
             flags += [f"--{name}", ",".join(map(str, value))]
+        elif isinstance(value, list):
+            flags += [f"--{name}", *map(str, value)]
         else:
             flags += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
     return flags

@@ -27,6 +27,9 @@ REQUESTS, CLIENTS, TOKENS, SAMPLED, BLOCKS = (
 )
 SIGNS = ["vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"]
 DRAFTS = ["vllm:spec_decode_num_accepted_tokens_total", "vllm:recoverssm_commits_total"]
+# The exact layers have small blocks, so the system prompt alone takes 160.
+DENSE = {"block_size": 64, "num_gpu_blocks_override": 400, "max_model_len": 2560}
+DENSE |= {"speculative_config": None}
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ CASES = {
     "dotcache": Case(DOTCACHE, [*DRAFTS, "vllm:dotcache_pool_bytes"]),
     "fish": Case(FISH, [*DRAFTS, "vllm:fish_kvcache_hits_total", "vllm:scale_refreshes_total"]),
     "shared": Case(
-        FISH_DOTCACHE.arguments | {"block_size": 64, "speculative_config": None},
+        FISH_DOTCACHE.arguments | DENSE,
         ["vllm:fish_kvcache_shared_tokens_total", "vllm:dotcache_shared_tokens_total"],
         gap=FISH_DOTCACHE.limit,
         tie=8 * FISH_DOTCACHE.limit,
