@@ -11,7 +11,7 @@ from support.paged import Ragged
 from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.encode import encode, find_positions
-from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen
+from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen, widen_ends
 
 
 @pytest.mark.parametrize(
@@ -178,6 +178,21 @@ def test_widen_equals_the_reference(device, head_size, key_bits):
     assert buffer[:, 42:].isnan().all()
 
 
+def test_the_ends_of_sequences_are_widened_in_front_of_their_new_tokens(device):
+    case = Case(Geometry(2, 2, 128, 1), 4, Ragged([9, 70, 5, 19], [1] * 4, 16, device))
+    case.encode()
+    buffer = torch.full((2, 70, 2, 128), torch.nan, dtype=BF16, device=device)
+    new = torch.randn(26, 3, 2, 128, dtype=BF16, device=device)[:, 1:].transpose(0, 1)
+    # The rows have 0, 20, 0 and 3 new tokens, and 0, 21, 0 and 16 cached ones in front of those.
+    offsets = case.batch.seq_lens.new_tensor([[2, 2, 22, 22, 25], [2, 2, 43, 43, 62]])
+    batch = case.batch.table, case.batch.seq_lens, *offsets
+    widen_ends(case.cache, *batch, tuple(new), case.basis, case.form, buffer)
+    second, last = (torch.stack(reference.decode(*case.stored(row), case.basis)) for row in (1, 3))
+    assert error(buffer[:, 2:23], second[:, 29:50]) < 2**-8 > error(buffer[:, 43:59], last[:, :16])
+    assert buffer[:, 23:43].equal(new[:, 2:22]) and buffer[:, 59:62].equal(new[:, 22:25])
+    assert buffer[:, :2].isnan().all() and buffer[:, 62:].isnan().all()
+
+
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 50), max_size=8), st.integers(1, 30))
 def test_windows_are_bounded_and_cover_each_context_once(contexts, capacity):
@@ -204,24 +219,16 @@ def launch_all():
     encode(case.keys[0], case.values[0], case.cache, slots, slots.int(), case.basis, case.form)
     case.attend(merge_apart=True)
     case.attend({"soft_cap": 50.0, "sinks": torch.zeros(32)}, merge_apart=False)
-    widen(
-        case.cache,
-        case.batch.table,
-        first,
-        first,
-        8,
-        case.basis,
-        case.form,
-        torch.empty(2, 8, 8, 128, dtype=BF16),
-    )
+    pages, buffer = (case.cache, case.batch.table), torch.empty(2, 8, 8, 128, dtype=BF16)
+    widen(*pages, first, first, 8, case.basis, case.form, buffer)
+    widen_ends(*pages, first[:1], first, first, tuple(buffer), case.basis, case.form, buffer)
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_compiles_with_few_spills(capability):
     kernels = compile_launches(launch_all, capability)
-    assert {"_encode_kernel", "_dotcache_decode_kernel", "_widen_kernel"} <= {
-        k.name for k in kernels
-    }
+    names = {"_encode_kernel", "_dotcache_decode_kernel", "_widen_kernel", "_widen_ends_kernel"}
+    assert names <= {kernel.name for kernel in kernels}
     for kernel in kernels:
         assert kernel.stack_bytes <= 32, kernel.name
         assert kernel.shared_bytes <= 64 * 1024, kernel.name

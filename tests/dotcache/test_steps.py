@@ -109,19 +109,24 @@ def make_steps(configure, monkeypatch):
 MIXED = [(290, 1), (70, 1), (0, 5), (260, 9), (270, 30)]
 
 
-@pytest.mark.parametrize("head_size", [64, 512])
-def test_one_mixed_graph_replays_any_batch(make_steps, head_size):
+@pytest.mark.parametrize(("head_size", "widest_turn"), [(64, TOKENS), (64, 8), (512, 2)])
+def test_one_mixed_graph_replays_any_batch(make_steps, monkeypatch, head_size, widest_turn):
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.WIDEST_TURN", widest_turn)
+    monkeypatch.setattr(
+        "vllm_overlay.dotcache.prefill.GRAPH_WINDOW_TOKENS", 2**14 // head_size + 20
+    )
     steps = make_steps(head_size)
     steps.table[4, :4] = steps.table[3, :4]
     dummy = steps.batch([(0, 1)] * ROWS)
     dummy.max_query_len = TOKENS
     captured = steps.builder.build_for_cudagraph_capture(dummy)
     for rows in (
-        (MIXED, [(40, 1), (3, 1)], [(100, TOKENS)]) if head_size == 64 else ([(9, 1), (40, 3)],)
+        (MIXED, [(40, 1), (3, 1)], [(100, TOKENS)]) if head_size == 64 else ([(9, 1), (60, 3)],)
     ):
         steps.batch(rows)
         captured.planned_in_capture = None  # A replay repeats every launch.
         steps.check(captured)
+        assert (captured.prefill.ends is None) == (widest_turn == TOKENS)
 
 
 def test_outside_a_graph_only_wide_rows_have_their_context_widened(make_steps, monkeypatch):
@@ -185,6 +190,7 @@ def test_which_prefills_a_graph_can_hold(
     [
         ("turn", 500, 10**6, "FULL", "FULL"),
         ("first chunk", 1000, 0, "FULL", "FULL"),
+        ("chunk within the window", 1000, 16000, "FULL", "FULL"),
         ("later chunk", 1000, 10**5, "FULL", "NONE"),
         ("later chunk", 1000, 10**5, "PIECEWISE", "PIECEWISE"),
         (CALIBRATION_REQUEST, 100, 0, "FULL", "NONE"),

@@ -4,11 +4,20 @@ import re
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from harness import MODELS
-from harness.decoding import VOCABULARY, counter, distance, generate, random_prompts, rescore
+from harness.decoding import (
+    VOCABULARY,
+    Answer,
+    counter,
+    distance,
+    generate,
+    random_prompts,
+    rescore,
+)
 from harness.engine import DEFAULT_ARGUMENTS, Engine, child_environment
 from harness.server import Server, as_flags
 from support.compilations import late_kernels, our_kernels
@@ -31,8 +40,9 @@ MTP |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2
 DFLASH = {"method": "dflash", "num_speculative_tokens": 15}
 DSPARK = {"method": "dspark", "num_speculative_tokens": 7}
 DEFAULT_GRAPHS = {"compilation_config": {}}
+WARM = {"kernel_config": {"enable_jit_warmup": True}}
 CASES = {
-    "k4v4": ("qwen3", K4 | DEFAULT_GRAPHS | {"kernel_config": {"enable_jit_warmup": True}}),
+    "k4v4": ("qwen3", K4 | DEFAULT_GRAPHS | WARM | {"max_model_len": 24576}),
     "k8v4": ("qwen3", K8 | {"num_gpu_blocks_override": 170}),
     "first layer exact": ("qwen3", K4 | DEFAULT_GRAPHS | {"kv_cache_dtype_skip_layers": ["0"]}),
     "hybrid, mtp": ("qwen3_5", K4 | DEFAULT_GRAPHS | {"speculative_config": MTP}),
@@ -106,6 +116,12 @@ def forget(llm):
     assert llm.reset_prefix_cache()
 
 
+def after_histories(engine, histories, prompts, function, *arguments, **options):
+    engine.call(forget)
+    engine.call(generate, histories, 1)
+    return engine.call(function, prompts, *arguments, **options)
+
+
 def with_graphs_seen(llm, prompts, tokens):
     """The answers, and for each step its graph's mode and whether that is a decode graph."""
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
@@ -138,12 +154,7 @@ def test_turns_on_shared_histories_run_in_graphs(engines):
     histories = [system + part for part in own] + random_prompts([2048], seed=5)
     turns = random_prompts([60, 3, 33, 200, 17, 1, 90], seed=6)
     prompts = [history + turn for history, turn in zip(histories, turns, strict=True)]
-
-    def after_the_histories(function, *arguments, **options):
-        engine.call(forget)
-        engine.call(generate, histories, 1)
-        return engine.call(function, prompts, *arguments, **options)
-
+    after_the_histories = partial(after_histories, engine, histories, prompts)
     answers, graphs = after_the_histories(with_graphs_seen, 16)
     assert [answer.cached_tokens for answer in answers] == list(map(len, histories))
     assert set(graphs) == {("FULL", False), ("FULL", True)}
@@ -168,9 +179,26 @@ def test_decodes_read_a_shared_prefix_once(engines):
 
 
 @needs("k4v4")
-def test_long_chunks_on_long_contexts_leave_the_graph(engines):
-    _, graphs = engines["k4v4"].call(with_graphs_seen, random_prompts([6 * 1024 + 60], seed=7), 1)
-    assert [mode for mode, _ in graphs] == ["FULL"] * 4 + ["NONE"] * 2 + ["FULL"]
+def test_long_chunks_stay_in_the_graph_until_well_past_its_window(engines):
+    engine, (prompt,) = engines["k4v4"], random_prompts([22 * 1024 + 60], seed=7)
+    _, graphs = engine.call(with_graphs_seen, [prompt], 1)
+    assert [mode for mode, _ in graphs] == ["FULL"] * 20 + ["NONE"] * 2 + ["FULL"]
+
+
+@needs("k4v4")
+def test_chunks_within_the_window_and_past_it_give_what_they_give_outside_graphs(engines):
+    engine, histories = engines["k4v4"], random_prompts([2048, 19456], seed=11)
+    prompts = [a + b for a, b in zip(histories, random_prompts([1000] * 2, seed=12), strict=True)]
+    after = partial(after_histories, engine, histories, prompts)
+    answers, graphs = after(with_graphs_seen, 8)
+    assert {mode for mode, _ in graphs} == {"FULL"}
+    outside, blind = after(widening, 8), after(widening, 1, blind=True)
+    engine.call(forget)
+    for ours, right, wrong in zip(answers, outside, blind, strict=True):
+        print(gap := distance([right], [ours]).mean)
+        assert (
+            gap < FORMAT_GAP / 3 < distance([wrong], [Answer(ours.tokens[:1], ours.logprobs)]).mean
+        )
 
 
 @needs("k4v4")

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 # Its prefill must call each layer's observer, which a replay would not.
 CALIBRATION_REQUEST = "dotcache-calibration"
-# A graph attends to all context on the codes. With so many products of a layer's queries and cached
-# keys in wide rows, FlashAttention saves the GPU more time than the graph saves the host.
+# A graph attends on the codes to the context beyond its window. With so many products of
+# a layer's wide rows and those keys, FlashAttention saves the GPU more than a graph saves the host.
 MOST_WIDE_PRODUCTS = 2**34
 # A wider step fills the GPU without splits, whose buffers take 32 times its output in float32.
 _MOST_SPLIT_TOKENS = 512
@@ -52,11 +52,12 @@ def stays_eager(manager: "CudaGraphManager", uniform_token_count: int | None) ->
 
 
 def _is_better_eager(vllm_config: "VllmConfig", step: "BatchReqState") -> bool:
-    from vllm_overlay.dotcache.prefill import WIDEST_TURN
+    from vllm_overlay.dotcache.prefill import GRAPH_WINDOW_TOKENS, WIDEST_TURN
 
     if step.req_ids[0] == CALIBRATION_REQUEST:
         return True
     wide, model = step.num_scheduled_tokens > WIDEST_TURN, vllm_config.model_config
     widths, contexts = step.num_scheduled_tokens[wide], step.num_computed_prefill_tokens_np[wide]
+    beyond = (contexts.cumsum() - GRAPH_WINDOW_TOKENS).clip(0, contexts)
     channels = model.get_num_attention_heads(vllm_config.parallel_config) * model.get_head_size()
-    return bool(int(widths.astype("int64") @ contexts) * channels >= MOST_WIDE_PRODUCTS)
+    return bool(int(widths.astype("int64") @ beyond) * channels >= MOST_WIDE_PRODUCTS)

@@ -1,6 +1,7 @@
 """Prefill: FlashAttention on the new tokens as they are, and then their cached context.
 
-A turn attends to it on the codes. For a wider row it is widened, a window at a time.
+A turn attends to it on the codes. For a wider row it is widened, a window at a time. A graph has
+one window, and reads the rest on the codes.
 """
 
 from dataclasses import dataclass, field
@@ -17,10 +18,11 @@ from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
 from vllm_overlay.dotcache.ops.turns import Scratch, add_context
-from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen
+from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen, widen_ends
 
 # Tokens of context that are dense at one time.
 WINDOW_TOKENS = 8192
+GRAPH_WINDOW_TOKENS = 16384
 # With more new tokens than these, FlashAttention's speed pays for widening and its launches.
 WIDEST_TURN = 512
 
@@ -66,6 +68,15 @@ class Turns:
 
 
 @dataclass(frozen=True)
+class Ends:
+    """A graph's window: the wide rows' latest context, each in front of the row's new tokens."""
+
+    keys: Span  # Places in the buffer.
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+
+
+@dataclass(frozen=True)
 class Prefill:
     """From the first wide row to the last. A decode row between them is computed again later."""
 
@@ -74,15 +85,26 @@ class Prefill:
     # Images whose tokens see each other both ways: those tokens, and the row's up to their last.
     images: list[tuple[Span, Span]] = field(default_factory=list)
     turns: Turns | None = None
+    ends: Ends | None = None
 
     @classmethod
     def of_any(cls, batch: CommonAttentionMetadata, decode_width: int, plan: TurnPlan) -> Self:
-        """For a graph, which replays any batch of these sizes. Every wide row is then a turn."""
+        """For a graph, which replays any batch of these sizes."""
         offsets, tokens = batch.query_start_loc[: batch.num_reqs + 1], batch.num_actual_tokens
         first = offsets[:-1].where(offsets.diff() > decode_width, offsets[-1]).amin()
         offsets = offsets.maximum(first)
+        ends = None
+        if tokens > WIDEST_TURN:
+            lengths, widths = batch.seq_lens[: batch.num_reqs], offsets.diff()
+            contexts = (lengths - widths).clamp_min(0) * (widths > WIDEST_TURN)
+            taken = contexts.cumsum(0, dtype=torch.int32).clamp_max(GRAPH_WINDOW_TOKENS)
+            taken, room = torch.nn.functional.pad(taken, (1, 0)), tokens + GRAPH_WINDOW_TOKENS
+            ends = Ends(
+                Span(slice(0, room), offsets + taken, room), lengths, batch.block_table_tensor
+            )
+            batch = batch.replace(seq_lens=lengths - taken.diff())
         turns = Turns.of(batch, offsets, tokens, tokens, plan)
-        return cls(Span(slice(0, tokens), offsets, tokens), [], turns=turns)
+        return cls(Span(slice(0, tokens), offsets, tokens), [], turns=turns, ends=ends)
 
     @classmethod
     def of(
@@ -131,9 +153,15 @@ class Prefill:
         **flash_options: float | None,
     ) -> None:
         query, key, value, out = (tensor[self.queries.tokens] for tensor in (*qkv, out))
-        log_sums = _flash(
-            query, key, value, out, self.queries, self.queries, causal=True, **flash_options
-        )
+        keys = self.queries
+        if ends := self.ends:
+            keys, buffer = ends.keys, key.new_empty(2, ends.keys.longest, *key.shape[1:])
+            widen_ends(
+                cache, ends.block_table, ends.seq_lens, self.queries.offsets, keys.offsets,
+                (key, value), basis, form, buffer,
+            )  # fmt: skip
+            key, value = buffer
+        log_sums = _flash(query, key, value, out, self.queries, keys, causal=True, **flash_options)
         for image, seen in self.images:
             own, earlier = image.tokens, seen.tokens
             log_sums[:, own] = _flash(

@@ -11,6 +11,7 @@ from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
+from vllm_overlay.dotcache.ops.turn_plan import row_of
 
 _TILE = 16
 
@@ -60,31 +61,22 @@ def _load_and_widen(
     return scale * (c0 - zero), scale * (c1 - zero), scale * (c2 - zero), scale * (c3 - zero)
 
 
-@triton.jit(do_not_specialize_on_alignment=["block_table_ptr", "starts_ptr", "offsets_ptr"])
-def _widen_kernel(
-    keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
-    starts_ptr: tl.tensor, offsets_ptr: tl.tensor, key_gain_ptr: tl.tensor,
-    key_means_ptr: tl.tensor, spans: tl.tensor, cache_block_stride: tl.tensor,
-    cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor,
+@triton.jit
+def _widen_tokens(
+    table_ptrs: tl.tensor, position: tl.tensor, place: tl.tensor, mask: tl.tensor, layer: tl.tuple,
     HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tiles of tokens, KV heads, rows)."""
+    """From positions in sequences to places in the buffer, for the KV head of grid axis 1."""
     Q: tl.constexpr = D // 4
-    head, row = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
-    offset = tl.load(offsets_ptr + row)
-    length = tl.load(offsets_ptr + row + 1) - offset
-    if tl.program_id(0) * TILE >= length:
-        return
-    index = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    position, mask = tl.load(starts_ptr + row) + index, index < length
-    block_ptrs = block_table_ptr + row * block_table_row_stride + position // BLOCK_SIZE
-    block = tl.load(block_ptrs, mask=mask, other=0)
+    keys_ptr, values_ptr, cache_ptr, key_gain_ptr, key_means_ptr, spans, strides = layer
+    cache_block_stride, cache_head_stride = strides
+    head = tl.program_id(1).to(tl.int64)
+    block = tl.load(table_ptrs + position // BLOCK_SIZE, mask=mask, other=0)
     page_ptrs = cache_ptr + block.to(tl.int64) * cache_block_stride + head * cache_head_stride
     key_ptrs, value_ptrs, header_ptrs = quarters.locate(
         page_ptrs, position % BLOCK_SIZE, D, KEY_BITS
     )
-    target = (((offset + index) * HEADS + head) * D)[:, None] + tl.arange(0, D)[None, :]
+    target = ((place * HEADS + head) * D)[:, None] + tl.arange(0, D)[None, :]
 
     header = tl.load(header_ptrs, mask=mask, other=0)
     _, _, share = quarters.read_header(header, KEY_BITS)
@@ -111,6 +103,88 @@ def _widen_kernel(
     )
 
 
+@triton.jit(do_not_specialize_on_alignment=["block_table_ptr", "starts_ptr", "offsets_ptr"])
+def _widen_kernel(
+    keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
+    starts_ptr: tl.tensor, offsets_ptr: tl.tensor, key_gain_ptr: tl.tensor,
+    key_means_ptr: tl.tensor, spans: tl.tensor, cache_block_stride: tl.tensor,
+    cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (tiles of tokens, KV heads, rows)."""
+    row = tl.program_id(2).to(tl.int64)
+    offset = tl.load(offsets_ptr + row)
+    length = tl.load(offsets_ptr + row + 1) - offset
+    if tl.program_id(0) * TILE >= length:
+        return
+    index = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    strides = cache_block_stride, cache_head_stride
+    _widen_tokens(
+        block_table_ptr + row * block_table_row_stride, tl.load(starts_ptr + row) + index,
+        offset + index, index < length,
+        (keys_ptr, values_ptr, cache_ptr, key_gain_ptr, key_means_ptr, spans, strides),
+        HEADS, D, KEY_BITS, BLOCK_SIZE,
+    )  # fmt: skip
+
+
+@triton.jit(
+    do_not_specialize=["rows", "block_table_row_stride"],
+    do_not_specialize_on_alignment=["block_table_ptr", "seq_lens_ptr", "query_offsets_ptr"],
+)
+def _widen_ends_kernel(
+    keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor, query_offsets_ptr: tl.tensor, offsets_ptr: tl.tensor,
+    new_keys_ptr: tl.tensor, new_values_ptr: tl.tensor, key_gain_ptr: tl.tensor,
+    key_means_ptr: tl.tensor, rows: tl.tensor, spans: tl.tensor, cache_block_stride: tl.tensor,
+    cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor, new_keys_stride: tl.tensor,
+    new_values_stride: tl.tensor,
+    HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (tiles of the buffer, KV heads)."""
+    first, end = tl.load(offsets_ptr) + tl.program_id(0) * TILE, tl.load(offsets_ptr + rows)
+    if first >= end:
+        return
+    place = first + tl.arange(0, TILE)
+    row = row_of(offsets_ptr, rows, place)
+    from_end = tl.load(offsets_ptr + row + 1) - place
+    token = tl.load(query_offsets_ptr + row + 1) - from_end
+    cached = token < tl.load(query_offsets_ptr + row)
+
+    channel = tl.program_id(1) * D + tl.arange(0, D)[None, :]
+    target = place.to(tl.int64)[:, None] * (HEADS * D) + channel
+    token, new = token.to(tl.int64)[:, None], (~cached & (place < end))[:, None]
+    keys = tl.load(new_keys_ptr + token * new_keys_stride + channel, mask=new)
+    values = tl.load(new_values_ptr + token * new_values_stride + channel, mask=new)
+    tl.store(keys_ptr + target, keys, mask=new)
+    tl.store(values_ptr + target, values, mask=new)
+    if tl.max(cached.to(tl.int32)) > 0:
+        strides = cache_block_stride, cache_head_stride
+        _widen_tokens(
+            block_table_ptr + row.to(tl.int64) * block_table_row_stride,
+            tl.load(seq_lens_ptr + row) - from_end, place, cached,
+            (keys_ptr, values_ptr, cache_ptr, key_gain_ptr, key_means_ptr, spans, strides),
+            HEADS, D, KEY_BITS, BLOCK_SIZE,
+        )  # fmt: skip
+
+
+def _layer_arguments(
+    cache: torch.Tensor, block_table: torch.Tensor, basis: Basis, form: PageFormat,
+    buffer: torch.Tensor,
+) -> dict[str, object]:  # fmt: skip
+    assert buffer.is_contiguous() and cache.stride()[2:] == (form.token_bytes, 1)
+    return {
+        "keys_ptr": buffer[0], "values_ptr": buffer[1], "cache_ptr": cache,
+        "block_table_ptr": block_table, "key_gain_ptr": basis.key_gain,
+        "key_means_ptr": basis.key_means, "spans": len(basis.key_means),
+        "cache_block_stride": cache.stride(0), "cache_head_stride": cache.stride(1),
+        "block_table_row_stride": block_table.stride(0), "HEADS": cache.shape[1],
+        "D": form.head_size, "KEY_BITS": form.key_bits, "BLOCK_SIZE": cache.shape[2],
+        "TILE": _TILE, "num_warps": max(2, form.head_size // 64),
+    }  # fmt: skip
+
+
 def widen(
     cache: torch.Tensor,
     block_table: torch.Tensor,  # The window's rows.
@@ -121,25 +195,33 @@ def widen(
     form: PageFormat,
     buffer: torch.Tensor,  # [2, capacity, KV heads, D]: keys, then values
 ) -> None:
-    heads = cache.shape[1]
-    assert buffer.is_contiguous() and cache.stride()[2:] == (form.token_bytes, 1)
-    _widen_kernel[triton.cdiv(longest, _TILE), heads, len(starts)](
-        keys_ptr=buffer[0],
-        values_ptr=buffer[1],
-        cache_ptr=cache,
-        block_table_ptr=block_table,
+    _widen_kernel[triton.cdiv(longest, _TILE), cache.shape[1], len(starts)](
         starts_ptr=starts,
         offsets_ptr=offsets,
-        key_gain_ptr=basis.key_gain,
-        key_means_ptr=basis.key_means,
-        spans=len(basis.key_means),
-        cache_block_stride=cache.stride(0),
-        cache_head_stride=cache.stride(1),
-        block_table_row_stride=block_table.stride(0),
-        HEADS=heads,
-        D=form.head_size,
-        KEY_BITS=form.key_bits,
-        BLOCK_SIZE=cache.shape[2],
-        TILE=_TILE,
-        num_warps=max(2, form.head_size // 64),
+        **_layer_arguments(cache, block_table, basis, form, buffer),
     )
+
+
+def widen_ends(
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,  # [rows], with the new tokens
+    query_offsets: torch.Tensor,  # [rows + 1]: of the new tokens
+    offsets: torch.Tensor,  # [rows + 1]: in the buffer
+    new: tuple[torch.Tensor, torch.Tensor],  # Keys and values, each [tokens, KV heads, D]
+    basis: Basis,
+    form: PageFormat,
+    buffer: torch.Tensor,
+) -> None:
+    """Fill each row's place with the end of its sequence: cached tokens, then the new as they are.
+
+    The launch depends on no length, so a graph may capture it.
+    """
+    heads, size = buffer.shape[2:]
+    assert all(x.stride(2) == 1 and (x.stride(1) == size or heads == 1) for x in new)
+    _widen_ends_kernel[triton.cdiv(buffer.shape[1], _TILE), heads](
+        seq_lens_ptr=seq_lens, query_offsets_ptr=query_offsets, offsets_ptr=offsets,
+        new_keys_ptr=new[0], new_values_ptr=new[1], rows=len(seq_lens),
+        new_keys_stride=new[0].stride(0), new_values_stride=new[1].stride(0),
+        **_layer_arguments(cache, block_table, basis, form, buffer),
+    )  # fmt: skip
