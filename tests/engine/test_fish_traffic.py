@@ -27,7 +27,7 @@ CAPPED = {
 }
 PIECEWISE = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
 # Mixed steps then replay the graphs of few rows.
-WIDE = {"max_num_seqs": 512, "max_num_batched_tokens": 320}
+WIDE = {"max_num_seqs": 320, "max_num_batched_tokens": 320}
 # Model, arguments, the mode that it must end in, and the mean logprob gap that rounding explains.
 CASES = {
     "qwen3": ("qwen3", {}, "FULL", 0.015),
