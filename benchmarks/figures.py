@@ -9,17 +9,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dotcache_turns
 import headlines
 import plan
 import quality_tables
 import self_check
+import serving_tables
 import tables
+from harness.results import NotMeasuredError
 
 ROOT = Path(__file__).parents[1]
 _ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh", "serving")
-_MODULES = (tables, quality_tables, plan, self_check)
+_MODULES = (headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check)
 _BLOCKS = {block.__name__: block for module in _MODULES for block in module.BLOCKS}
-_BLOCKS["headlines"] = headlines.headlines
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 
@@ -29,7 +31,11 @@ def pages() -> dict[Path, str]:
     def fill(place: re.Match[str]) -> str:
         if place[2] not in _BLOCKS:
             raise SystemExit(f"No figures are named {place[2]}. Use one of {', '.join(_BLOCKS)}.")
-        return f"{place[1]}\n{_BLOCKS[place[2]]()}\n\n{place[3]}"
+        try:
+            text = _BLOCKS[place[2]]()
+        except NotMeasuredError as error:
+            text = str(error)
+        return f"{place[1]}\n{text}\n\n{place[3]}"
 
     paths = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     return {path: _PLACE.sub(fill, path.read_text(encoding="utf-8")) for path in paths}
@@ -42,6 +48,8 @@ def _commands(measure: bool) -> list[list[str]]:
     if measure and gpu_parts:
         print("No GPU here: its figures are not measured again.", flush=True)
     commands = [[name, *gpu_parts] for name in _ON_GPU]
+    if not gpu_parts:
+        commands.append(["dotcache_turns"])
     if measure:
         return [*commands, ["tooling"], ["dotcache_quality"], ["plan"], ["self_check"]]
     return [*commands, ["dotcache_quality", "--chart"]]

@@ -1,61 +1,97 @@
-"""The README's figures: each a ratio to stock vLLM, where more is better."""
+"""The README's figures: served tokens a second beside stock's best server, and capacity."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from harness.results import RESULTS, newest
-from tables import requests_a_gib, served_ratio, table
+from harness.results import RESULTS, NotMeasuredError, newest
+from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
+# For each feature, parts of serving.py and how many of their first loads the README shows.
+_PARTS = {
+    "RecoverSSM, 3 drafts": {"recoverssm": 3, "recoverssm_defaults": 1},
+    "Fish kvcache": {"fish_kvcache": 2},
+    "DotCache k4v4": {"dotcache": 2},
+}
 
 
-def ratios() -> dict[str, list[tuple[str, float, str]]]:
-    """For each feature: what is compared, the ratio, and the card."""
+@dataclass(frozen=True)
+class Served:
+    load: str
+    server: str  # The fastest of stock's.
+    stock: float
+    ours: float
+    card: str
 
-    def served(part: str, load: str) -> tuple[str, float, str]:
-        return f"Tokens a second, {load}", served_ratio(part, load), newest("serving", part)[0]
 
-    recover_card, recover = newest("recoverssm", "engine")
-    stock, ours = requests_a_gib(recover["data"]["prefix_cache"])
-    dot_card, dot = newest("dotcache", "engine")
-    dense, packed = dot["data"]["auto"], dot["data"]["dotcache_k4v4"]
-    return {
-        "RecoverSSM, 3 drafts": [
-            served("recoverssm", "96 clients, 512/1024"),
-            served("recoverssm", "32 clients, 1000/256"),
-            served("recoverssm", "16 clients, 512/1024"),
-            ("Requests that fit", ours / stock, recover_card),
-        ],
-        "Fish kvcache": [
-            served("fish_kvcache", "64 clients, 128/256, after 4,096 shared"),
-            served("fish_kvcache", "64 clients, 512/256"),
-        ],
-        "DotCache k4v4": [
-            ("Tokens that fit", packed["tokens_a_gib"] / dense["tokens_a_gib"], dot_card),
-            ("Step speed at 32 x 8192", dense["step_ms"] / packed["step_ms"], dot_card),
-        ],
-    }
+def _served(part: str) -> list[Served]:
+    card, section = newest("serving", part)
+    loads: dict[str, dict[str, float]] = {}
+    for row in section["data"]["rows"]:
+        loads.setdefault(row["load"], {})[row["server"]] = row["tokens_per_s"]
+    found = []
+    for load, rates in loads.items():
+        ours, best = rates.pop("ours"), max(rates, key=rates.__getitem__)
+        found.append(Served(load, best, rates[best], ours, card.split()[1]))
+    return found
+
+
+def _by_feature() -> dict[str, list[Served]]:
+    features: dict[str, list[Served]] = {}
+    for feature, parts in _PARTS.items():
+        for part, count in parts.items():
+            with suppress(NotMeasuredError):
+                rows = _served(part)[:count]
+                features.setdefault(feature, []).extend(rows)
+    return features
+
+
+def ratios() -> dict[str, dict[str, float]]:
+    return {f: {r.load: r.ours / r.stock for r in rows} for f, rows in _by_feature().items()}
 
 
 def headlines() -> str:
     rows = [
-        [feature * (index == 0), what, f"{ratio:.2f}x", card.split()[1]]
-        for feature, group in ratios().items()
-        for index, (what, ratio, card) in enumerate(group)
+        [
+            *(feature * (index == 0), row.load, f"{row.stock:,.0f} ({row.server})"),
+            *(f"{row.ours:,.0f}", f"**{row.ours / row.stock:.2f}x**", row.card),
+        ]
+        for feature, group in _by_feature().items()
+        for index, row in enumerate(group)
     ]
-    return table(["Feature", "Measure", "Times stock", "Card"], rows)
+    return table(["Feature", "Traffic", "Stock's tokens a second", "Ours", "Gain", "Card"], rows)
+
+
+def headline_costs() -> str:
+    stock, ours = requests_a_gib(newest("recoverssm", "engine")[1]["data"]["prefix_cache"])
+    caches = newest("dotcache", "engine")[1]["data"]
+    k4, k8 = (
+        caches[f"dotcache_{name}"]["tokens_a_gib"] / caches["auto"]["tokens_a_gib"]
+        for name in ("k4v4", "k8v4")
+    )
+    update = newest("scale_refresh", "calls")[1]["data"]["settle_s"]
+    return (
+        f"- RecoverSSM fits {ours / stock:.2f}x the requests in the same memory, with 3 drafts.\n"
+        f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`.\n"
+        f"- A weight update that changes scales costs {update:.1f} s on a 4B model, "
+        "with its graph capture."
+    )
+
+
+BLOCKS = (headlines, headline_costs)
 
 
 def draw(path: Path = CHART) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(9, 3.2), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 2.8), layout="constrained")
     for feature, group in ratios().items():
-        measures, values, _ = zip(*group, strict=True)
-        bars = axes.barh(measures, values, label=feature)
+        bars = axes.barh(list(group), list(group.values()), label=feature)
         axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set(xlabel="times stock vLLM")
-    axes.legend()
+    axes.set(xlabel="tokens a second, times stock vLLM's")
+    figure.legend(loc="outside upper right", ncols=len(_PARTS))
     figure.savefig(path, dpi=100)

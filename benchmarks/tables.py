@@ -37,13 +37,6 @@ def served(part: str) -> str:
     return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
 
 
-def served_ratio(part: str, load: str) -> float:
-    """Our tokens a second, times those of stock's best server."""
-    rows = _measured("serving", part)[0]["rows"]
-    rates = {row["server"]: row["tokens_per_s"] for row in rows if row["load"] == load}
-    return float(rates.pop("ours") / max(rates.values()))
-
-
 def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
     """Ours pays for the most records that its cache may have."""
     stock, ours = (engines[n]["requests"] / engines[n]["cache_gib"] for n in ("stock", "ours"))
@@ -121,10 +114,15 @@ def fish_kernels() -> str:
 
 
 def fish_engine() -> str:
-    steps, where = _measured("fish_kvcache", "engine")
-    heading = ["`qwen3_deep`, about 512 tokens a request", "FLASH_ATTN, ms", "FISH_KVCACHE, ms"]
-    rows = [[f"Batch {s['batch']}", f"{s['fa3_ms']:.2f}", f"{s['ours_ms']:.2f}"] for s in steps]
-    return f"{table(heading, rows)}\n\n{where}"
+    rows, where = _measured("fish_kvcache", "engine")
+    modes: dict[str, list[str]] = {}
+    for row in rows:
+        cells = modes.setdefault(row["mode"], [f"`{row['mode']}`"])
+        cells += [f"{row['ours']:,}", f"{row['ours'] / row['fa3']:.2f}x"]
+    heading = ["`cudagraph_mode`"]
+    for count in dict.fromkeys(row["requests"] for row in rows):
+        heading += [f"Tokens a second, batch {count}", "Against FA3"]
+    return f"{table(heading, modes.values())}\n\n{where}"
 
 
 def dotcache_speed() -> str:
@@ -138,17 +136,33 @@ def dotcache_speed() -> str:
     def of_engines(label: str, cell: Callable[[dict[str, float]], str]) -> list[str]:
         return [label, *(cell(engines[n]) if n in engines else "" for _, n in caches.values())]
 
-    def of_kernels(shape: str, us: dict[str, float]) -> list[str]:
-        return [f"Decode kernel, {shape}, µs", *(f"{us[n]:.0f}" for n, _ in caches.values())]
+    def of_kernels(row: dict[str, Any]) -> list[str]:
+        times = (f"{row['us'][name]:.0f}" for name, _ in caches.values())
+        return [f"Decode kernel, {row['shape']}, µs", *times]
 
     dense = engines["auto"]["tokens_a_gib"]
     rows = [
         of_engines("Tokens that fit, against bf16", lambda e: f"{e['tokens_a_gib'] / dense:.2f}x"),
-        *(of_kernels(**row) for row in kernels["rows"][:2]),
+        *map(of_kernels, kernels["rows"][:2]),
         of_engines("Engine step, 32 x 8192, ms", lambda e: f"{e['step_ms']:.2f}"),
         of_engines("First token of 8192, one chunk, ms", lambda e: f"{e['first_token_ms']:.1f}"),
     ]
     return f"{table(['', *caches], rows)}\n\n{where}"
+
+
+def dotcache_kernels() -> str:
+    data, where = _measured("dotcache", "kernels")
+    rows = []
+    for row in data["rows"]:
+        us, (heads, kv_heads, head_size, queries) = row["us"], row["layer"]
+        cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
+        cells += [queries, f"{us['dotcache_k4v4']:.0f}"]
+        for ours, stock in (("k4v4", "bf16"), ("k4v4", "FP8"), ("k8v4", "FP8")):
+            time = us.get(f"FA3 {stock}")  # FlashAttention 3 has no head size 512.
+            cells.append(f"{time / us[f'dotcache_{ours}']:.2f}x" if time else "")
+        rows.append(cells)
+    heading = ["Rows x tokens", "Heads", "Queries a row", "`k4v4`, µs", "Against bf16"]
+    return f"{table([*heading, 'Against FP8', '`k8v4` against FP8'], rows)}\n\n{where}"
 
 
 def scale_refresh() -> str:
@@ -210,5 +224,5 @@ BLOCKS = (
         recoverssm_engine,
     ),
     *(fish_serving, fish_sharing, fish_kernels, fish_engine),
-    *(dotcache_speed, scale_refresh, scale_refresh_calls, build_time, dry_runs),
+    *(dotcache_speed, dotcache_kernels, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )

@@ -10,6 +10,10 @@ from typing import Any
 RESULTS = Path(__file__).resolve().parents[1] / "benchmarks" / "results"
 
 
+class NotMeasuredError(LookupError):
+    pass
+
+
 def load(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
@@ -21,8 +25,10 @@ def write(path: Path, data: dict[str, Any]) -> None:
 
 def newest(name: str, section: str) -> tuple[str, dict[str, Any]]:
     """The GPU measured last that has this section of a benchmark, and the section."""
-    cards = load(RESULTS / f"{name}.json").items()
-    return next((card, sections[section]) for card, sections in cards if section in sections)
+    for card, sections in load(RESULTS / f"{name}.json").items():
+        if section in sections:
+            return card, sections[section]
+    raise NotMeasuredError(f"`benchmarks/results/{name}.json` has no `{section}` figures yet.")
 
 
 def save(path: Path, section: str, data: Any) -> None:
