@@ -142,7 +142,7 @@ def test_every_feature_passes_on_a_cold_cache(tmp_path):
             "outputs",
         ),
         ("dotcache", "dotcache/ops/encode.py", "c1 << 4 | c2 << 8", "c2 << 4 | c1 << 8", "encod"),
-        ("dotcache", "dotcache/ops/decode.py", "mean_dots + v_", "-mean_dots + v_", "outputs"),
+        ("dotcache", "dotcache/ops/read_codes.py", "(mean_dots) +", "(-mean_dots) +", "outputs"),
         ("dotcache", "dotcache/ops/widen.py", "x3) / gain", "x3) * gain", "prefill context"),
     ],
 )

@@ -5,6 +5,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from vllm.platforms import current_platform
 
 from support.configs import one_rank, vllm_config
 from vllm_overlay.recoverssm.hooks import gdn_layer_class
@@ -51,9 +52,10 @@ def test_without_a_cache_size_the_card_sets_the_budget(
     make_slots, monkeypatch, arguments, others_gib, cache_gib
 ):
     """A card of 80 GiB, of which the weights take 64."""
-    monkeypatch.setattr("torch.cuda.mem_get_info", lambda _: ((16 - others_gib) * GIB, 80 * GIB))
-    monkeypatch.setattr("torch.cuda.memory_reserved", lambda _: 64 * GIB)
-    monkeypatch.setattr("torch.cuda.memory_allocated", lambda _: 64 * GIB)
+    card = {"mem_get_info": ((16 - others_gib) * GIB, 80 * GIB)}
+    card |= {"memory_reserved": 64 * GIB, "memory_allocated": 64 * GIB}
+    for name, value in card.items():
+        monkeypatch.setitem(vars(current_platform), name, lambda _, value=value: value)
     slots = make_slots(device="cuda", **arguments)
     assert 0.06 < slots.bytes / (cache_gib * GIB) < 0.08
 
