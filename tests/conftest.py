@@ -1,6 +1,7 @@
 """With a GPU the kernels run on it; without one, the same tests run in Triton's interpreter."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -23,6 +24,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="runs only with -m slow"))
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def models_inspected_in_process():
+    """To leave CUDA alone, vLLM would spend ten seconds in a subprocess for each architecture."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not HAS_GPU and "vllm" in sys.modules:
+            patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f())
+        yield
 
 
 @pytest.fixture(scope="session")

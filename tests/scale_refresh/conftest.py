@@ -13,17 +13,6 @@ def checkpoints(tmp_path_factory):
     } | {"mla": write_checkpoint(folder / "mla", "mla", 1, hidden_size=128, intermediate_size=128)}
 
 
-@pytest.fixture(scope="session", autouse=True)
-def imported_models():
-    """vLLM would spend ten seconds in a subprocess to inspect each of these."""
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
-    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
-
-    for model in (DeepseekV2ForCausalLM, Qwen3ForCausalLM):
-        ModelRegistry.register_model(model.__name__, model)
-
-
 @pytest.fixture(autouse=True)
 def loopback_only(monkeypatch):
     """Without these, vLLM and ModelExpress look for the machine's outward address."""

@@ -144,6 +144,8 @@ def import_alone(checkout, site, feature):
     contents = Project().contents([feature])
     # The patched modules first, as a server reaches ours through them.
     paths = [*sorted(filter(in_wheel, touched_by(contents.patches))), *contents.overlay]
+    # Only the process of `plan` can import its dry run without a driver.
+    paths = [path for path in paths if "/dry_run/" not in path]
     modules = [path[:-3].replace("/", ".") for path in paths if re.search(r"(?<!__)\.py$", path)]
     script = f"import gc; gc.disable(); import {', '.join(modules)}, vllm; print(vllm.__version__)"
     output = subprocess.check_output([sys.executable, "-B", "-c", script], cwd=site, text=True)
@@ -161,6 +163,7 @@ def test_each_feature_builds_and_imports_alone(checkout, wheel, tmp_path):
     assert (wheel.name.split("-")[1] in versions) == (len(features) == 1)
 
 
+@pytest.mark.slow
 def test_a_dry_run_to_the_release_before(tmp_path):
     project, downloads = Project(), Downloads.from_environment()
     catalog, pins = Catalog(downloads), project.pins()

@@ -38,8 +38,5 @@ class WarmingWorker(InterpretedWorker):
         for module in (sampler, rejection_sampler):
             module.get_num_nans = lambda logits: logits.isnan().sum(-1).int()
         interpreter.report_compilations()
-        for layer in self.get_model().modules():
-            if hasattr(layer, "records"):  # RecoverSSM has no need of stock's fused CUDA kernel.
-                layer.enable_fused_gdn_spec_decode = True
         self.model_runner.profile_run()
         return Worker.compile_or_warm_up_model(self)

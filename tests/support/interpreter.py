@@ -1,5 +1,6 @@
 """What Triton's interpreter lacks. This uses private names, so test_interpreter.py watches it."""
 
+import dataclasses
 import types
 from functools import cache
 
@@ -51,6 +52,30 @@ def mend():
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, _widened(a), _widened(b), *rest
     )
+    _skip_needless_work()
+
+
+def _skip_needless_work():
+    """This halves the time of our kernels, which call many small functions.
+
+    At each such call the interpreter patches `tl` again. It also computes overflow checks whose
+    assertions it then drops.
+    """
+    patch_lang, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None  # Only the launch, which comes first, keeps the result.
+        patched.add(function.__module__)
+        return patch_lang(function)
+
+    def launch_anew(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 @cache
