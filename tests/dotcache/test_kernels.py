@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.aot import SHARED_MEMORY, compile_launches
+from support.aot import CAPABILITIES, compile_launches
 from support.coded_cache import BF16, FP16, Case, error
 from support.paged import Ragged
 from vllm_overlay.common.split_kv.schedule import Geometry
@@ -224,7 +224,7 @@ def launch_all():
     widen_ends(*pages, first[:1], first, first, tuple(buffer), case.basis, case.form, buffer)
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_compiles_with_few_spills(capability):
     kernels = compile_launches(launch_all, capability)
     names = {"_encode_kernel", "_dotcache_decode_kernel", "_widen_kernel", "_widen_ends_kernel"}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.aot import SHARED_MEMORY, compile_launches
+from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
 from support.dense_decode import BF16, FP8, FP16, LAYOUTS, Case, plan_for, with_each_merge
 from support.paged import Ragged
 from vllm_overlay.common.gpu import H100, GpuLimits
@@ -145,7 +145,7 @@ def launch_each_kind(capability):
         case.run(replace(plan_for(case, True, sharing=True, gpu=gpu), tuning=tuning))
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_compiles_without_spills(capability):
     kernels = compile_launches(launch_each_kind, capability, capability)
     assert {"_fish_decode_kernel", "_merge_kernel"} <= {kernel.name for kernel in kernels}

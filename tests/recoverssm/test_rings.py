@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.aot import SHARED_MEMORY, compile_launches
+from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
 from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, planned
 from vllm_overlay.recoverssm.ops import batch, reference, rings
 from vllm_overlay.recoverssm.ops.batch import BatchPlan, plan_batch
@@ -278,7 +278,7 @@ def launch_a_mixed_step(window):
     commit_states(layer.states, layer.records, stack, moves, 1, rows.rings, ints([0], "cpu"))
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_a_mixed_step_compiles_with_few_spills(capability):
     kernels = compile_launches(launch_a_mixed_step, capability, 4)
     assert len(kernels) == 11

@@ -20,18 +20,22 @@ def shut_down(llm):
 
 
 @pytest.fixture(scope="module")
-def engines(checkpoints):
-    """One engine in a single process, and one with a core process and two pipeline ranks."""
-    model, apart = checkpoints["per_head"], LOCAL | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-    with (
-        Engine(model, environment=LOCAL, distributed_executor_backend="uni", **ON_CPU) as single,
-        Engine(model, environment=apart, pipeline_parallel_size=2, **ON_CPU) as ranks,
-    ):
-        for engine in (single, ranks):
-            engine.submit(updates.rpc, "listen")
-        single.result(), ranks.result()
-        yield single, ranks
-        ranks.call(shut_down)
+def single(checkpoints):
+    arguments = ON_CPU | {"distributed_executor_backend": "uni"}
+    with Engine(checkpoints["per_head"], environment=LOCAL, **arguments) as engine:
+        engine.call(updates.rpc, "listen")
+        yield engine
+
+
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.slow)])
+def pipeline(request, checkpoints):
+    """An engine with a core process, and a process for each rank."""
+    apart = LOCAL | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    arguments = ON_CPU | {"pipeline_parallel_size": request.param}
+    with Engine(checkpoints["per_head"], environment=apart, **arguments) as engine:
+        engine.call(updates.rpc, "listen")
+        yield engine
+        engine.call(shut_down)
 
 
 def restored(engine, checkpoints):
@@ -41,13 +45,13 @@ def restored(engine, checkpoints):
 
 
 @pytest.fixture
-def engine(engines, checkpoints):
-    return restored(engines[0], checkpoints)
+def engine(single, checkpoints):
+    return restored(single, checkpoints)
 
 
 @pytest.fixture
-def ranks(engines, checkpoints):
-    return restored(engines[1], checkpoints)
+def ranks(pipeline, checkpoints):
+    return restored(pipeline, checkpoints)
 
 
 def heard(engine):

@@ -45,6 +45,7 @@ def handshake(checkpoints, tmp_path, monkeypatch):
         source.wait()
 
 
+@pytest.mark.slow
 def test_nixl_between_two_processes(checkpoints, handshake):
     pull = runpy.run_path(str(EXAMPLE))["pull"]
     expected, _ = load_model(checkpoints["calibrated"])

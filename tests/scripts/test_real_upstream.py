@@ -153,6 +153,7 @@ def import_alone(checkout, site, feature):
     return output.split()[-1]
 
 
+@pytest.mark.slow
 def test_each_feature_builds_and_imports_alone(checkout, wheel, tmp_path):
     features = Project().contents().features
     with ThreadPoolExecutor() as pool:
