@@ -3,10 +3,13 @@
 ptxas has been seen to build such an address from a register that holds something else.
 """
 
+import operator
 import re
 
 _WORD = 2**32 - 1
 _REGISTER = re.compile(r"(U?[RP])(\d+)")
+_LOGIC = {"0xc0": operator.and_, "0xfc": operator.or_, "0x3c": operator.xor}
+_PREDICATE = re.compile(r"U?P\d")
 
 
 def _instructions(sass):
@@ -28,28 +31,47 @@ def _results(opcode, operands, known):
     def value(text):
         if re.fullmatch(r"-?0x\w+", text):
             return int(text, 16) & _WORD
-        return 0 if text in ("RZ", "URZ", "!UPT", "SR_CgaCtaId") else known[text]
+        return 0 if text in ("RZ", "URZ", "!PT", "!UPT", "SR_CgaCtaId") else known[text]
 
-    target, *sources = operands
-    if opcode in ("MOV", "UMOV", "R2UR", "S2UR", "IMAD.U32", "IMAD.MOV.U32", "STL", "LDL"):
+    def pair(text):
+        if _REGISTER.fullmatch(text):
+            return value(text) + (value(_after(text)) << 32)
+        return 0 if text == "URZ" else int(text, 16)
+
+    # A uniform register's instructions have a U in front of an ordinary register's.
+    (target, *sources), opcode = operands, opcode.removeprefix("U")
+    if opcode in ("MOV", "R2UR", "S2R", "S2UR", "STL", "LDL"):
         return {target: value(sources[-1])}
-    if opcode == "UIADD3.64":
-        total = value(sources[0]) + (value(_after(sources[0])) << 32) + int(sources[1], 16)
+    if opcode == "CS2R" and sources == ["SRZ"]:
+        return {target: 0, _after(target): 0}
+    if opcode in ("IMAD.U32", "IMAD.MOV.U32"):
+        return {target: value(sources[0]) * value(sources[1]) + value(sources[2]) & _WORD}
+    if opcode == "IADD3.64":
+        total = sum(map(pair, sources))
         return {target: total & _WORD, _after(target): total >> 32 & _WORD}
-    if opcode in ("UIADD3", "UIADD3.X"):
-        carries = [sources.pop(0)] if sources[0].startswith("UP") else []
+    if opcode in ("IADD3", "IADD3.X", "VIADD"):
+        carries = [sources.pop(0)] if _PREDICATE.fullmatch(sources[0]) else []
         total = sum(map(value, sources))
         return {target: total & _WORD} | dict.fromkeys(carries, total >> 32)
-    if opcode == "ULEA" and len(sources) == 3:
+    if opcode == "IMAD.X":
+        return {target: value(sources[0]) * value(sources[1]) + sum(map(value, sources[2:]))}
+    if opcode == "LEA" and len(sources) == 3:
         return {target: (value(sources[0]) << value(sources[2])) + value(sources[1]) & _WORD}
-    if opcode == "USHF.R.U32.HI":
+    if opcode == "SHF.R.U32.HI":
         return {target: value(sources[2]) >> value(sources[1])}
-    if opcode == "USGXT.U32":
+    if opcode == "SGXT.U32":
         return {target: value(sources[0]) % 2 ** value(sources[1])}
-    if opcode == "ULOP3.LUT" and sources[2:4] in (["URZ", "0xc0"], ["URZ", "0xfc"]):
-        left, right = value(sources[0]), value(sources[1])
-        return {target: left & right if sources[3] == "0xc0" else left | right}
+    if opcode == "LOP3.LUT" and sources[2] in ("RZ", "URZ"):
+        return {target: _LOGIC[sources[3]](value(sources[0]), value(sources[1]))}
     raise KeyError(opcode)
+
+
+def _registers_written(opcode):
+    if product := re.match(r"HGMMA\.64x(\d+)", opcode):
+        return int(product[1]) // 2
+    if re.search(r"\.128|^HMMA|^LDSM.*\.4", opcode):
+        return 4
+    return 2 if re.search(r"\.64|WIDE|^CS2R|^LDSM.*\.2", opcode) else 1
 
 
 def _step(guarded, opcode, operands, known):
@@ -57,9 +79,9 @@ def _step(guarded, opcode, operands, known):
         results = {} if guarded else _results(opcode, operands, known)
     except (KeyError, ValueError):
         results = {}
-    written = operands[:1]
-    if _REGISTER.fullmatch(operands[0]) and re.search(r"\.64$|WIDE", opcode):
-        written.append(_after(operands[0]))
+    written = [operands[0], *filter(_PREDICATE.fullmatch, operands[1:2])]
+    if _REGISTER.fullmatch(operands[0]):
+        written += [_after(operands[0], n) for n in range(1, _registers_written(opcode))]
     return {name: value for name, value in known.items() if name not in written} | results
 
 
