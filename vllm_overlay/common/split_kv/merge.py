@@ -57,10 +57,11 @@ def finish(
     first_token: tl.tensor, queries: tl.tensor, first_slot: tl.tensor, parts: tl.tensor,
     GROUP: tl.constexpr, UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr,
     MERGE_APART: tl.constexpr, slot: tl.tensor | None = None, shared_parts: tl.tensor | None = None,
+    MERGED_AT_ONCE: tl.constexpr = 4096,
 ) -> None:  # fmt: skip
     """Deliver a program's normalised output [query rows, D]. The grid is (units, items).
 
-    In a schedule with teams, the last two arguments come from `schedule.load_slot`.
+    In a schedule with teams, `slot` and `shared_parts` come from `schedule.load_slot`.
     """
     D: tl.constexpr = output.shape[1]
     unit, channels = tl.program_id(0), tl.arange(0, D)[None, :]
@@ -81,8 +82,9 @@ def finish(
                 )
                 places = (first_slot * UNITS + unit) * ROWS + tl.arange(0, ROWS)
                 merged = _merge_rows(
-                    partials_ptr, log_sums_ptr, places, exist, parts, UNITS * ROWS, D
-                )
+                    partials_ptr, log_sums_ptr, places, exist, parts, UNITS * ROWS, D,
+                    MERGED_AT_ONCE,
+                )  # fmt: skip
                 row_ptrs = out_ptr + tokens * out_token_stride + heads * D
                 tl.store(row_ptrs[:, None] + channels, merged, mask=exist[:, None])
 
@@ -139,13 +141,13 @@ def _is_last(
 def _merge_rows(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, places: tl.tensor, live: tl.tensor,
     parts: tl.tensor,
-    PLACES: tl.constexpr, D: tl.constexpr,
+    PLACES: tl.constexpr, D: tl.constexpr, ELEMENTS: tl.constexpr = 4096,
 ) -> tl.tensor:  # fmt: skip
     """The outputs [rows, D] for these places of a first slot. A slot has PLACES of them.
 
     With rows before parts, the warps divide the rows, and no sum crosses threads.
     """
-    BLOCK_S: tl.constexpr = (4096 + places.shape[0] * D - 1) // (places.shape[0] * D)
+    BLOCK_S: tl.constexpr = (ELEMENTS + places.shape[0] * D - 1) // (places.shape[0] * D)
     largest = tl.full([places.shape[0], 1], LOWEST, tl.float32)
     total = tl.zeros([places.shape[0], 1], tl.float32)
     output = tl.zeros([places.shape[0], D], tl.float32)

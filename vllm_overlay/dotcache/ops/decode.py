@@ -110,6 +110,7 @@ def _dotcache_decode_kernel(
         quarters.saturate(output, out_ptr), log_sum, out_ptr, out_row_stride, partials_ptr,
         log_sums_ptr, arrivals_ptr, first_token, queries, first_slot, parts, GROUP, UNITS_A_HEAD,
         UNITS, ROWS, MERGE_APART, slot, shared_parts,
+        MERGED_AT_ONCE=2048 if D <= 128 and ROWS >= 8 else 4096,  # More would spill.
     )  # fmt: skip
 
 
