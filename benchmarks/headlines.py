@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.results import RESULTS, NotMeasuredError, newest
+from harness.results import RESULTS, NotMeasuredError, beside_best, newest
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
@@ -27,14 +27,10 @@ class Served:
 
 def _served(part: str) -> list[Served]:
     card, section = newest("serving", part)
-    loads: dict[str, dict[str, float]] = {}
-    for row in section["data"]["rows"]:
-        loads.setdefault(row["load"], {})[row["server"]] = row["tokens_per_s"]
-    found = []
-    for load, rates in loads.items():
-        ours, best = rates.pop("ours"), max(rates, key=rates.__getitem__)
-        found.append(Served(load, best, rates[best], ours, card.split()[1]))
-    return found
+    return [
+        Served(load, server, stock, ours, card.split()[1])
+        for load, (ours, stock, server) in beside_best(section).items()
+    ]
 
 
 def _by_feature() -> dict[str, list[Served]]:

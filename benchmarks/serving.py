@@ -138,13 +138,13 @@ def _processor() -> str:
 def draw(card: str, sections: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
-    rates: dict[str, dict[str, float]] = {}
-    for name, section in sections.items():
-        for row in section["data"]["rows"]:
-            rates.setdefault(f"{name}: {row['load']}", {})[row["server"]] = row["tokens_per_s"]
-    ratios = [group.pop("ours") / max(group.values()) for group in rates.values()]
-    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.3 * len(rates)), layout="constrained")
-    axes.bar_label(axes.barh(list(rates), ratios), fmt="%.2fx", padding=3)
+    ratios = {
+        f"{name}: {load}": ours / stock
+        for name, section in sections.items()
+        for load, (ours, stock, _) in results.beside_best(section).items()
+    }
+    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.3 * len(ratios)), layout="constrained")
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2fx", padding=3)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.1)

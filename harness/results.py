@@ -31,6 +31,18 @@ def newest(name: str, section: str) -> tuple[str, dict[str, Any]]:
     raise NotMeasuredError(f"`benchmarks/results/{name}.json` has no `{section}` figures yet.")
 
 
+def beside_best(section: dict[str, Any]) -> dict[str, tuple[float, float, str]]:
+    """For each load of a serving section: our tokens a second, stock's most, and that server."""
+    loads: dict[str, dict[str, float]] = {}
+    for row in section["data"]["rows"]:
+        loads.setdefault(row["load"], {})[row["server"]] = row["tokens_per_s"]
+    found = {}
+    for name, rates in loads.items():
+        ours, best = rates.pop("ours"), max(rates, key=rates.__getitem__)
+        found[name] = ours, rates[best], best
+    return found
+
+
 def save(path: Path, section: str, data: Any) -> None:
     """Replace one section of this GPU's results. Each section names the versions it ran on."""
     import torch
