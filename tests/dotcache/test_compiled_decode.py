@@ -57,7 +57,7 @@ def test_decode_compiles_soundly(variant):
     assert len(addresses) == kernel.ptx.count("wgmma.mma_async")
     assert None not in addresses
     (head_size, *_), key_bits, *_ = variant
-    if (head_size, key_bits) == (512, 8) and kernel.stack_bytes:
+    if (head_size, key_bits) == (512, 8) and 0 < kernel.stack_bytes <= 48:
         pytest.xfail(f"k8v4 at head size 512 spills {kernel.stack_bytes} bytes")
     assert kernel.stack_bytes == 0
 
