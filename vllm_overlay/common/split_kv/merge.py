@@ -141,7 +141,7 @@ def _is_last(
 def _merge_rows(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, places: tl.tensor, live: tl.tensor,
     parts: tl.tensor,
-    PLACES: tl.constexpr, D: tl.constexpr, ELEMENTS: tl.constexpr = 4096,
+    PLACES: tl.constexpr, D: tl.constexpr, ELEMENTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The outputs [rows, D] for these places of a first slot. A slot has PLACES of them.
 
