@@ -56,7 +56,7 @@ def mend():
 
 
 def _skip_needless_work():
-    """This halves the time of our kernels, which call many small functions.
+    """This speeds up our kernels, which call many small functions.
 
     At each such call the interpreter patches `tl` again. It also computes overflow checks whose
     assertions it then drops.
