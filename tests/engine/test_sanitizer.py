@@ -19,7 +19,7 @@ NAMES = {
     "fish_kvcache": ["kernel", "sharing"],
     "dotcache": ["kernels", "sharing", "turns", "encode"],
 }
-FILES = [TESTS / folder / f"test_{name}.py" for folder, names in NAMES.items() for name in names]
+FILES = [f"{folder}/test_{name}.py" for folder, names in NAMES.items() for name in names]
 OVERRUN = """
 import torch
 from vllm_overlay.dotcache.ops.encode import find_positions
@@ -41,10 +41,11 @@ def sanitized(tool, *arguments):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-def test_the_kernels_are_clean(tool):
+@pytest.mark.parametrize("file", FILES)
+def test_the_kernels_are_clean(file, tool):
     # Graphs need that allocator, and the others launch nothing new.
     selection = "not graph and not compiles and not thousand"
-    assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, *FILES) == 0
+    assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, TESTS / file) == 0
 
 
 def test_the_sanitizer_sees_an_overrun():
