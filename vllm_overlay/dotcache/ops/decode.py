@@ -12,7 +12,7 @@ from vllm_overlay.common.split_kv.plan import Plan
 from vllm_overlay.dotcache.ops import quarters, read_codes, tiles
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import PageFormat
-from vllm_overlay.dotcache.ops.tuning import choose, make_planner, reserve_scratch
+from vllm_overlay.dotcache.ops.tuning import choose, make_planner, merged_at_once, reserve_scratch
 
 __all__ = ["MAX_QUERIES", "attend", "choose", "make_planner", "reserve_scratch"]
 
@@ -39,6 +39,7 @@ def _dotcache_decode_kernel(
     KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr,
     UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
+    MERGED_AT_ONCE: tl.constexpr,
     members_ptr: tl.tensor | None = None, slots_ptr: tl.tensor | None = None,
     MEMBER_ROWS: tl.constexpr = 0, TEAM_ROWS: tl.constexpr = 0, TEAM_TILE: tl.constexpr = 0,
     TEAM_STAGES: tl.constexpr = 0,
@@ -109,8 +110,7 @@ def _dotcache_decode_kernel(
     split_merge.finish(
         quarters.saturate(output, out_ptr), log_sum, out_ptr, out_row_stride, partials_ptr,
         log_sums_ptr, arrivals_ptr, first_token, queries, first_slot, parts, GROUP, UNITS_A_HEAD,
-        UNITS, ROWS, MERGE_APART, slot, shared_parts,
-        MERGED_AT_ONCE=2048 if D <= 128 and ROWS >= 8 else 4096,  # More would spill.
+        UNITS, ROWS, MERGE_APART, slot, shared_parts, MERGED_AT_ONCE,
     )  # fmt: skip
 
 
@@ -149,6 +149,7 @@ def attend(
         sinks_ptr=sinks,
         SOFT_CAP=soft_cap * LOG2_E,
         WARPS=plan.tuning.warps,
+        MERGED_AT_ONCE=merged_at_once(plan.geometry),
         KEY_BITS=form.key_bits,
         BLOCK_SIZE=cache.shape[2],
     )

@@ -51,6 +51,11 @@ def _program(geometry: Geometry) -> _Program:
     return _Program(4, None, 2, 32 if size <= 256 else 8)
 
 
+def merged_at_once(geometry: Geometry) -> int:
+    """Numbers of a row's parts that its last program loads together. More would spill."""
+    return 2048 if geometry.head_size <= 128 and geometry.unit_rows >= 8 else 4096
+
+
 def choose(geometry: Geometry, rows: int, gpu: GpuLimits, *, block_size: int = 0) -> Tuning:
     """With the cache's block size, rows may share their prefixes."""
     program = _program(geometry)
