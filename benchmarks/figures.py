@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import compare_example
 import dotcache_turns
 import headlines
 import plan
@@ -20,7 +21,10 @@ from harness.results import NotMeasuredError
 
 ROOT = Path(__file__).parents[1]
 _ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh", "serving")
-_MODULES = (headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check)
+_MODULES = (
+    headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check,
+    compare_example,
+)  # fmt: skip
 _BLOCKS = {block.__name__: block for module in _MODULES for block in module.BLOCKS}
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
@@ -49,7 +53,7 @@ def _commands(measure: bool) -> list[list[str]]:
         print("No GPU here: its figures are not measured again.", flush=True)
     commands = [[name, *gpu_parts] for name in _ON_GPU]
     if not gpu_parts:
-        commands.append(["dotcache_turns"])
+        commands += [["dotcache_turns"], ["compare_example"]]
     if measure:
         return [*commands, ["tooling"], ["dotcache_quality"], ["plan"], ["self_check"]]
     return [*commands, ["dotcache_quality", "--chart"]]
