@@ -82,7 +82,7 @@ def test_agrees_with_flash_attention(engines, name):
     assert gap.mean < ROUNDING[name]
     assert gap.widest_tie < 8 * ROUNDING[name]
     assert counts.long_hits > 0
-    assert list(counts.fallbacks) == ["prefill"]
+    assert counts.fallbacks.keys() <= {"prefill"}  # The prompt of one token counts as a decode.
 
 
 def test_that_agreement_needs_the_schedule(engines):

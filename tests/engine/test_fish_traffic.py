@@ -35,7 +35,7 @@ CASES = {
     "fp8": ("qwen3", {"kv_cache_dtype": "fp8", "block_size": 16}, "FULL", 0.03),
     "drafts": ("qwen3", {"speculative_config": DRAFTS}, "FULL", 0.015),
     "piecewise": ("qwen3", {"compilation_config": PIECEWISE}, "FULL_AND_PIECEWISE", 0.015),
-    "gpt_oss": ("gpt_oss", {"block_size": 16}, "FULL", 0.03),
+    "gpt_oss": ("gpt_oss", {"block_size": 16, "max_model_len": 4096}, "FULL", 0.03),
     "gemma3": ("gemma3", {"disable_hybrid_kv_cache_manager": True}, "FULL", 0.015),
     "gemma2": ("gemma3", {"config": CAPPED}, "FULL", 0.015),
     "gemma3-images": ("gemma3", IMAGES, "FULL_AND_PIECEWISE", 0.015),
@@ -43,9 +43,9 @@ CASES = {
 }
 
 
-def traffic():
+def traffic(stretch):
     """Two system prompts, one with several samples of a question, among requests of their own."""
-    first, second, question = random_prompts([1400, 900, 200], seed=1)
+    first, second, question = random_prompts([1400 * stretch, 900 * stretch, 200], seed=1)
     starts = [first, first + question, second, [], first] * 8
     owns = random_prompts([3 + 37 * row % 200 for row in range(len(starts))], seed=2)
     return [start + own for start, own in zip(starts, owns, strict=True)]
@@ -94,6 +94,7 @@ def with_stale_groups(llm, prompts):
 @pytest.mark.parametrize("name", CASES)
 def test_decodes_as_it_prefills(name, tmp_path):
     model, arguments, wanted_mode, rounding = CASES[name]
+    mixed = traffic(2 if name == "gpt_oss" else 1)  # Small heads share only longer prefixes.
     if "config" in arguments:
         model, arguments = model_folder(tmp_path, model, **arguments["config"]), {}
     with Engine(model, **ARGUMENTS | arguments) as engine:
@@ -103,9 +104,9 @@ def test_decodes_as_it_prefills(name, tmp_path):
             print(f"{name}: {gap}")
             return gap.mean
 
-        answers, counts, mode, launches = engine.call(serve, traffic(), 48)
+        answers, counts, mode, launches = engine.call(serve, mixed, 48)
         print(f"{name}: {counts}, {mode}, {launches} launches")
-        assert gap_of(traffic(), answers) < rounding
+        assert gap_of(mixed, answers) < rounding
         assert counts.shared_tokens > 100_000
         # Only the first steps have nothing to decode.
         assert counts.fallbacks.keys() == {"prefill"}

@@ -27,8 +27,8 @@ REQUESTS, CLIENTS, TOKENS, SAMPLED, BLOCKS = (
 )
 SIGNS = ["vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"]
 DRAFTS = ["vllm:spec_decode_num_accepted_tokens_total", "vllm:recoverssm_commits_total"]
-# The exact layers have small blocks, so the system prompt alone takes 160.
-DENSE = {"block_size": 64, "num_gpu_blocks_override": 400, "max_model_len": 2560}
+# The system prompt takes 32 blocks, and a full batch about 70 more.
+DENSE = {"block_size": 64, "num_gpu_blocks_override": 72, "max_model_len": 2560}
 DENSE |= {"speculative_config": None}
 
 
