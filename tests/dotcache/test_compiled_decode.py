@@ -16,8 +16,8 @@ from support.sass import wgmma_addresses
 from vllm_overlay.common.split_kv.schedule import Geometry
 
 # Head size, group and queries: every kind of program, with teams and without.
-LAYERS = [(64, 8, 1), (64, 8, 16), (128, 4, 1), (128, 16, 16), (256, 8, 1), (256, 4, 4)]
-LAYERS += [(256, 16, 16), (512, 4, 1), (512, 8, 16)]
+LAYERS = [(64, 8, 1), (64, 8, 16), (128, 4, 1), (128, 4, 4), (128, 4, 16), (256, 8, 1)]
+LAYERS += [(256, 4, 4), (256, 16, 16), (512, 4, 1), (512, 8, 16)]
 
 
 def launch(layer, key_bits, block_size, merge_apart):

@@ -31,7 +31,7 @@ class _Units(Geometry):
     @cached_property
     def unit_rows(self) -> int:
         """More would spill, or at small heads cost more programs than they save work."""
-        return min(super().unit_rows, {256: 32, 512: 8}.get(self.head_size, 16))
+        return min(super().unit_rows, {64: 16, 512: 8}.get(self.head_size, 32))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _program(geometry: Geometry) -> _Program:
     rows, size = geometry.unit_rows, geometry.head_size
     if size <= 128 and rows <= 16:
         return _Program(2, 168, 6, 16)
-    if size == 256 and rows <= 8:
+    if size == 128 or (size == 256 and rows <= 8):
         return _Program(2, None, 4, 16)
     return _Program(4, None, 2, 32 if size <= 256 else 8)
 
