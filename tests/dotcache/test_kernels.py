@@ -181,7 +181,8 @@ def test_widen_equals_the_reference(device, head_size, key_bits):
 def test_the_ends_of_sequences_are_widened_in_front_of_their_new_tokens(device):
     case = Case(Geometry(2, 2, 128, 1), 4, Ragged([9, 70, 5, 19], [1] * 4, 16, device))
     case.encode()
-    buffer = torch.full((2, 70, 2, 128), torch.nan, dtype=BF16, device=device)
+    memory = torch.full((3, 70, 2, 128), torch.nan, dtype=BF16, device=device)
+    buffer = memory[:2]
     new = torch.randn(26, 3, 2, 128, dtype=BF16, device=device)[:, 1:].transpose(0, 1)
     # The rows have 0, 20, 0 and 3 new tokens, and 0, 21, 0 and 16 cached ones in front of those.
     offsets = case.batch.seq_lens.new_tensor([[2, 2, 22, 22, 25], [2, 2, 43, 43, 62]])
@@ -190,7 +191,7 @@ def test_the_ends_of_sequences_are_widened_in_front_of_their_new_tokens(device):
     second, last = (torch.stack(reference.decode(*case.stored(row), case.basis)) for row in (1, 3))
     assert error(buffer[:, 2:23], second[:, 29:50]) < 2**-8 > error(buffer[:, 43:59], last[:, :16])
     assert buffer[:, 23:43].equal(new[:, 2:22]) and buffer[:, 59:62].equal(new[:, 22:25])
-    assert buffer[:, :2].isnan().all() and buffer[:, 62:].isnan().all()
+    assert buffer[:, :2].isnan().all() and not buffer[:, 62:].any() and memory[2].isnan().all()
 
 
 @settings(deadline=None, derandomize=True, database=None)

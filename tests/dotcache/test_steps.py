@@ -3,6 +3,7 @@
 import importlib.util
 import random
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -43,6 +44,15 @@ def group_of(config, index=0, head_size=64):
     return layer, group
 
 
+@contextmanager
+def nan_when_empty():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 class Steps:
     """One layer. As in the runner, each batch lies in the same buffers."""
 
@@ -75,7 +85,8 @@ class Steps:
     def check(self, metadata):
         size = self.codec.form.head_size
         query, new = torch.randn(TOKENS, 2, size), torch.randn(2, TOKENS, 1, size).bfloat16()
-        with set_forward_context({self.layer.layer_name: metadata}, self.config):
+        query[self.offsets[-1] :] = new[:, self.offsets[-1] :] = torch.nan  # Padding is undefined.
+        with set_forward_context({self.layer.layer_name: metadata}, self.config), nan_when_empty():
             out = self.layer(query.bfloat16().flatten(1), *new).view(query.shape)
         for row, (context, width) in enumerate(self.rows):
             if width:
@@ -126,7 +137,7 @@ def test_one_mixed_graph_replays_any_batch(make_steps, monkeypatch, head_size, w
         steps.batch(rows)
         captured.planned_in_capture = None  # A replay repeats every launch.
         steps.check(captured)
-        assert (captured.prefill.ends is None) == (widest_turn == TOKENS)
+        assert (captured.prefill.ends.keys.longest == TOKENS) == (widest_turn == TOKENS)
 
 
 def test_outside_a_graph_only_wide_rows_have_their_context_widened(make_steps, monkeypatch):

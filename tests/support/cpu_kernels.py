@@ -53,6 +53,9 @@ def flash_attn_varlen_func(*, q, k, v, out, cu_seqlens_q, softmax_scale, causal,
         if (sinks := options.get("s_aux")) is not None:
             weights *= (sums - sinks[:, None]).sigmoid()[:, :, None]
         out[start:end] = torch.einsum("hqn,nhd->qhd", weights, values) * v_scale
+        if table is None:  # Versions 3 and 4 read whole tiles, and weigh the excess by 0.
+            excess = v[place.stop : place.stop + -len(keys) % 192].float()
+            out[start:end] += (0 * excess).sum()
     return (out, log_sums) if options.get("return_softmax_lse") else out
 
 

@@ -69,7 +69,10 @@ class Turns:
 
 @dataclass(frozen=True)
 class Ends:
-    """A graph's window: the wide rows' latest context, each in front of the row's new tokens."""
+    """A graph's window: the wide rows' latest context, each in front of the row's new tokens.
+
+    Without any context it is still needed, to keep a graph's padding away from FlashAttention.
+    """
 
     keys: Span  # Places in the buffer.
     seq_lens: torch.Tensor
@@ -93,18 +96,17 @@ class Prefill:
         offsets, tokens = batch.query_start_loc[: batch.num_reqs + 1], batch.num_actual_tokens
         first = offsets[:-1].where(offsets.diff() > decode_width, offsets[-1]).amin()
         offsets = offsets.maximum(first)
-        ends = None
+        rows, lengths = Span(slice(0, tokens), offsets, tokens), batch.seq_lens[: batch.num_reqs]
+        keys = rows
         if tokens > WIDEST_TURN:
-            lengths, widths = batch.seq_lens[: batch.num_reqs], offsets.diff()
+            widths = offsets.diff()
             contexts = (lengths - widths).clamp_min(0) * (widths > WIDEST_TURN)
             taken = contexts.cumsum(0, dtype=torch.int32).clamp_max(GRAPH_WINDOW_TOKENS)
             taken, room = torch.nn.functional.pad(taken, (1, 0)), tokens + GRAPH_WINDOW_TOKENS
-            ends = Ends(
-                Span(slice(0, room), offsets + taken, room), lengths, batch.block_table_tensor
-            )
+            keys = Span(slice(0, room), offsets + taken, room)
             batch = batch.replace(seq_lens=lengths - taken.diff())
         turns = Turns.of(batch, offsets, tokens, tokens, plan)
-        return cls(Span(slice(0, tokens), offsets, tokens), [], turns=turns, ends=ends)
+        return cls(rows, [], turns=turns, ends=Ends(keys, lengths, batch.block_table_tensor))
 
     @classmethod
     def of(

@@ -14,6 +14,9 @@ from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 from vllm_overlay.dotcache.ops.turn_plan import row_of
 
 _TILE = 16
+# FlashAttention 3 and 4 read the whole of a row's last tile, which is no longer than this. They
+# weigh the excess by 0, so a NaN there would reach the output.
+_EXCESS = tl.constexpr(256)
 
 
 @dataclass(frozen=True)
@@ -129,22 +132,22 @@ def _widen_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["rows", "block_table_row_stride"],
+    do_not_specialize=["rows", "capacity", "block_table_row_stride"],
     do_not_specialize_on_alignment=["block_table_ptr", "seq_lens_ptr", "query_offsets_ptr"],
 )
 def _widen_ends_kernel(
     keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
     seq_lens_ptr: tl.tensor, query_offsets_ptr: tl.tensor, offsets_ptr: tl.tensor,
     new_keys_ptr: tl.tensor, new_values_ptr: tl.tensor, key_gain_ptr: tl.tensor,
-    key_means_ptr: tl.tensor, rows: tl.tensor, spans: tl.tensor, cache_block_stride: tl.tensor,
-    cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor, new_keys_stride: tl.tensor,
-    new_values_stride: tl.tensor,
+    key_means_ptr: tl.tensor, rows: tl.tensor, capacity: tl.tensor, spans: tl.tensor,
+    cache_block_stride: tl.tensor, cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor,
+    new_keys_stride: tl.tensor, new_values_stride: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles of the buffer, KV heads)."""
     first, end = tl.load(offsets_ptr) + tl.program_id(0) * TILE, tl.load(offsets_ptr + rows)
-    if first >= end:
+    if first >= end + _EXCESS:
         return
     place = first + tl.arange(0, TILE)
     row = row_of(offsets_ptr, rows, place)
@@ -155,10 +158,11 @@ def _widen_ends_kernel(
     channel = tl.program_id(1) * D + tl.arange(0, D)[None, :]
     target = place.to(tl.int64)[:, None] * (HEADS * D) + channel
     token, new = token.to(tl.int64)[:, None], (~cached & (place < end))[:, None]
-    keys = tl.load(new_keys_ptr + token * new_keys_stride + channel, mask=new)
-    values = tl.load(new_values_ptr + token * new_values_stride + channel, mask=new)
-    tl.store(keys_ptr + target, keys, mask=new)
-    tl.store(values_ptr + target, values, mask=new)
+    keys = tl.load(new_keys_ptr + token * new_keys_stride + channel, mask=new, other=0.0)
+    values = tl.load(new_values_ptr + token * new_values_stride + channel, mask=new, other=0.0)
+    new_or_excess = (~cached & (place < capacity))[:, None]
+    tl.store(keys_ptr + target, keys, mask=new_or_excess)
+    tl.store(values_ptr + target, values, mask=new_or_excess)
     if tl.max(cached.to(tl.int32)) > 0:
         strides = cache_block_stride, cache_head_stride
         _widen_tokens(
@@ -215,13 +219,13 @@ def widen_ends(
 ) -> None:
     """Fill each row's place with the end of its sequence: cached tokens, then the new as they are.
 
-    The launch depends on no length, so a graph may capture it.
+    Zeros follow the last row. The launch depends on no length, so a graph may capture it.
     """
     heads, size = buffer.shape[2:]
     assert all(x.stride(2) == 1 and (x.stride(1) == size or heads == 1) for x in new)
     _widen_ends_kernel[triton.cdiv(buffer.shape[1], _TILE), heads](
         seq_lens_ptr=seq_lens, query_offsets_ptr=query_offsets, offsets_ptr=offsets,
-        new_keys_ptr=new[0], new_values_ptr=new[1], rows=len(seq_lens),
+        new_keys_ptr=new[0], new_values_ptr=new[1], rows=len(seq_lens), capacity=buffer.shape[1],
         new_keys_stride=new[0].stride(0), new_values_stride=new[1].stride(0),
         **_layer_arguments(cache, block_table, basis, form, buffer),
     )  # fmt: skip
