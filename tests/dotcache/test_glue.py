@@ -12,6 +12,7 @@ from vllm.config import KVTransferConfig, replace
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.platforms.interface import Platform
+from vllm.utils.hashing import sha256
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -265,6 +266,36 @@ def test_an_exact_layer_without_a_window_does_not_pad_our_pages(options, gain):
         tokens_that_fit("gpt_oss", dtype, 131072, **options) for dtype in ("auto", "dotcache_k4v4")
     )
     assert ours > gain * dense
+
+
+@pytest.mark.usefixtures("configure")
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("gemma3", {}), ("gpt_oss", {"skips": [1]}), ("gpt_oss", {"skips": [0, 2], "chunk": 256})],
+)
+def test_prefixes_are_found_across_blocks_of_several_sizes(model, options):
+    _, cache = cache_of(model, "dotcache_k4v4", 2048, **options)
+    sizes = [group.block_size for group in cache.kv_cache_groups]
+    assert min(sizes) < max(sizes) == 64
+    manager = KVCacheManager(cache, 2048, scheduler_block_size=64, hash_block_size=min(sizes))
+    kv_cache_utils.init_none_hash(sha256)
+    hasher = kv_cache_utils.get_request_block_hasher(min(sizes), sha256)
+    for length in (256, 300, 700):
+        first, second = (
+            Request(f"{length} {n}", [length] * n, SamplingParams(), None, block_hasher=hasher)
+            for n in (length, length + 90)
+        )
+        assert manager.get_computed_blocks(first)[1] == 0
+        manager.allocate_slots(first, length)
+        found, hit, *_ = manager.get_computed_blocks(second)
+        assert hit == length // 64 * 64
+        assert [len(blocks) for blocks in found.blocks] == [hit // size for size in sizes]
+
+
+@pytest.mark.usefixtures("configure")
+def test_a_chunk_must_be_whole_blocks():
+    with pytest.raises(ValueError, match="--block-size that divides 272"):
+        cache_of("gpt_oss", "dotcache_k4v4", 2048, skips=[0, 2], chunk=272)
 
 
 @pytest.mark.parametrize("method", ["dflash", "dspark"])

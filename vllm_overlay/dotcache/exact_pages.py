@@ -13,6 +13,8 @@ from vllm.model_executor.layers.attention.attention import _largest_kernel_block
 from vllm.v1.core.kv_cache_planning import can_share_block_table
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
+from vllm_overlay.dotcache.chunks import with_small_blocks
+
 logger = init_logger(f"vllm.{__name__}")
 
 
@@ -40,7 +42,7 @@ def fitted(
                 )
             if block * token <= page:
                 smaller = replace(spec, block_size=block, page_size_padded=page)
-                changed[name] = replace(layers[name], spec=smaller)
+                changed[name] = with_small_blocks(replace(layers[name], spec=smaller), cache)
             if 2 * block * token < page:
                 logger.warning_once(
                     "The layers that stay exact use under half of each page. A larger --block-size "
