@@ -1,14 +1,20 @@
 """A prefill over cached context, with FlashAttention, against attention written out."""
 
+import random
+
 import pytest
 import torch
 from vllm.v1.attention.backends import fa_utils
 
 from support import cpu_kernels
+from support.coded_cache import Case, error
 from support.configs import batch_of
+from support.paged import Ragged, nan_when_empty, seeds
+from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
 from vllm_overlay.dotcache.pages import Page, PageCodec
 from vllm_overlay.dotcache.prefill import Prefill
 
@@ -17,13 +23,17 @@ WIDTHS, LENGTHS = [1, 24, 30], [9, 24, 62]
 IMAGES = {0: [(2, 5)], 1: [(3, 14)], 2: [(0, 8), (25, 40), (50, 70)]}
 
 
+@pytest.fixture(autouse=True)
+def flash_attention(device, monkeypatch):
+    if device.type == "cpu":
+        stand_in = cpu_kernels.flash_attn_varlen_func
+        monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", stand_in, raising=False)
+
+
 @pytest.mark.parametrize(
     ("images", "soft_cap", "has_sinks"), [(IMAGES, 0.0, False), ({}, 1.0, False), ({}, 0.0, True)]
 )
 def test_images_soft_caps_and_sinks(device, monkeypatch, images, soft_cap, has_sinks):
-    if device.type == "cpu":
-        stand_in = cpu_kernels.flash_attn_varlen_func
-        monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", stand_in, raising=False)
     monkeypatch.setattr("vllm_overlay.dotcache.prefill.WINDOW_TOKENS", 20)  # Two passes.
     codec = PageCodec(PageFormat(64), Basis.plain(1, 64, 64, device))
     query = torch.randn(55, 2, 64, device=device).bfloat16()
@@ -51,3 +61,36 @@ def test_images_soft_caps_and_sinks(device, monkeypatch, images, soft_cap, has_s
         total = weights.sum(-1, True) + (sinks.float().exp()[:, None, None] if has_sinks else 0)
         wanted = (weights / total @ v).transpose(0, 1)
         assert ((out[own] - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max() < 0.02
+
+
+@pytest.mark.parametrize(("size", "widest_turn", "soft_cap"), [(64, 512, 1.0), (128, 16, 0.0)])
+def test_a_graphs_prefill_ignores_all_that_is_undefined(
+    device, monkeypatch, size, widest_turn, soft_cap
+):
+    """Rows with parts of one history, in a padded batch, beside the same rows outside a graph."""
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.WIDEST_TURN", widest_turn)
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.GRAPH_WINDOW_TOKENS", 500)
+    geometry, version = Geometry(2, 1, size, 1), fa_utils.get_flash_attn_version(head_size=size)
+    options = {"softmax_scale": 0.1, "softcap": soft_cap, "fa_version": version}
+    for seed in seeds(20, device):
+        draw = random.Random(seed)
+        widths = [1, draw.randint(17, 40), *(draw.randint(1, 24) for _ in range(3))]
+        lengths = [draw.choice([0, 64, 256, 320]) + width for width in widths]
+        rows, real = Ragged(lengths, widths, 64, device), sum(widths)
+        case, tokens = Case(geometry, 4, rows), real + draw.randint(1, 60)
+        case.encode()
+        for row in range(len(widths)):
+            longest = lengths.index(max(lengths))
+            rows.share(row, longest, (lengths[row] - widths[row]) // 64)
+        qkv = torch.randn(tokens, 4, size, device=device).bfloat16()
+        qkv[real:] = torch.nan
+        layer = qkv.split([2, 1, 1], 1), case.cache, case.basis, case.form
+        wanted, out = torch.full((2, tokens, 2, size), torch.nan, device=device).bfloat16()
+        Prefill.of(batch_of(widths, lengths, rows.table), 1).attend(*layer, wanted, **options)
+        padded = batch_of([*widths, 0], [*lengths, 0], rows.table[[*range(len(widths)), 0]])
+        with nan_when_empty():
+            plan = TurnPlan(geometry, 8, tokens, device, block_size=64)
+            prefill = Prefill.of_any(padded.replace(num_actual_tokens=tokens), 1, plan)
+            prefill.attend(*layer, out, **options)
+        for row in (row for row, width in enumerate(widths) if width > 1):
+            assert error(out[rows.tokens(row)], wanted[rows.tokens(row)].double()) < 0.02

@@ -3,7 +3,6 @@
 import importlib.util
 import random
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +21,7 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from support import cpu_kernels
 from support.configs import batch_of, one_rank
+from support.paged import nan_when_empty
 from vllm_overlay.common import gpu, graphs
 from vllm_overlay.common.split_kv.reference import attend
 from vllm_overlay.dotcache import flash, hooks
@@ -42,15 +42,6 @@ def group_of(config, index=0, head_size=64):
         group = AttentionGroup(layer.attn_backend, [name], spec, 0)
         group.create_metadata_builders(config, CPU)
     return layer, group
-
-
-@contextmanager
-def nan_when_empty():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 class Steps:

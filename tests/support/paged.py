@@ -1,8 +1,26 @@
 """Ragged decode batches with shuffled block tables."""
 
 import itertools
+import os
+from contextlib import contextmanager
 
 import torch
+
+
+def seeds(on_gpu, device):
+    """The sanitizer runs without PyTorch's allocator, and its memory grows with each new tensor."""
+    is_quick = device.type == "cuda" and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
+    return range(on_gpu if is_quick else 1)
+
+
+@contextmanager
+def nan_when_empty():
+    """PyTorch then fills every new tensor that would be undefined."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 class Ragged:
