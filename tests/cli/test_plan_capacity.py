@@ -99,8 +99,14 @@ def measure_together(engines):
 
 @pytest.fixture(scope="module")
 def default_sizes(request, forks):
-    """Nothing else may use the GPU."""
-    plans = sizing.plans_of(selected(request, DEFAULT))
+    """Nothing else may use the GPU. More than five at once may not fit a card of 80 GB."""
+    plans, sizes = [*sizing.plans_of(selected(request, DEFAULT)).items()], {}
+    for first in range(0, len(plans), 5):
+        sizes |= sizes_side_by_side(forks, dict(plans[first : first + 5]))
+    return sizes
+
+
+def sizes_side_by_side(forks, plans):
     with ExitStack() as stack:
         engines = {
             case: stack.enter_context(closing(SizedEngine(forks, line_of(plan), "SharingWorker")))

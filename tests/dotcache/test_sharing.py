@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.coded_cache import BF16, FP16, Case
-from support.paged import Ragged
+from support.paged import Ragged, seeds
 from vllm_overlay.common.split_kv.plan import _scratch
 from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.dotcache.ops import decode
@@ -36,7 +36,7 @@ def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped, m
     softmax = {"soft_cap": 3.0, "sinks": torch.linspace(6, 0, geometry.heads, device=device)}
     softmax = softmax if capped else {}
     on_gpu = device.type == "cuda"
-    for seed in range(10 if on_gpu else 1):
+    for seed in seeds(10, device):
         draw = random.Random(f"{geometry} {seed}")
         torch.manual_seed(seed)
         rows = draw.randint(17, 31) if on_gpu else 4

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.dense_decode import BF16, FP8, FP16, Case, plan_for, with_each_merge
-from support.paged import Ragged
+from support.paged import Ragged, seeds
 from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
 
@@ -35,7 +35,7 @@ def test_random_sharing(device, geometry, dtype, block_size, layer, merge_apart)
     if "sinks" in layer:
         layer = layer | {"sinks": torch.linspace(6, 0, geometry.heads, device=device)}
     on_gpu = device.type == "cuda"
-    for seed in range(12 if on_gpu else 1):
+    for seed in seeds(12, device):
         draw = random.Random(f"{geometry} {merge_apart} {seed}")
         torch.manual_seed(seed)
         rows = draw.randint(17, 32) if on_gpu else 5
