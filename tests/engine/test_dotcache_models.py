@@ -221,6 +221,6 @@ def test_a_trained_model(start):
     with start(model, **arguments) as engine:
         (layers,) = engine.call(bases)
         assert [name for name, *_ in layers] == ["rotary_emb.inv_freq"] * 30
-        for _, gain, means in layers:
+        for _, gain, means, *_ in layers:
             assert gain.std() > 0.05 and not torch.allclose(means[0], means[1], atol=0.05)
         assert "Paris" in engine.call(chat, "What is the capital of France?")
