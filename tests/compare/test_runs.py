@@ -55,6 +55,8 @@ def start(tmp_path, variables):
         if (text := tmp_path / "text.txt").exists():
             command += ["--text", text]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        # In a shell's background job, it would inherit that Ctrl-C is ignored.
+        pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         started.append(subprocess.Popen(command, env=child_environment(variables), **pipes))
         return started[-1]
 
