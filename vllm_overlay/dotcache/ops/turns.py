@@ -92,15 +92,20 @@ def _key_quarter(
     words: tl.tensor, step: tl.tensor, base: tl.tensor, share: tl.tensor, mean_ptr: tl.tensor,
     SHIFT: tl.constexpr, BITS: tl.constexpr, ON_GPU: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """(codes - middle) * step + base + share * mean, in fp16, where 0x6400 | c is 1024 + c."""
+    """(codes - middle) * step + base + share * mean, in fp16.
+
+    0x6400 | c is 1024 + c, and 0x5400 | c << 4 is 64 + c, so a high nibble needs no shift.
+    """
     TOP: tl.constexpr = 2**BITS - 1
     MIDDLE: tl.constexpr = 2 ** (BITS - 1)
+    PLACE: tl.constexpr = SHIFT % 8
+    EXPONENT: tl.constexpr = 0x5400 if PLACE else 0x6400
     mean = tl.load(mean_ptr + tl.arange(0, words.shape[1])[None, :])
     if ON_GPU:
         return tl.inline_asm_elementwise(
-            f"{{ .reg .b32 c, b; shr.u32 c, $1, {SHIFT}; "
-            f"lop3.b32 c, c, {TOP * 0x10001}, 0x64006400, 0xEA; "
-            f"mov.b32 b, {(0x6400 + MIDDLE) * 0x10001}; sub.f16x2 c, c, b; "
+            f"{{ .reg .b32 c, b; shr.u32 c, $1, {SHIFT - PLACE}; "
+            f"lop3.b32 c, c, {(TOP << PLACE) * 0x10001}, {EXPONENT * 0x10001}, 0xEA; "
+            f"mov.b32 b, {(EXPONENT + (MIDDLE << PLACE)) * 0x10001}; sub.f16x2 c, c, b; "
             "fma.rn.f16x2 b, $4, $5, $3; fma.rn.f16x2 $0, c, $2, b; }",
             "=r,r,r,r,r,r", [words, step, base, share, mean], tl.float16, is_pure=True, pack=2,
         )  # fmt: skip
@@ -200,15 +205,21 @@ def add_tile(
     """
     if SOFT_CAP > 0:
         dots, scale = 1 - 2 / (tl.exp(dots * (scale * (2 / SOFT_CAP))) + 1), SOFT_CAP
-    if masked:
-        dots = tl.where(tl.arange(0, dots.shape[1])[None, :] < seen, dots, float("-inf"))
+    column = tl.arange(0, dots.shape[1])[None, :]
     if ONLINE:
+        if masked:
+            dots = tl.where(column < seen, dots, float("-inf"))
         earlier, largest = largest, tl.maximum(largest, tl.max(dots, axis=1) * scale)
         fade = tl.exp2(earlier - largest)
         total, output = total * fade, output * fade[:, None]
     weights = tl.exp2(dots * scale - largest[:, None])
-    output = tl.dot(weights.to(values.dtype), values, output)
-    return largest, total + tl.sum(weights, axis=1), output
+    sums = tl.sum(weights, axis=1)
+    if not ONLINE:  # noqa: SIM102 (decided at compile time)
+        # A branch here keeps the sums among the exponentials, where they cost no time.
+        if masked:
+            weights = tl.where(column < seen, weights, 0.0)
+            sums = tl.sum(weights, axis=1)
+    return largest, total + sums, tl.dot(weights.to(values.dtype), values, output)
 
 
 @triton.jit
@@ -226,10 +237,11 @@ def _attend_to_stretch(
     output = tl.zeros([query.shape[0], CHANNELS], tl.float32)
     blocks = load_blocks(table_ptr, start, end, TILE, BLOCK_SIZE)
     for position in tl.range(start, end, TILE, num_stages=STAGES):
+        # Tiles of whole blocks all have the same slots, which the compiler does not find.
+        slots = slots_in_block(position if TILE % BLOCK_SIZE else 0 * start, TILE, BLOCK_SIZE)
         key_ptrs, value_ptrs, header_ptrs = quarters.locate(
-            head_ptr + blocks.to(tl.int64) * block_stride,
-            slots_in_block(position, TILE, BLOCK_SIZE), D, KEY_BITS,
-        )  # fmt: skip
+            head_ptr + blocks.to(tl.int64) * block_stride, slots, D, KEY_BITS
+        )
         blocks = load_blocks(table_ptr, position + TILE, end, TILE, BLOCK_SIZE)
         mask = position + tl.arange(0, TILE) < end  # With a scale of 0, any codes will do.
         key_header = tl.load(header_ptrs, mask=mask, other=0)
