@@ -48,7 +48,7 @@ def run(case: str) -> dict[str, Any]:
 
 def compare_example() -> str:
     """For the docs."""
-    data, where = _measured("compare", "planned")
+    data, where = _measured("compare", "dotcache")
     return f"```text\n{report.table(data)}\n```\n\n`{data['model']}`. {where}"
 
 

@@ -2,13 +2,12 @@
 
     python benchmarks/serving.py [PART ...]
 
-A part's servers start side by side and take turns, so the card must hold them all: the largest
-takes 90 GiB. The servers and the traffic are those of `vllm-graft compare`.
+A part's servers run one after another, and the largest takes 60 GiB of a GPU. The servers and the
+traffic are those of `vllm-graft compare`.
 """
 
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -104,29 +103,20 @@ COMPARISONS = {
 }
 
 
-def compare(comparison: Comparison, started: Callable[[], object] = lambda: None) -> dict[str, Any]:
-    """Calls `started` once every server is warm, before anything is timed."""
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+def compare(comparison: Comparison) -> dict[str, Any]:
+    rows: dict[Traffic, list[dict[str, Any]]] = {load: [] for load in comparison.loads}
+    common: dict[str, Any] = DEFAULTS | {"skip_tokenizer_init": False}
+    with tempfile.TemporaryDirectory() as folder:
         model = with_tokenizer(comparison.model, Path(folder))
-        common: dict[str, Any] = DEFAULTS | {"skip_tokenizer_init": False}
-        servers = {
-            name: stack.enter_context(Server(model, **common | arguments))
-            for name, arguments in comparison.servers.items()
-        }
-        for server in servers.values():
-            warm_up(server)
-        started()
-        return take_turns(comparison, servers)
-
-
-def take_turns(comparison: Comparison, servers: Mapping[str, Server]) -> dict[str, Any]:
-    rows = []
-    for load, names in comparison.loads.items():
-        for name in names:
-            rows.append({"load": load.name, "server": name, **measure(servers[name], load)})
-            rows[-1]["cache_tokens"] = servers[name].cache_tokens()
-            print(rows[-1], flush=True)
-    return {"model": comparison.model, "processor": _processor(), "rows": rows}
+        for name, arguments in comparison.servers.items():
+            with Server(model, **common | arguments) as server:
+                warm_up(server)
+                for load in (load for load, names in comparison.loads.items() if name in names):
+                    row = {"load": load.name, "server": name, **measure(server, load)}
+                    rows[load].append(row | {"cache_tokens": server.cache_tokens()})
+                    print(rows[load][-1], flush=True)
+    by_load = [row for group in rows.values() for row in group]
+    return {"model": comparison.model, "processor": _processor(), "rows": by_load}
 
 
 @cache

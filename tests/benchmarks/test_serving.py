@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+import serving
 from harness.engine import EngineError
 from harness.server import Server
 from harness.serving import Conversations, Load, measure, with_tokenizer
@@ -121,3 +122,19 @@ def test_upstreams_client_measures_a_server(tmp_path, monkeypatch):
         with pytest.raises(EngineError, match=r"status 400.*maximum context length"):
             measure(server, Conversations(2, 4, 500, 2, 3, 2, 9))
     assert 0 < figures["tokens_per_s"] * figures["steady_s"] <= 18
+
+
+@pytest.mark.slow
+def test_a_comparison_sends_each_load_to_the_servers_that_it_names(tmp_path, monkeypatch):
+    small, arguments = together.prepare(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    model = model_folder(tmp_path, small, vocab_size=4096)
+    arguments |= {"max_model_len": 32, "use_replayssm": True}
+    first, second = Load(2, 8, 3, 9), Load(1, 9, 3, 9)
+    servers = {"large": arguments, "small": arguments | {"num_gpu_blocks_override": 20}}
+    loads = {first: ("large", "small"), second: ("small",)}
+    rows = serving.compare(serving.Comparison(model, servers, loads))["rows"]
+    found = [(row["load"], row["server"]) for row in rows]
+    assert found == [(first.name, "large"), (first.name, "small"), (second.name, "small")]
+    assert rows[0]["cache_tokens"] != rows[1]["cache_tokens"] == rows[2]["cache_tokens"]
+    assert all(row["tokens_per_s"] > 0 for row in rows)
