@@ -29,6 +29,8 @@ ROWS, TOKENS = 256, 8192
 def record_kernels(capability, sms):
     """From now on, FlashAttention's calls only add their kernels to the set that is returned."""
     os.environ.update(FLASH_ATTENTION_ARCH=f"sm_{capability}", FLASH_ATTENTION_NUM_SMS=str(sms))
+    for name in [name for name in sys.modules if name.startswith("vllm.vllm_flash_attn")]:
+        del sys.modules[name]  # An earlier import may have failed halfway.
     for name in ("_vllm_fa2_C", "_vllm_fa3_C"):  # These need NVIDIA's driver.
         sys.modules[f"vllm.vllm_flash_attn.{name}"] = ModuleType(name)
     from vllm.vllm_flash_attn import flash_attn_varlen_func
