@@ -11,6 +11,7 @@ from pathlib import Path
 
 import compare_example
 import dotcache_turns
+import dotcache_windows
 import headlines
 import plan
 import quality_tables
@@ -21,9 +22,10 @@ from harness.results import NotMeasuredError
 
 ROOT = Path(__file__).parents[1]
 _ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh", "serving")
+_ANYWHERE = ("tooling", "dotcache_quality", "dotcache_windows", "plan", "self_check")
 _MODULES = (
     headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check,
-    compare_example,
+    compare_example, dotcache_windows,
 )  # fmt: skip
 _BLOCKS = {block.__name__: block for module in _MODULES for block in module.BLOCKS}
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -55,7 +57,7 @@ def _commands(measure: bool) -> list[list[str]]:
     if not gpu_parts:
         commands += [["dotcache_turns"], ["compare_example"]]
     if measure:
-        return [*commands, ["tooling"], ["dotcache_quality"], ["plan"], ["self_check"]]
+        return [*commands, *([name] for name in _ANYWHERE)]
     return [*commands, ["dotcache_quality", "--chart"]]
 
 

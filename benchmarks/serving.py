@@ -21,7 +21,11 @@ from harness.serving import Conversations, Load, Traffic, measure, warm_up, with
 
 GIB = 2**30
 # What `vllm serve` chooses on a card of 80 GB, in place of the harness's small sizes.
-DEFAULTS = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192, "max_model_len": 16384}
+DEFAULTS: dict[str, Any] = {
+    "max_num_seqs": 1024,
+    "max_num_batched_tokens": 8192,
+    "max_model_len": 16384,
+}
 # What a careful user of stock sets: a graph for every step.
 _SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 1024, 64), *range(1024, 2049, 128)]
 TUNED = {

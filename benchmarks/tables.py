@@ -78,6 +78,21 @@ def recoverssm_engine() -> str:
     return f"{table(['Prefix caching', 'Stock', 'Ours', 'Ratio'], rows)}\n\n{where}"
 
 
+def recoverssm_graphs() -> str:
+    data, where = _measured("recoverssm", "graphs")
+    labels = {"default": "Stock's default graphs", "ours": "Ours"}
+    rows = [
+        [labels[name], f"{row['seconds']:.0f}", f"{row['gib']:.2f}"] for name, row in data.items()
+    ]
+    return f"{table(['Capture at start-up', 'Seconds', 'GiB'], rows)}\n\n{where}"
+
+
+def recoverssm_accuracy() -> str:
+    data, where = _measured("recoverssm", "accuracy")
+    rows = [[row["model"], *(f"{row[by]['mean']:.4f}" for by in ("stock", "ours"))] for row in data]
+    return f"{table(['Mean logprob gap from float32', 'Stock', 'Ours'], rows)}\n\n{where}"
+
+
 def fish_serving() -> str:
     return served("fish_kvcache")
 
@@ -222,6 +237,8 @@ BLOCKS = (
         recoverssm_ple,
         recoverssm_kernels,
         recoverssm_engine,
+        recoverssm_graphs,
+        recoverssm_accuracy,
     ),
     *(fish_serving, fish_sharing, fish_kernels, fish_engine),
     *(dotcache_speed, dotcache_kernels, scale_refresh, scale_refresh_calls, build_time, dry_runs),

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import serving
+from harness import model_folder
 from harness.engine import EngineError
 from harness.server import Server
 from harness.serving import Conversations, Load, measure, with_tokenizer
 from support import together
-from support.configs import model_folder
 from vllm_overlay.common.serving.schedule import Turn, tokens_left
 from vllm_overlay.common.serving.steady import (
     Exchange,

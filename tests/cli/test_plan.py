@@ -11,10 +11,9 @@ from dataclasses import replace
 
 import pytest
 
-from harness import MODELS
+from harness import MODELS, model_folder
 from harness.engine import child_environment
 from harness.real_configs import FAMILIES, Family
-from support.configs import model_folder
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli import plan as command
 from vllm_overlay.cli.plan import cards, report, stock_flags

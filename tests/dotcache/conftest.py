@@ -1,10 +1,10 @@
 import logging
-import types
 
 import pytest
 import torch
 
-from support.configs import model_folder, vllm_config
+from harness import model_folder
+from support.configs import select_as_on_cuda, vllm_config
 
 SMALL = {
     "hidden_size": 64,
@@ -21,19 +21,7 @@ def seeded():
 
 @pytest.fixture
 def configure(monkeypatch, tmp_path):
-    """Selection as on an NVIDIA GPU, whose platform takes the backend that it is asked for."""
-    from vllm.platforms import current_platform
-    from vllm.v1.attention import selector
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-
-    cuda = types.SimpleNamespace(is_cuda=lambda: True)
-    monkeypatch.setattr("vllm_overlay.dotcache.config.current_platform", cuda)
-    monkeypatch.setattr(current_platform, "opaque_attention_op", lambda: False)
-    monkeypatch.setattr("vllm_overlay.common.metrics._sources", [])
-    flash = AttentionBackendEnum.FLASH_ATTN
-    monkeypatch.setattr(
-        selector, "_cached_get_attn_backend", lambda backend, **_: (backend or flash).get_class()
-    )
+    select_as_on_cuda(monkeypatch)
 
     def make(options=None, dtype="dotcache_k4v4", **arguments):
         extra = {} if options is None else {"additional_config": {"dotcache": options}}

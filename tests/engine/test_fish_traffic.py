@@ -4,10 +4,9 @@ from unittest.mock import patch
 
 import pytest
 
-from harness import MODELS
+from harness import MODELS, model_folder
 from harness.decoding import distance, generate, random_prompts, rescore
 from harness.engine import Engine
-from support.configs import model_folder
 
 pytestmark = pytest.mark.gpu
 

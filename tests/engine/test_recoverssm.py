@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from harness import model_folder
 from harness.decoding import Answer, counter, distance, generate, random_prompts, rescore
 from harness.engine import Engine
 from harness.server import Server
-from support.configs import model_folder
 from support.drafters import drafter
 
 pytestmark = pytest.mark.gpu

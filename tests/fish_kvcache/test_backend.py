@@ -11,8 +11,9 @@ from vllm.v1.attention.backends import flash_attn
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.utils import AttentionGroup
 
+from harness import model_folder
 from support import cpu_kernels
-from support.configs import batch_of, model_folder, one_rank, vllm_config
+from support.configs import batch_of, one_rank, vllm_config
 from vllm_overlay.common import graphs, metrics
 from vllm_overlay.common.split_kv import reference
 from vllm_overlay.common.split_kv.plan import Plan

@@ -16,7 +16,8 @@ from vllm.v1.attention import selector
 from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from support.configs import model_folder, vllm_config
+from harness import model_folder
+from support.configs import vllm_config
 from vllm_overlay.fish_kvcache import selection
 from vllm_overlay.fish_kvcache.selection import ARCHITECTURE, SWITCH, Mode
 

@@ -6,7 +6,8 @@ from vllm.config.utils import hash_factors
 from vllm.model_executor.layers.mamba.abstract import get_mamba_num_speculative_blocks
 from vllm.platforms import current_platform
 
-from support.configs import model_folder, vllm_config
+from harness import model_folder
+from support.configs import vllm_config
 from vllm_overlay.recoverssm.config import select_recoverssm, why_pages_must_be_current
 from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
 

@@ -14,8 +14,9 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
 from vllm.v1.worker.utils import AttentionGroup
 
+from harness import model_folder
 from harness.weights import seed_weights
-from support.configs import batch_of, model_folder, one_rank, vllm_config
+from support.configs import batch_of, one_rank, vllm_config
 from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, ShortConv, Tokens

@@ -1,21 +1,12 @@
 """Real vLLM configs, layers and batches on the CPU."""
 
 import contextlib
-import json
 import tempfile
-from pathlib import Path
+import types
 
 import torch
 
 from harness import MODELS
-
-
-def model_folder(parent, name, **changes):
-    """One of the small models, with other values in its config."""
-    folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
-    config = json.loads((MODELS / name / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def vllm_config(model, **arguments):
@@ -23,6 +14,22 @@ def vllm_config(model, **arguments):
 
     defaults = {"skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 8}
     return EngineArgs(str(MODELS / model), **defaults | arguments).create_engine_config()
+
+
+def select_as_on_cuda(monkeypatch):
+    """Selection as on an NVIDIA GPU, whose platform takes the backend that it is asked for."""
+    from vllm.platforms import current_platform
+    from vllm.v1.attention import selector
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    cuda = types.SimpleNamespace(is_cuda=lambda: True)
+    monkeypatch.setattr("vllm_overlay.dotcache.config.current_platform", cuda)
+    monkeypatch.setattr(current_platform, "opaque_attention_op", lambda: False)
+    monkeypatch.setattr("vllm_overlay.common.metrics._sources", [])
+    flash = AttentionBackendEnum.FLASH_ATTN
+    monkeypatch.setattr(
+        selector, "_cached_get_attn_backend", lambda backend, **_: (backend or flash).get_class()
+    )
 
 
 @contextlib.contextmanager

@@ -3,12 +3,11 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from harness import ranks
+from harness import model_folder, ranks
 from harness.decoding import counter, generate
 from harness.engine import DEFAULT_ARGUMENTS, TIMEOUT_S, Engine, child_environment
 from harness.processes import ProcessGroup
 from harness.server import as_flags
-from support.configs import model_folder
 
 SIZES = {"max_model_len": 3072, "max_num_batched_tokens": 1536, "kv_cache_memory_bytes": 2**29}
 ROWS = 12

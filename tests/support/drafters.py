@@ -1,6 +1,6 @@
 """Small drafters for `qwen3_5`, as their checkpoints' configs describe them."""
 
-from support.configs import model_folder
+from harness import model_folder
 
 _FIELDS = {
     "eagle": {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},

@@ -2,8 +2,8 @@
 
 import torch
 
+from harness import model_folder
 from support import cpu_plugin
-from support.configs import model_folder
 
 ON_GPU = torch.cuda.is_available()
 # With so few tokens, drafts from untrained weights are sometimes right.

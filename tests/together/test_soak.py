@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import pytest
 
+from harness import model_folder
 from harness.decoding import distance
 from harness.engine import TIMEOUT_S
 from harness.server import Server
 from harness.traffic import Traffic
 from support import together
 from support.compilations import late_kernels, our_kernels
-from support.configs import model_folder
 from support.deployments import FISH_DOTCACHE
 from support.together import DOTCACHE, FISH, ON_GPU, VOCABULARY
 
