@@ -122,28 +122,30 @@ def test_every_feature_passes_on_a_cold_cache(tmp_path):
     assert bool(re.search(r"\dx  ok", result.stdout)) == ON_GPU
 
 
+# The file, its right and wrong text, and what `verify` must then call wrong.
+FAULTS = {
+    "recoverssm": [
+        ("recoverssm/ops/verify.py", ">= s, output", "> s, output", "outputs"),
+        ("recoverssm/ops/commit.py", "tl.fma(state, decay,", "tl.fma(state, 1.0,", "states"),
+        ("recoverssm/ops/commit.py", "(accepted - 1) *", "0 *", "conv windows"),
+    ],
+    "fish_kvcache": [
+        ("common/split_kv/merge.py", "tokens[:, None] < ", "tokens[:, None] <= ", "outputs"),
+    ],
+    "dotcache": [
+        ("dotcache/ops/read_codes.py", "(mean_dots) +", "(-mean_dots) +", "outputs"),
+        ("dotcache/ops/encode.py", "c1 << 4 | c2 << 8", "c2 << 4 | c1 << 8", "encod"),
+        ("dotcache/ops/widen.py", "x3) / gain", "x3) * gain", "prefill context"),
+    ],
+}
+
+
 @pytest.mark.parametrize(
     ("feature", "path", "right", "wrong", "fault"),
     [
-        ("recoverssm", "recoverssm/ops/verify.py", ">= s, output", "> s, output", "outputs"),
-        (
-            "recoverssm",
-            "recoverssm/ops/commit.py",
-            "tl.fma(state, decay,",
-            "tl.fma(state, 1.0,",
-            "states",
-        ),
-        ("recoverssm", "recoverssm/ops/commit.py", "(accepted - 1) *", "0 *", "conv windows"),
-        (
-            "fish_kvcache",
-            "common/split_kv/merge.py",
-            "tokens[:, None] < ",
-            "tokens[:, None] <= ",
-            "outputs",
-        ),
-        ("dotcache", "dotcache/ops/encode.py", "c1 << 4 | c2 << 8", "c2 << 4 | c1 << 8", "encod"),
-        ("dotcache", "dotcache/ops/read_codes.py", "(mean_dots) +", "(-mean_dots) +", "outputs"),
-        ("dotcache", "dotcache/ops/widen.py", "x3) / gain", "x3) * gain", "prefill context"),
+        pytest.param(feature, *fault, marks=pytest.mark.slow if index else ())
+        for feature, faults in FAULTS.items()
+        for index, fault in enumerate(faults)
     ],
 )
 def test_a_broken_kernel_is_caught(monkeypatch, tmp_path, feature, path, right, wrong, fault):

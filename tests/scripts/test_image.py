@@ -331,6 +331,7 @@ def test_the_release_script_and_a_tag_that_is_used_again(store, registry, push, 
     assert "is for linux/amd64, and not for linux/arm64" in result.stderr
 
 
+@pytest.mark.slow
 def test_our_series_on_the_official_wheel(store, tmp_path):
     project = Project()
     official = Downloads.from_environment().fetch(project.pins().wheel(platform.machine()))

@@ -88,6 +88,7 @@ def test_the_installed_vllm_is_this_build(wheel):
     assert Path(vllm_overlay.__file__).parents[1] == Path(vllm.__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_pip_builds_the_same_bytes_from_a_git_url_and_installs_them(checkout, wheel):
     git(checkout.root, "init", "--quiet")
     git(checkout.root, "add", ".")
