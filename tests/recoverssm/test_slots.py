@@ -17,12 +17,14 @@ GIB = 2**30
 
 @pytest.fixture
 def make_slots(as_on_nvidia):
-    def make(gib=None, drafts=3, most=1024, device="meta", **arguments):
+    def make(gib=None, drafts=3, most=1024, device="meta", extensible=False, **arguments):
         speculation = {"method": "ngram", "num_speculative_tokens": drafts}
         config = vllm_config(
             "qwen3_5", use_replayssm=True, speculative_config=speculation, max_num_seqs=most,
             kv_cache_memory_bytes=gib and int(gib * GIB), **arguments,
         )  # fmt: skip
+        # vLLM turns this on by default on a GPU, and refuses it on the CPU.
+        config.cache_config.enable_extensible_kv_cache = extensible
         with one_rank(config), torch.device("meta"):
             for index in range(3):
                 gdn_layer_class(config)(config.model_config.hf_text_config, config, f"{index}.gdn")
@@ -45,8 +47,12 @@ def test_records_take_under_eight_percent_of_the_cache(make_slots, gib, drafts):
 
 @pytest.mark.parametrize(
     ("arguments", "others_gib", "cache_gib"),
-    [({}, 0, 5.6), ({"gpu_memory_utilization": 0.9}, 0, 4), ({}, 8, 4)],
-    ids=["default", "a share of the card", "beside another process"],
+    [
+        pytest.param({"extensible": True}, 0, 12, id="the whole card"),
+        pytest.param({}, 0, 5.6, id="the default share"),
+        pytest.param({"gpu_memory_utilization": 0.9}, 0, 4, id="a given share"),
+        pytest.param({"extensible": True}, 8, 4, id="beside another process"),
+    ],
 )
 def test_without_a_cache_size_the_card_sets_the_budget(
     make_slots, monkeypatch, arguments, others_gib, cache_gib
