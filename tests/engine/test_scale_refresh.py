@@ -33,7 +33,10 @@ class Scenarios(ExitStack):
         self._waiting, self._outcomes = {}, {}
 
     def start(self, model, arguments, **changes):
-        return self.enter_context(Engine(model, **arguments | changes))
+        engine = self.enter_context(Engine(model, **arguments | changes))
+        if changes.get("enable_sleep_mode"):
+            self.add(engine, engine, updates.rpc, "ignore_other_processes")
+        return engine
 
     def add(self, name, engine, function, *arguments):
         engine.submit(function, *arguments)

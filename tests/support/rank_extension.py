@@ -20,11 +20,6 @@ class RankExtension(Writer):
         inductor = {name: counters["inductor"][f"fxgraph_cache_{name}"] for name in ("hit", "miss")}
         return asdict(compilation_counter) | inductor
 
-    def ignore_other_processes(self):
-        """A sleep asserts that the whole GPU has more memory free after it than before."""
-        memory = torch.accelerator.get_memory_info()
-        torch.accelerator.get_memory_info = lambda *_: memory
-
     def has_kept_tensors(self):
         tensors = self.get_model().state_dict().items()
         return all(torch.equal(tensor, self.kept[name]) for name, tensor in tensors)
