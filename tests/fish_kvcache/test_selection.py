@@ -74,6 +74,17 @@ def test_it_is_the_default_for_fish_speech_alone(asked_for, monkeypatch):
     assert asked_for() is None
 
 
+def test_with_the_features_off_a_partial_config_is_enough(monkeypatch):
+    """Upstream's tests build layers under one that has only what stock reads."""
+    monkeypatch.setattr(selector, "_cached_get_attn_backend", lambda backend, **_: backend)
+    real = vllm_config("qwen3")
+    read = ["attention", "cache", "compilation", "kv_transfer", "parallel", "speculative"]
+    parts = {f"{name}_config": getattr(real, f"{name}_config") for name in read}
+    config = types.SimpleNamespace(model_config=types.SimpleNamespace(rswa_window=None), **parts)
+    with set_current_vllm_config(config):
+        assert selector.get_attn_backend(128, torch.bfloat16, "auto") is None
+
+
 def test_required_refuses_another_backend(asked_for, monkeypatch):
     monkeypatch.setenv(SWITCH, "required")
     with pytest.raises(ValueError, match="--attention-backend is TRITON_ATTN"):

@@ -44,7 +44,7 @@ class Options:
 
     @classmethod
     def of(cls, vllm_config: "VllmConfig") -> Self:
-        extra = vllm_config.additional_config
+        extra = getattr(vllm_config, "additional_config", {})  # Upstream's tests may leave it out.
         given = extra.get("dotcache", {}) if isinstance(extra, dict) else {}
         types = {"calibration": str, "shadow": bool}
         if not (isinstance(given, dict) and all(type(v) is types.get(k) for k, v in given.items())):

@@ -47,7 +47,9 @@ def refuse_if_required(cause: str) -> None:
 
 def _is_fish_speech(vllm_config: "VllmConfig") -> bool:
     model = vllm_config.model_config
-    return model is not None and ARCHITECTURE in (model.architecture, *model.architectures)
+    if not hasattr(model, "architecture"):  # None, or a stand-in from upstream's tests.
+        return False
+    return ARCHITECTURE in (model.architecture, *model.architectures)
 
 
 def is_on(vllm_config: "VllmConfig") -> bool:
