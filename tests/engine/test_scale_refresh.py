@@ -30,7 +30,7 @@ class Scenarios(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self._waiting, self._outcomes = {}, {}
+        self._waiting, self._outcomes, self._engines = {}, {}, {}
 
     def start(self, model, arguments, **changes):
         engine = self.enter_context(Engine(model, **arguments | changes))
@@ -40,19 +40,20 @@ class Scenarios(ExitStack):
 
     def add(self, name, engine, function, *arguments):
         engine.submit(function, *arguments)
-        self._waiting[name] = engine
+        self._waiting[name] = self._engines[name] = engine
 
     def __getitem__(self, name):
+        engine = self._engines[name]
         while name not in self._outcomes:
-            engine = self._waiting[name]
             first = next(key for key, other in self._waiting.items() if other is engine)
             try:
                 self._outcomes[first] = engine.result()
             except EngineError as error:
                 self._outcomes[first] = error
             del self._waiting[first]
-        if isinstance(self._outcomes[name], EngineError):
-            raise self._outcomes[name]
+        for key in (engine, name):  # An engine's set-up is kept under the engine itself.
+            if isinstance(self._outcomes.get(key), EngineError):
+                raise self._outcomes[key]
         return self._outcomes[name]
 
 
