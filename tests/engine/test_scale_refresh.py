@@ -30,7 +30,7 @@ class Scenarios(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self._waiting, self._outcomes, self._engines = {}, {}, {}
+        self._engines, self._outcomes = {}, {}
 
     def start(self, model, arguments, **changes):
         engine = self.enter_context(Engine(model, **arguments | changes))
@@ -40,17 +40,17 @@ class Scenarios(ExitStack):
 
     def add(self, name, engine, function, *arguments):
         engine.submit(function, *arguments)
-        self._waiting[name] = self._engines[name] = engine
+        self._engines[name] = engine
 
     def __getitem__(self, name):
         engine = self._engines[name]
+        queued = [key for key, other in self._engines.items() if other is engine]
         while name not in self._outcomes:
-            first = next(key for key, other in self._waiting.items() if other is engine)
+            first = next(key for key in queued if key not in self._outcomes)
             try:
                 self._outcomes[first] = engine.result()
             except EngineError as error:
                 self._outcomes[first] = error
-            del self._waiting[first]
         for key in (engine, name):  # An engine's set-up is kept under the engine itself.
             if isinstance(self._outcomes.get(key), EngineError):
                 raise self._outcomes[key]
