@@ -30,29 +30,33 @@ class Scenarios(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self._engines, self._outcomes = {}, {}
+        self._engines, self._outcomes, self._set_ups = {}, {}, set()
 
     def start(self, model, arguments, **changes):
         engine = self.enter_context(Engine(model, **arguments | changes))
         if changes.get("enable_sleep_mode"):
-            self.add(engine, engine, updates.rpc, "ignore_other_processes")
+            self.set_up(engine, updates.rpc, "ignore_other_processes")
         return engine
 
     def add(self, name, engine, function, *arguments):
         engine.submit(function, *arguments)
         self._engines[name] = engine
 
+    def set_up(self, engine, function, *arguments):
+        """An error here fails all of the engine's later scenarios."""
+        self._set_ups.add(name := object())
+        self.add(name, engine, function, *arguments)
+
     def __getitem__(self, name):
         engine = self._engines[name]
         queued = [key for key, other in self._engines.items() if other is engine]
-        while name not in self._outcomes:
-            first = next(key for key in queued if key not in self._outcomes)
-            try:
-                self._outcomes[first] = engine.result()
-            except EngineError as error:
-                self._outcomes[first] = error
-        for key in (engine, name):  # An engine's set-up is kept under the engine itself.
-            if isinstance(self._outcomes.get(key), EngineError):
+        for key in queued[: queued.index(name) + 1]:
+            if key not in self._outcomes:
+                try:
+                    self._outcomes[key] = engine.result()
+                except EngineError as error:
+                    self._outcomes[key] = error
+            if key in {name, *self._set_ups} and isinstance(self._outcomes[key], EngineError):
                 raise self._outcomes[key]
         return self._outcomes[name]
 
@@ -279,12 +283,12 @@ def scenarios(old_and_new):
 
         for mode in MODES:
             plan.add(("fresh", mode), fresh[mode], decode)
-            plan.add(("kept", mode), updated[mode], keep_runtime_tensors, old, new)
+            plan.set_up(updated[mode], keep_runtime_tensors, old, new)
         graphs = fresh["graphs"]
         plan.add("same scales", graphs, reload_same_scales, new)
         plan.add("failure", graphs, fail_then_update, old, new)
         plan.add("running", graphs, update_while_decoding, old, new)
-        plan.add("kept", graphs, keep_runtime_tensors, old, new)
+        plan.set_up(graphs, keep_runtime_tensors, old, new)
         for traffic in (False, True):
             plan.add(("many calls", traffic), graphs, update_in_many_calls, old, new, traffic)
         plan.add("memory", graphs, many_updates)
