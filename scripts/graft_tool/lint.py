@@ -8,6 +8,7 @@ from graft_tool.errors import GraftError
 from graft_tool.names.check import check_names
 from graft_tool.names.findings import Finding
 from graft_tool.names.patched_source import PatchedSource
+from graft_tool.names.release import Release
 from graft_tool.package.metadata import MetadataEdits
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
@@ -25,7 +26,7 @@ def check_pin(
 ) -> tuple[list[str], list[Finding]]:
     """The faults of the series, and what the name check finds."""
     stock = dict(read_sdist(downloads.fetch(project.pins().sdist())))
-    source = PatchedSource.of(stock, contents)
+    source = PatchedSource.of(Release.of(stock), contents)
     faults = []
     for patch in contents.patches:
         faults += patch.description_faults()

@@ -14,7 +14,7 @@ from graft_tool.releases.left_behind import (
     read_left_behind,
 )
 from graft_tool.releases.pins import LOCATION_MARK, PINS_FILE, Pins, Version
-from graft_tool.series.contents import HOST_COPY_TABLE, Contents
+from graft_tool.series.contents import HOST_COPY_TABLE, TEST_FOLDERS, Contents
 from graft_tool.series.listing import read_series, series_files
 from graft_tool.series.patch import Patch
 from graft_tool.transaction import recover, replace_files
@@ -50,6 +50,11 @@ class Project:
             scanner = Path(__file__).with_name("names") / "host_copies.py"
             files.setdefault(HOST_COPY_TABLE.replace(".toml", ".py"), scanner.read_bytes())
         return files
+
+    def tests(self) -> dict[str, bytes]:
+        """The Python files that use vLLM and do not ship."""
+        paths = (path for folder in TEST_FOLDERS for path in (self.root / folder).rglob("*.py"))
+        return {path.relative_to(self.root).as_posix(): path.read_bytes() for path in sorted(paths)}
 
     def left_behind(self) -> dict[str, Pins]:
         """The features that are still on another base."""

@@ -9,6 +9,7 @@ from graft_tool.errors import GraftError
 from graft_tool.names.check import check_names
 from graft_tool.names.overlay_aliases import OverlayAliases
 from graft_tool.names.patched_source import PatchedSource
+from graft_tool.names.release import Release
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.series.applying import SourceFile
@@ -87,7 +88,8 @@ def patched(source, overlay):
     files = {path: SourceFile(text.encode()) for path, text in source.items()}
     patch = Patch("demo/hook.patch", hook(source, *HOOK).encode())
     overlay = overlay if isinstance(overlay, dict) else {"vllm_overlay/ours.py": overlay}
-    return PatchedSource.of(files, Contents([patch], {p: t.encode() for p, t in overlay.items()}))
+    ours = {path: text.encode() for path, text in overlay.items()}
+    return PatchedSource.of(Release.of(files), Contents([patch], ours))
 
 
 def changed(*edits):
@@ -117,6 +119,10 @@ def brief(found):
     [
         ("'''Doubles.'''", "'''Twice.'''  # A comment."),
         ("clamp=False)", "clamp=False, fast=True)"),
+        ("clamp=False", "clamp=True"),
+        (", clamp=False", ""),
+        ("x + x", "x + x + x"),
+        ('dtype: str = "auto"', 'dtype: str = Field("auto", max_length=9)'),
         ("x * factor", "factor * x"),
         (
             None,
@@ -134,6 +140,10 @@ def brief(found):
     ids=[
         "docstring",
         "optional parameter",
+        "default of a parameter that we do not pass",
+        "removal of one",
+        "body that our override always calls",
+        "validation of a field",
         "body of a callee",
         "old name kept",
         "new base",
@@ -150,18 +160,16 @@ def test_a_harmless_change_is_not_reported(edit):
         (("class Layer(", "class Block("), ["break gone vllm.layer.Layer"]),
         (
             ("block_size", "page_size"),
-            ["break signature vllm.config.Cache", "break gone vllm.config.Cache.block_size"],
+            ["break gone vllm.config.Cache.block_size", "break signature vllm.config.Cache"],
         ),
-        (
-            ("dtype:", "kind:"),
-            ["break gone vllm.config.Cache.dtype", "review signature vllm.config.Cache"],
-        ),
+        (("dtype:", "kind:"), ["break gone vllm.config.Cache.dtype"]),
+        (('= "auto"', "= Default()"), ["review field vllm.config.Cache.dtype"]),
+        (("block_size: int", "block_size: Size"), ["review field vllm.config.Cache.block_size"]),
         (("weight_scale", "scale"), ["break gone vllm.layer.Layer.weight_scale"]),
         (("def forward", "def step"), ["break gone vllm.layer.Layer.forward"]),
         (("from ..ops import *\n", ""), ["break moved vllm.api.scale"]),
         (("x, factor,", "x, factor, out,"), ["break signature vllm.ops.scale"]),
-        (("clamp=False", "clamp=True"), ["review signature vllm.ops.scale"]),
-        (("x + x", "x + x + x"), ["review body vllm.layer.Layer.forward"]),
+        (("x, factor,", "factor, x,"), ["review signature vllm.ops.scale"]),
         (
             ("forward(self, x)", "forward(self, x, mask=None)"),
             ["break signature vllm.layer.Layer.forward"],
@@ -184,18 +192,15 @@ def test_a_change_that_affects_the_overlay(edit, expected):
 def test_a_moved_class_is_followed_to_its_new_home():
     moved = {"vllm/config.py": None, "vllm/settings/cache.py": UPSTREAM["vllm/config.py"]}
     found = findings((None, moved), ("vllm.config", "vllm.settings.cache"), ("dtype:", "dtypes:"))
-    assert brief(found)[:2] == [
-        "break moved vllm.config.Cache",
-        "break gone vllm.config.Cache.dtype",
-    ]
-    assert found[0].moved_to == ("vllm.settings.cache.Cache",)
-    assert "dtypes is new there" in found[1].detail
-    assert [str(place) for place in found[1].places] == ["vllm_overlay/ours.py:11"]
+    assert brief(found) == ["break gone vllm.config.Cache.dtype", "break moved vllm.config.Cache"]
+    assert found[1].moved_to == ("vllm.settings.cache.Cache",)
+    assert "dtypes is new there" in found[0].detail
+    assert [str(place) for place in found[0].places] == ["vllm_overlay/ours.py:11"]
 
 
 def test_a_mended_import_is_still_compared_with_its_old_home():
     moved = {"vllm/ops.py": None, "vllm/fast.py": UPSTREAM["vllm/ops.py"]}
-    edits = (None, moved), ("vllm.ops", "vllm.fast"), ("clamp=False", "clamp=True")
+    edits = (None, moved), ("vllm.ops", "vllm.fast"), ("x, factor,", "factor, x,")
     found = findings(*edits, overlay="from vllm.fast import scale\nscale(1, 2)\n")
     assert brief(found) == ["review signature vllm.fast.scale"]
 
@@ -229,7 +234,7 @@ def test_a_hook_loses_a_name_of_the_code_around_it(edit, name):
     "overlay",
     [
         "from vllm.layer import Layer\n"
-        "class M:\n def forward(self, x): super().forward(x)\n"
+        "class M:\n def forward(self, x): return x and super().forward(x)\n"
         "class C(M, Layer): pass",
         "def f():\n from vllm.layer import Layer\n class C(Layer):\n  def forward(self, x): pass",
     ],
@@ -354,6 +359,56 @@ def test_a_new_host_copy_of_a_scale():
         findings(edit, overlay={HOST_COPY_TABLE: "[[review]]\n"})
 
 
+def test_a_review_whose_copy_has_gone_is_obsolete():
+    copying = changed(("self.weight_scale = 1", "self.on_host = self.weight_scale.item()"))
+    table = '[[review]]\nreason = "unread"\ncopies = [\n["vllm/*", "on_host"],\n["*", "never"]]\n'
+    old, new = (patched(source, {HOST_COPY_TABLE: table}) for source in (copying, UPSTREAM))
+    (finding,) = check_names(Downloads.from_environment(), old, new)
+    assert brief([finding]) == ["review obsolete on_host"]
+    assert str(finding.places[0]) == f"{HOST_COPY_TABLE}:4"
+
+
+def test_a_replaced_method_comes_with_upstreams_diff():
+    overlay = "from vllm.layer import Layer\nclass C(Layer):\n def forward(self, x): return x"
+    (finding,) = findings(("x + x", "x * 2  # Faster."), overlay=overlay)
+    assert "replaces it" in finding.detail
+    assert finding.diff[-2:] == ("-    return x + x", "+    return x * 2  # Faster.")
+
+
+@pytest.mark.parametrize(
+    ("method", "reported"),
+    [("pass", False), ("return self.config", True), ("def forward(self, x): pass", True)],
+    ids=["unread", "we read it", "a method that we replace reads it"],
+)
+def test_an_extended_method_matters_if_it_sets_what_we_rely_on(method, reported):
+    source = changed(("return x + x", "return x + self.config"))
+    overlay = "from vllm.layer import Layer\nclass C(Layer):\n"
+    overlay += " def __init__(self, config): super().__init__(config)\n"
+    overlay += f" {method}" if "def" in method else f" def extra(self): {method}"
+    later = {path: text.replace("= config", "= copy(config)") for path, text in source.items()}
+    old, new = patched(source, overlay), patched(later, overlay)
+    expected = ["review body vllm.layer.Layer.__init__"] if reported else []
+    assert brief(check_names(Downloads.from_environment(), old, new)) == expected
+
+
+def test_a_new_field_counts_if_the_code_that_we_build_on_reads_it():
+    field = ('dtype: str = "auto"', 'dtype: str = "auto"\n    checkpoints: dict = None')
+    assert findings(field) == []
+    (finding,) = findings(field, ("print(1)", "print(self.config.cache.checkpoints)"))
+    assert brief([finding]) == ["review new-field vllm.config.Cache.checkpoints"]
+    assert finding.diff == ("+checkpoints: dict = None",)
+
+
+def test_the_tests_get_only_what_the_release_breaks_and_come_last():
+    test = "from vllm.ops import scale, never\nfrom vllm.config import Cache\nCache(1).dtype\n"
+    overlay = {"tests/sizes.py": test, "vllm_overlay/ours.py": "from vllm.layer import Layer\n"}
+    edits = ("def scale", "def times"), ("class Layer", "class Block"), ('"auto"', "None")
+    places = [[place.path for place in f.places] for f in findings(*edits, overlay=overlay)]
+    assert places == [["vllm_overlay/ours.py"], ["tests/sizes.py", "vllm/layer.py"]]
+    found = findings(("dtype", "kind"), ("class Layer", "class Block"), overlay=overlay)
+    assert brief(found) == ["break gone vllm.layer.Layer", "break gone vllm.config.Cache.dtype"]
+
+
 def test_released_paths_of_the_overlay_are_followed():
     table = dedent("""\
         MODULES: dict = {"old": None, "old.tools": "common.tools"}
@@ -366,8 +421,8 @@ def test_released_paths_of_the_overlay_are_followed():
         "vllm_overlay/ours.py": "from vllm_overlay.old.tools import run, size, lost\nrun()\n",
     }
     assert brief(findings(overlay=overlay)) == [
-        "break signature vllm_overlay.common.more.run",
         "break gone vllm_overlay.old.tools.lost",
+        "break signature vllm_overlay.common.more.run",
     ]
 
 

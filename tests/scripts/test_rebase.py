@@ -12,6 +12,8 @@ from support.projects import (
     CORE_DIFF,
     HEADER,
     NUMBERS,
+    SOURCE,
+    Checkout,
     git,
     new_file_diff,
     one_line_diff,
@@ -135,8 +137,69 @@ def test_a_resolution_must_be_python_and_whole(small, stopped):
 
 def test_taking_upstreams_side_drops_the_patch(small, stopped):
     git(stopped, "checkout", "--ours", "vllm/core.py")
-    assert statuses(small.report("rebase", "--continue")) == ["dropped", "clean"]
+    report = small.report("rebase", "--continue")
+    assert (report["exit"], statuses(report)) == (3, ["dropped", "clean"])
+    assert [(f["kind"], f["diff"]) for f in report["findings"]] == [
+        ("lost-line", ["-line_5 = 'patched'"])
+    ]
+    small.graft("rebase", "--continue")
     assert not (small.root / "patches/demo/core.patch").exists()
+
+
+def test_a_hooked_line_is_found_where_upstream_has_moved_it(tmp_path):
+    line = "assert attn.backend.get_name() in ('FLASH_ATTN', 'FLASHINFER')"
+    small = Checkout.small(tmp_path, source := SOURCE | {"vllm/other.py": f"{line}\n"})
+    small.add_patch("demo/name.patch", one_line_diff("vllm/other.py", line, "assert 'ours'"))
+    moved = "def check(a):\n    assert a.backend.get_name() in ('FLASH_ATTN', 'FLASHINFER')\n"
+    files = {"vllm/other.py": "check(attn)\n", "vllm/ops.py": moved, "vllm/xpu/ops.py": moved}
+    small.publish("1.1.0", files, source)
+    small.publish("1.2.0", {"vllm/copy.py": f"{line}\n"}, source)
+    for release, place in ("1.1.0", "vllm/ops.py:2"), ("1.2.0", "vllm/copy.py:1"):
+        (finding,) = small.report("rebase", release, "--dry-run")["findings"]
+        assert (finding["kind"], finding["name"]) == ("moved-line", "demo/name.patch")
+        assert [f"{at['path']}:{at['line']}" for at in finding["places"]] == [place]
+
+    # Once the hook has gone along, nothing is left to say.
+    small.report("rebase", "1.1.0")
+    small.write("upstream/vllm/other.py", files["vllm/other.py"])
+    small.write("upstream/vllm/ops.py", "def check(a):\n    assert 'ours'\n")
+    assert small.report("rebase", "--continue")["findings"] == []
+
+
+def test_changed_requirements_torch_and_cuda_are_named(tmp_path):
+    def needs(torch, cuda, other):
+        return {
+            "requirements/cuda.txt": f"-r common.txt\ntorch=={torch}  # Pinned.\n",
+            "requirements/common.txt": f"numpy\n{other}\n",
+            "vllm/envs.py": f'VLLM_MAIN_CUDA_VERSION: str = "{cuda}"\n',
+        }
+
+    small = Checkout.small(tmp_path, SOURCE | needs("2.1", "13.0", "orjson"))
+    small.publish("1.1.0", needs("2.1", "13.2", "ujson"))
+    small.publish("1.2.0", needs("2.2", "13.0", "orjson"))
+    cuda, packages = small.report("rebase", "1.1.0", "--dry-run")["findings"]
+    assert cuda["name"] == "CUDA" and "from 13.0 to 13.2" in cuda["detail"]
+    assert packages["diff"] == ["-orjson", "+ujson"] and "unchanged: torch" in packages["detail"]
+    assert small.report("rebase", "1.2.0", "--dry-run")["findings"][0]["name"] == "torch"
+
+
+def test_a_break_in_the_tests_stops_the_rebase(small):
+    small.write("harness/engine.py", "from vllm.other import other\n")
+    small.publish("1.1.0", {"vllm/other.py": ""})
+    (finding,) = (report := small.report("rebase", "1.1.0"))["findings"]
+    assert (report["exit"], finding["places"][0]["path"]) == (3, "harness/engine.py")
+
+
+def test_continuing_reads_neither_archive_again(small):
+    small.write("vllm_overlay/logic.py", "from vllm.other import other\n")
+    small.publish("1.1.0", CONFLICT | {"vllm/other.py": ""})
+    small.report("rebase", "1.1.0")
+    for archive in (small.root.parent / "releases").glob("*.tar.gz"):
+        archive.unlink()
+    small.write("upstream/vllm/core.py", RESOLVED)
+    assert small.report("rebase", "--continue")["findings"][0]["name"] == "vllm.other.other"
+    small.graft("rebase", "--abort")
+    assert not (small.root / "upstream/.git/graft-parsed").exists()
 
 
 def test_a_deleted_file_does_not_come_back_unasked(small):

@@ -1,6 +1,6 @@
 """The modules, classes and members of one source tree.
 
-griffe reads a module when it is first asked for: all of vLLM would take minutes.
+A module is read when it is first asked for: all of vLLM would take minutes.
 """
 
 import ast
@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
-from pathlib import Path
-from typing import Any
 
 import griffe
 
+from graft_tool.names.outline import node_of, outline
 from graft_tool.names.overlay_aliases import OverlayAliases
-from graft_tool.names.syntax import FunctionNode, bound_names, instance_attributes, last_name
+from graft_tool.names.syntax import bound_names, last_name
+from graft_tool.names.words import Words
+from graft_tool.series.contents import TEST_FOLDERS
 
 PACKAGES = ("vllm", "vllm_overlay")
 # Upstream's build compiles or vendors these, so the sdist has no source for them.
@@ -29,15 +30,6 @@ _MAX_ALIASES = 20
 OUTSIDE = griffe.Attribute("outside")
 
 
-def node_of(definition: griffe.Object) -> Any:
-    return definition.extra["graft"].get("node")
-
-
-def setter_of(attribute: griffe.Object) -> FunctionNode | None:
-    """The method that sets an instance attribute."""
-    return attribute.extra["graft"].get("method")
-
-
 def is_upstreams(definition: griffe.Object) -> bool:
     return definition.path.startswith("vllm.")
 
@@ -46,31 +38,11 @@ def module_name(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
-class _KeepSyntax(griffe.Extension):
-    def on_instance(self, *, node: ast.AST, obj: griffe.Object, **_: Any) -> None:
-        obj.extra["graft"]["node"] = node
-
-    def on_class_members(self, *, node: ast.ClassDef, cls: griffe.Class, **_: Any) -> None:
-        """griffe sees only what __init__ sets, and prefers that to a declaration in the class."""
-        for statement in node.body:
-            match statement:
-                case ast.AnnAssign(target=ast.Name(name)):
-                    self._set(cls, name, node=statement)
-        for name, setting, method in instance_attributes(node):
-            known = cls.members.get(name)
-            if known is None or (not known.is_alias and node_of(known) is setting):
-                self._set(cls, name, node=setting, method=method)
-
-    def _set(self, cls: griffe.Class, name: str, **syntax: Any) -> None:
-        cls.set_member(name, griffe.Attribute(name, lineno=syntax["node"].lineno))
-        cls.members[name].extra["graft"].update(syntax)
-
-
 class Api:
     """Lookups give a definition, OUTSIDE, or None for a name that is not there."""
 
-    def __init__(self, sources: Mapping[str, str]) -> None:
-        self.sources = sources
+    def __init__(self, sources: Mapping[str, str], words: Words) -> None:
+        self.sources, self.words = sources, words
         self.other: Api | None = None  # Another release, from which names are followed to this.
         self._paths = {module_name(path): path for path in sources}
         self._packages = {name.rpartition(".")[0] for name in self._paths} - {""}
@@ -78,13 +50,11 @@ class Api:
         self.lineage = cache(self._lineage)
         self.successors = cache(self._successors)
         self.run_time_names = cache(self._run_time_names)
-        self.defines = cache(self._defines)
-        self.mentions = cache(self._mentions)
 
     def find(self, path: str, *, moved: bool = False, depth: int = 0) -> griffe.Object | None:
         """By dotted path. With moved, also what the other release had there and is elsewhere."""
         parent, _, name = path.rpartition(".")
-        if path.partition(".")[0] not in PACKAGES or depth > _MAX_ALIASES:
+        if path.partition(".")[0] not in (*PACKAGES, *TEST_FOLDERS) or depth > _MAX_ALIASES:
             return OUTSIDE
         if not parent:
             return self.module(path)
@@ -116,7 +86,7 @@ class Api:
 
     def methods_named(self, name: str) -> list[griffe.Object]:
         """Upstream's, if there are so few that the name alone says what is meant."""
-        paths = self._function_homes.get(name, set())
+        paths = self.words.functions.get(name, {})
         modules = [self.module(module_name(path)) for path in paths] if len(paths) <= 4 else []
         owners = [o for m in modules if m for o in m.members.values() if not o.is_alias]
         found = (owner.members.get(name) for owner in owners)
@@ -134,17 +104,7 @@ class Api:
             return None
         path = self._paths.get(name, f"{name.replace('.', '/')}/__init__.py")
         package, _, last = name.rpartition(".")
-        try:
-            return griffe.visit(
-                last,
-                Path(path),
-                self.sources.get(path, ""),
-                parent=self.module(package),
-                extensions=griffe.Extensions(_KeepSyntax()),
-            )
-        except SyntaxError as error:
-            error.filename = path
-            raise
+        return outline(last, path, self.sources.get(path, ""), self.module(package))
 
     def _module_member(
         self, module: griffe.Module, name: str, moved: bool, depth: int
@@ -246,28 +206,6 @@ class Api:
     @cached_property
     def _aliases(self) -> OverlayAliases:
         return OverlayAliases.read(self.sources)
-
-    @cached_property
-    def _function_homes(self) -> dict[str, set[str]]:
-        homes: dict[str, set[str]] = {}
-        for path, text in self._upstream_files_with("def "):
-            for name in re.findall(r"def (\w+)\(", text):
-                homes.setdefault(name, set()).add(path)
-        return homes
-
-    def _mentions(self, name: str) -> bool:
-        """Whether any of upstream's files has this word."""
-        word = re.compile(rf"{name}\b(?<!\w{name})")
-        return any(word.search(text) for _, text in self._upstream_files_with(name))
-
-    def _defines(self, name: str) -> bool:
-        """Whether upstream has a function, class, attribute or registered string of this name."""
-        pattern = re.compile(
-            rf"(def|class) {name}\b|(^ *|\.){name}(: |,? = )|(op_name=|register\w*\(\s*)\"{name}\""
-            rf"|\"{name}\":",
-            re.M,
-        )
-        return any(pattern.search(text) for _, text in self._upstream_files_with(name))
 
     def _upstream_files_with(self, name: str) -> Iterator[tuple[str, str]]:
         for path, text in self.sources.items():

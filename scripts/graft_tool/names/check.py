@@ -20,4 +20,5 @@ def check_names(
     try:
         return scan(old, new, unmerged)
     finally:
+        gc.freeze()
         gc.enable()

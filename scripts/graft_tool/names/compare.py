@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import griffe
 
 from graft_tool.names import signatures
-from graft_tool.names.api import OUTSIDE, Api, is_upstreams, node_of
+from graft_tool.names.api import OUTSIDE, Api, is_upstreams
+from graft_tool.names.fields import changed_field
 from graft_tool.names.findings import Finding, Kind
-from graft_tool.names.syntax import FunctionNode, code_of, decorators
+from graft_tool.names.outline import node_of
+from graft_tool.names.overrides import changed_body
+from graft_tool.names.syntax import FunctionNode, decorators
 from graft_tool.names.uses import Reference, Role, Use
 
 
@@ -51,6 +54,8 @@ class Comparison:
             yield from self._call(use, before, after)
         elif use.role is Role.OVERRIDE:
             yield from self._override(use, before, after)
+        elif use.role is Role.READ and before:
+            yield from changed_field(before, after)
         elif use.role is Role.SUBCLASS and before:
             for method in sorted(
                 _unimplemented(self.new, after) - _unimplemented(self.old, before)
@@ -62,11 +67,12 @@ class Comparison:
         name = use.reference.name
         if self.old is self.new:
             return
-        if not self.new.mentions(name) and self.old.defines(name):
+        old, new = self.old.words, self.new.words
+        if name not in new.mentioned and name in old.defined:
             yield Finding(Kind.GONE, name, "no file of upstream has this name any more", False)
-        elif use.role is Role.CALL and (methods := self.new.methods_named(name)):
-            faults = _call_faults(methods, use)
-            if all(faults) and not all(_call_faults(self.old.methods_named(name), use)):
+        elif use.role is Role.CALL and old.functions.get(name) != new.functions.get(name):
+            faults = _call_faults(self.new.methods_named(name), use)
+            if faults and all(faults) and not all(_call_faults(self.old.methods_named(name), use)):
                 detail = f"our call fits no method of this name any more: {faults[0]}"
                 yield Finding(Kind.SIGNATURE, name, detail, False)
 
@@ -112,7 +118,7 @@ class Comparison:
             return False
         if use.reference.inherited and any(map(is_upstreams, self.new.lineage(owner))):
             return True
-        return not (name in self.our_names or self.new.defines(name))
+        return not (name in self.our_names or name in self.new.words.defined)
 
     def _imported_as(self, reference: Reference) -> str:
         """The path by which our code asks upstream for it, if that is through an import of ours."""
@@ -185,11 +191,9 @@ class Comparison:
             changes.insert(0, f"our override cannot be called as upstream's is: {fault}")
         if changes:
             yield Finding(Kind.SIGNATURE, after.path, "; ".join(changes), bool(fault))
-        differing = sum(line[0] in "+-" for line in difflib.ndiff(code_of(was), code_of(now)))
-        if differing:
-            where = f"{after.filepath}:{now.lineno}"
-            detail = f"we override it, and {differing} of its lines differ: {where}"
-            yield Finding(Kind.BODY, after.path, detail, False)
+        # What a command overrides is a stand-in for hardware, which differs by design.
+        if use.place.serves:
+            yield from changed_body(self.old, self.new, before, after, ours, use.in_class or ours)
 
 
 def _call_faults(methods: list[griffe.Object], use: Use) -> list[str | None]:

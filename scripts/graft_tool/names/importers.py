@@ -1,13 +1,12 @@
 """Upstream's own uses of the modules and names that a patch takes away."""
 
-import ast
 import re
 from collections.abc import Iterator
 
 from graft_tool.names.api import Api, module_name
 from graft_tool.names.findings import Finding, Kind, Place
 from graft_tool.names.patched_source import PatchedSource
-from graft_tool.names.syntax import bound_names
+from graft_tool.names.syntax import bound_names, parse
 from graft_tool.names.uses import Role, uses_in
 
 
@@ -16,7 +15,7 @@ def broken_importers(source: PatchedSource, api: Api) -> Iterator[tuple[Finding,
     lost = set(_lost(source))
     # Reading every file would take minutes.
     files = {path for name in lost for path in _files_naming(source, name)}
-    stock = Api(source.stock)
+    stock = Api(source.stock.sources, source.stock.words)
     for use in uses_in(api, dict.fromkeys(sorted(files))):
         owner, name = use.reference.owner, use.reference.name
         if not owner or use.role is not Role.READ or api.find(path := f"{owner}.{name}"):
@@ -28,12 +27,12 @@ def broken_importers(source: PatchedSource, api: Api) -> Iterator[tuple[Finding,
 
 
 def _lost(source: PatchedSource) -> Iterator[str]:
-    for path, text in source.stock.items():
+    for path, text in source.stock.sources.items():
         if path not in source.patched:
             yield module_name(path)
         elif text != source.patched[path]:
             before, after = (
-                {*bound_names(ast.parse(t).body)} for t in (text, source.patched[path])
+                {*bound_names(parse(path, t).body)} for t in (text, source.patched[path])
             )
             yield from (f"{module_name(path)}.{name}" for name in before - after)
 

@@ -5,34 +5,38 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Self
 
+from graft_tool.names.release import Release
+from graft_tool.names.words import Words
 from graft_tool.series.applying import SourceFile, apply_series, python_text
-from graft_tool.series.areas import in_wheel
 from graft_tool.series.contents import HOST_COPY_TABLE, Contents
 
 
 @dataclass(frozen=True)
 class PatchedSource:
-    stock: Mapping[str, str]
-    patched: Mapping[str, str]  # With the overlay.
+    stock: Release
+    patched: Mapping[str, str]  # With the overlay, and any tests.
+    words: Words  # Of upstream's files with the hooks.
     hooks: Mapping[str, Mapping[int, str]]  # Path, then line, to the patch that adds that line.
     host_copy_table: bytes | None = None
 
     @classmethod
-    def of(cls, stock: Mapping[str, SourceFile], contents: Contents) -> Self:
-        files = dict(stock)
+    def of(cls, stock: Release, contents: Contents) -> Self:
+        files, patched = dict(stock.files), dict(stock.sources)
         hooks: dict[str, dict[int, str]] = {}
         for patch in contents.patches:
             for path, change in apply_series(files, [patch]).items():
                 earlier = hooks.pop(path, {})
                 if change.after is None:
                     files.pop(path, None)
+                    patched.pop(path, None)
                     continue
                 files[path] = change.after
                 if path.endswith(".py"):
                     hooks[path] = _owners(change.before, change.after, earlier, patch.name)
-        files |= {path: SourceFile(data) for path, data in contents.overlay.items()}
-        table = contents.overlay.get(HOST_COPY_TABLE)
-        return cls(_python_text(stock), _python_text(files), hooks, table)
+        ours = {path: files[path].data for path in hooks} | {**contents.overlay}
+        patched |= {p: python_text(p, data) for p, data in ours.items() if p.endswith(".py")}
+        words = stock.words | Words.of({path: patched[path] for path in hooks})
+        return cls(stock, patched, words, hooks, contents.overlay.get(HOST_COPY_TABLE))
 
 
 def _owners(
@@ -40,18 +44,10 @@ def _owners(
 ) -> dict[int, str]:
     lines = after.data.splitlines()
     owners = dict.fromkeys(range(1, len(lines) + 1), patch)
-    matcher = SequenceMatcher(None, before.data.splitlines() if before else [], lines, False)
+    matcher = SequenceMatcher(None, before.data.splitlines() if before else [], lines)
     for old_start, new_start, size in matcher.get_matching_blocks():
         for offset in range(1, size + 1):
             del owners[new_start + offset]
             if owner := earlier.get(old_start + offset):
                 owners[new_start + offset] = owner
     return owners
-
-
-def _python_text(files: Mapping[str, SourceFile]) -> dict[str, str]:
-    return {
-        path: python_text(path, file.data)
-        for path, file in files.items()
-        if path.endswith(".py") and (in_wheel(path) or path.startswith("vllm_overlay/"))
-    }

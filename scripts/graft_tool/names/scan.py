@@ -1,6 +1,7 @@
 """The whole name check: every use in the overlay and the hooks, and the host copies of scales."""
 
 import ast
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -11,32 +12,33 @@ from graft_tool.errors import GraftError
 from graft_tool.files import decode
 from graft_tool.names.api import OUTSIDE, Api
 from graft_tool.names.compare import Comparison, look_up
-from graft_tool.names.findings import Finding, Kind, Place
-from graft_tool.names.host_copies import read_reviews, unknown_host_copies
+from graft_tool.names.fields import new_fields
+from graft_tool.names.findings import Finding, Kind, Place, by_harm
+from graft_tool.names.host_copies import read_reviews, review_of
 from graft_tool.names.importers import broken_importers
 from graft_tool.names.patched_source import PatchedSource
+from graft_tool.names.syntax import parse
 from graft_tool.names.uses import Reference, Use, uses_in
 from graft_tool.series.contents import HOST_COPY_TABLE
 
 
 def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ()) -> list[Finding]:
     """The worst first. The hooks of the unmerged patches are read as they were in old."""
-    old_api = new_api = Api(old.patched)
+    old_api = new_api = Api(old.patched, old.words)
     if new is not old:
-        new_api = Api(new.patched)
+        new_api = Api(new.patched, new.words)
         old_api.other, new_api.other = new_api, old_api
     if faults := list(_syntax_faults(new)):
         return faults
     try:
         uses = uses_in(new_api, _our_files(new))
         names = frozenset(use.reference.name for use in uses if _sets_name(use))
-        if new is not old:
-            # A type may be known only in the old release, and an unmerged hook exists only there.
+        if unmerged:
+            # Such a hook exists only in the old release, as do the types of what it passes to us.
             uses = [use for use in uses if use.place.patch not in unmerged]
             typed = {_spot(use) for use in uses if use.reference.owner}
             earlier = (use for use in uses_in(old_api, _our_files(old)) if _spot(use) not in typed)
             uses += [use for use in earlier if use.place.patch in (None, *unmerged)]
-        if unmerged:
             uses = [_past_import(use, unmerged, old_api, old) for use in uses]
         comparison = Comparison(old_api, new_api, names)
         found = [
@@ -45,8 +47,11 @@ def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ())
             for finding in comparison.judge(use)
             if not _is_added_by(unmerged, use, old_api, old)
         ]
-        found += _host_copies(new)
-        found += broken_importers(new, Api(new.patched))
+        if new is not old:
+            found += new_fields(old_api, new_api, uses)
+            found += _broken_tests(new, comparison)
+        found += _host_copies(old, new)
+        found += broken_importers(new, Api(new.patched, new.words))
     except SyntaxError as error:
         raise GraftError(
             f"Python {sys.version.split()[0]} cannot read upstream's {error.filename}: "
@@ -67,10 +72,24 @@ def _our_files(source: PatchedSource) -> dict[str, Mapping[int, str] | None]:
     return {**dict.fromkeys(overlay), **source.hooks}
 
 
+def _broken_tests(source: PatchedSource, both: Comparison) -> Iterator[tuple[Finding, Place]]:
+    """Only what the new release breaks: a test may well name what never existed."""
+    files = [
+        path
+        for path, text in source.patched.items()
+        if not Place(path, 1).ships and re.search(r"^ *(from|import) vllm\b", text, re.MULTILINE)
+    ]
+    before = replace(both, new=both.old)
+    for use in uses_in(both.new, dict.fromkeys(files)):
+        for finding in both.judge(use):
+            if finding.breaks and finding.name.startswith("vllm.") and not [*before.judge(use)]:
+                yield finding, use.place
+
+
 def _syntax_faults(source: PatchedSource) -> Iterator[Finding]:
     for path in _our_files(source):
         try:
-            ast.parse(source.patched[path])
+            parse(path, source.patched[path])
         except SyntaxError as error:
             yield Finding(Kind.SYNTAX, path, error.msg, True, (), (Place(path, error.lineno or 1),))
 
@@ -98,7 +117,7 @@ def _is_added_by(patches: Collection[str], use: Use, api: Api, old: PatchedSourc
     if not patches:
         return False
     if use.reference.owner is None:
-        return not Api(old.stock).mentions(use.reference.name)
+        return use.reference.name not in old.stock.words.mentioned
     found = look_up(api, use.reference)
     if found is None or found is OUTSIDE:
         return False
@@ -109,7 +128,7 @@ def _patch_at(source: PatchedSource, module: griffe.Module, line: int | None) ->
     return source.hooks.get(str(module.filepath), {}).get(line or 1)
 
 
-def _host_copies(source: PatchedSource) -> Iterator[tuple[Finding, Place]]:
+def _host_copies(old: PatchedSource, source: PatchedSource) -> Iterator[tuple[Finding, Place]]:
     if source.host_copy_table is None:
         return
     try:
@@ -120,8 +139,14 @@ def _host_copies(source: PatchedSource) -> Iterator[tuple[Finding, Place]]:
             "Give each [[review]] a reason, and its copies as pairs of a path and a name."
         ) from None
     detail = f"a reload may leave this copy of a scale stale; review it in {HOST_COPY_TABLE}"
-    for copy in unknown_host_copies(source.stock, reviews):
+    for copy in (copy for copy in source.stock.host_copies if not review_of(copy, reviews)):
         yield Finding(Kind.HOST_COPY, copy.name, detail, True), Place(copy.path, copy.line)
+    was, now = ({review_of(c, reviews) for c in each.stock.host_copies} for each in (old, source))
+    table = decode(source.host_copy_table)
+    for path, name in filter(None, was - now):
+        line = table.partition(f'"{path}", "{name}"')[0].count("\n") + 1
+        detail = f"{path} no longer has this copy of a scale; remove its review"
+        yield Finding(Kind.OBSOLETE, name, detail, False), Place(HOST_COPY_TABLE, line)
 
 
 def _grouped(found: list[tuple[Finding, Place]]) -> list[Finding]:
@@ -135,4 +160,4 @@ def _grouped(found: list[tuple[Finding, Place]]) -> list[Finding]:
         worst = max((finding for finding, _ in group), key=lambda finding: finding.breaks)
         places = sorted({place for _, place in group}, key=lambda place: (place.path, place.line))
         findings.append(replace(worst, places=tuple(places)))
-    return sorted(findings, key=lambda finding: (not finding.breaks, finding.name, finding.kind))
+    return by_harm(findings)

@@ -6,7 +6,8 @@ from inspect import Parameter, Signature
 
 import griffe
 
-from graft_tool.names.api import OUTSIDE, Api, node_of
+from graft_tool.names.api import OUTSIDE, Api
+from graft_tool.names.outline import node_of
 from graft_tool.names.syntax import FunctionNode, decorators, last_name
 
 _RECORD_DECORATORS = {"dataclass", "config"}
@@ -85,13 +86,14 @@ def override_fault(ours: Signature, upstream: Signature) -> str | None:
 
 
 def changes_for_call(old: Signature, new: Signature, call: ast.Call) -> list[str]:
-    """The changes that could break a caller, but for moves of what this call passes by name."""
+    """The changes in what this call passes by position. `call_fault` finds the others."""
     unpacks = any(isinstance(argument, ast.Starred) for argument in call.args)
     by_position = list(old.parameters)[: None if unpacks else len(call.args)]
+    default = griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT.value
     return _grouped(
         (what, name)
         for what, name in _breakages(old, new)
-        if what != griffe.BreakageKind.PARAMETER_MOVED.value or name in by_position
+        if name in by_position and what != default
     )
 
 
@@ -103,6 +105,8 @@ def changes_for_override(old: Signature, new: Signature) -> list[str]:
 
 
 def _breakages(old: Signature, new: Signature) -> Iterator[tuple[str, str]]:
+    if list(old.parameters.items()) == list(new.parameters.items()):
+        return
     for breakage in griffe.find_breaking_changes(_as_module(old), _as_module(new)):
         yield breakage.kind.value, (breakage.old_value or breakage.new_value).name
 
@@ -149,8 +153,8 @@ def _constructor(api: Api, cls: griffe.Class) -> Signature | None:
             return None
         if "__init__" in base.members:
             return signature_of(api, base.members["__init__"], on_instance=True)
-        if _is_record(base):
-            records = [b for b in reversed(lineage) if b and b.is_class and _is_record(b)]
+        if is_record(base):
+            records = [b for b in reversed(lineage) if b and b.is_class and is_record(b)]
             fields = {field.name: field for record in records for field in _fields(node_of(record))}
             try:
                 return Signature(sorted(fields.values(), key=lambda field: field.kind))
@@ -159,7 +163,7 @@ def _constructor(api: Api, cls: griffe.Class) -> Signature | None:
     return None
 
 
-def _is_record(cls: griffe.Class) -> bool:
+def is_record(cls: griffe.Class) -> bool:
     node = node_of(cls)
     return bool(
         decorators(node) & _RECORD_DECORATORS or _RECORD_BASES & {*map(last_name, node.bases)}

@@ -8,6 +8,12 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
+@cache
+def parse(path: str, text: str) -> ast.Module:
+    """Two releases share the overlay and many files. Nothing may change the result."""
+    return ast.parse(text, path)
+
+
 def last_name(node: ast.AST | None) -> str:
     """The c of a.b.c, of a.b.c(...) and of a.b.c[...]."""
     match node:

@@ -18,10 +18,9 @@ from graft_tool.names.api import (
     Api,
     is_upstreams,
     module_name,
-    node_of,
-    setter_of,
 )
 from graft_tool.names.findings import Place
+from graft_tool.names.outline import node_of, setter_of
 from graft_tool.names.syntax import (
     FunctionNode,
     arguments_of,
@@ -65,6 +64,7 @@ class Use:
     node: Any
     optional: bool  # Our code copes with its absence, or we cannot tell that it is a name.
     at_run_time: bool
+    in_class: ast.ClassDef | None
 
 
 @dataclass(frozen=True)
@@ -77,22 +77,32 @@ class _Value:
 
 
 _UNKNOWN = _Value()
-# What our own calls pass for each parameter, which tells the type of a `worker: Any`.
-_Passed = dict[ast.arg, _Value]
+
+
+class _Passed(dict[ast.arg, _Value]):
+    """What our own calls pass for each parameter, which tells the type of a `worker: Any`."""
+
+    def __init__(self) -> None:
+        self.missed: set[ast.arg] = set()
+
+    def __missing__(self, parameter: ast.arg) -> _Value:
+        self.missed.add(parameter)
+        return _UNKNOWN
 
 
 def uses_in(api: Api, files: Mapping[str, Mapping[int, str] | None]) -> list[Use]:
     """The uses in whole files of the overlay (None), and on the lines that hooks add to others."""
-    passed: _Passed = {}
-    while True:
-        known, uses = len(passed), []
-        for path, hooks in files.items():
+    passed, uses, due = _Passed(), {}, [*files]
+    missed: dict[str, set[ast.arg]] = {}
+    while due:
+        for path in due:
             module = api.module(module_name(path))
-            reader = _Reader(api, module, hooks, passed)
+            passed.missed = missed[path] = set()
+            reader = _Reader(api, module, files[path], passed)
             reader.read_all(node_of(module).body)
-            uses += reader.uses
-        if len(passed) == known:
-            return uses
+            uses[path] = reader.uses
+        due = [path for path in files if missed[path] & passed.keys()]
+    return [use for found in uses.values() for use in found]
 
 
 class _Reader:
@@ -109,6 +119,7 @@ class _Reader:
         self.uses: list[Use] = []
         self.scope: ChainMap[str, _Value] = ChainMap()
         self.cls = _UNKNOWN  # What super() gives here.
+        self.in_class: ast.ClassDef | None = None
         self.in_function = False
         self.optional = False
         self.at_run_time = True
@@ -206,7 +217,8 @@ class _Reader:
     def _record(self, reference: Reference | None, role: Role, node: Any, at: Any = None) -> None:
         if reference and (line := self._our_line(at or node, whole=role is Role.CALL)):
             place = Place(str(self.module.filepath), line, (self.hooks or {}).get(line))
-            self.uses.append(Use(reference, role, place, node, self.optional, self.at_run_time))
+            state = self.optional, self.at_run_time, self.in_class
+            self.uses.append(Use(reference, role, place, node, *state))
 
     def _bind(self, target: ast.expr, value: _Value) -> None:
         if not isinstance(target, ast.Name):
@@ -372,9 +384,7 @@ class _Reader:
         values = dict.fromkeys(local_names(node), _UNKNOWN)
         for argument in arguments_of(node):
             declared = self._annotation(argument.annotation)
-            values[argument.arg] = (
-                declared if declared.definition else self.passed.get(argument, _UNKNOWN)
-            )
+            values[argument.arg] = declared if declared.definition else self.passed[argument]
         if is_method and "staticmethod" not in decorators(node) and arguments_of(node):
             instance = "classmethod" not in decorators(node)
             values[arguments_of(node)[0].arg] = _Value(self.cls.definition, instance)
@@ -398,7 +408,8 @@ class _Reader:
             for statement in node_of(mixin).body if later and not is_upstreams(mixin) else ():
                 for name in _names_set_by(statement):
                     reference = Reference(later[0].path, name, on_instance=True)
-                    self._record(reference, Role.OVERRIDE, statement, _header(node))
+                    with self._state(in_class=node_of(mixin)):
+                        self._record(reference, Role.OVERRIDE, statement, _header(node))
 
     def _class(self, node: ast.ClassDef) -> None:
         self.read_all([*node.decorator_list, *node.keywords])
@@ -413,13 +424,14 @@ class _Reader:
             # griffe does not see a class inside a function, so its first base stands for it.
             base = next((base for base in bases if base is not None and base.is_class), None)
             cls = _Value(base, instance=True)
-        with self._state(cls=cls):
+        names = [*bound_names(node.body)]
+        with self._state(cls=cls, in_class=node):
             for statement in node.body:
                 if cls.definition:
                     for name in _names_set_by(statement):
                         reference = Reference(cls.definition.path, name, cls.inherited, True)
                         self._record(reference, Role.OVERRIDE, statement, _header(statement))
-                with self._scope(bound_names(node.body) if _sees_class_names(statement) else ()):
+                with self._scope(names if _sees_class_names(statement) else ()):
                     if isinstance(statement, FunctionNode):
                         self._function(statement, is_method=True)
                     else:

@@ -9,6 +9,7 @@ from graft_tool.rebase.merge import Conflict, Outcome, Status
 
 _LABELS = {Status.UPSTREAM: "already upstream"}
 _MAX_PLACES = 4
+_MAX_DIFF_LINES = 60
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,14 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
         if group:
             yield f"{title} ({len(group)})"
         for finding in group:
-            yield f"  {finding.kind:<9} {finding.name}"
+            yield f"  {finding.kind:<12} {finding.name}"
             yield f"      {finding.detail}"
             yield from (f"      at {place}" for place in finding.places[:_MAX_PLACES])
             if (more := len(finding.places) - _MAX_PLACES) > 0:
                 yield f"      and {more} more"
+            yield from (f"        | {line}".rstrip() for line in finding.diff[:_MAX_DIFF_LINES])
+            if (more := len(finding.diff) - _MAX_DIFF_LINES) > 0:
+                yield f"        and {more} more lines, which --json has"
 
 
 def _describe(conflict: Conflict) -> str:

@@ -5,6 +5,7 @@ All its state is one file in the tree. The project's own files change only in th
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -39,13 +40,15 @@ _THEN = "then run scripts/graft rebase --continue. To give up: scripts/graft reb
 class Rebase:
     def __init__(self, project: Project, tree: Tree, downloads: Downloads) -> None:
         self.project, self.tree, self.git, self.downloads = project, tree, tree.git, downloads
+        self._parsed = tree.rebase_state.with_name("graft-parsed")
 
     def start(self, plan: Plan, *, remembered: bool) -> Report:
-        upgrade = Upgrade(self.project, self.downloads, plan)
+        upgrade = self._upgrade(plan)
         with self._working(create=True):
             self.tree.prepare()
             commits = upgrade.commit_series(self.git)
             tip = upgrade.onto(self.git)
+            upgrade.parse()
             state = State(plan, remembered, self._project_digest(), commits, tip)
             self._save(state)
             return self._proceed(state, upgrade, force=False)
@@ -64,7 +67,7 @@ class Rebase:
                     "patches/ or VERSION has changed since the rebase began. Run scripts/graft "
                     "rebase --abort and start again; your resolutions are remembered."
                 )
-            return self._proceed(state, Upgrade(self.project, self.downloads, plan), force)
+            return self._proceed(state, self._upgrade(plan), force)
 
     def abort(self) -> None:
         self._require_started()
@@ -81,6 +84,9 @@ class Rebase:
                 say("aborted; patches/, the pins and VERSION are as they were")
             else:
                 say("aborted; the rebase has not changed patches/, the pins or VERSION")
+
+    def _upgrade(self, plan: Plan) -> Upgrade:
+        return Upgrade(self.project, self.downloads, plan, self._parsed)
 
     @contextmanager
     def _working(self, *, create: bool = False) -> Iterator[None]:
@@ -107,7 +113,7 @@ class Rebase:
             carried = [patch for patch in upgrade.carried(self.git) if not patch.is_empty]
             for patch in carried:
                 patch.check_paths()
-            findings = upgrade.findings(carried)
+            findings = upgrade.findings(carried, state.outcomes)
             needs_work = not force and self._stops_for(findings, state)
             if not needs_work:
                 self._write(state, upgrade, carried)
@@ -228,6 +234,7 @@ class Rebase:
         if loose_commit(self.git, work := f"refs/heads/{WORK_BRANCH}", BRANCH):
             keep(self.git, work, None, "your commits")
         self.git.succeeds("branch", "--delete", "--force", WORK_BRANCH)
+        shutil.rmtree(self._parsed, ignore_errors=True)
         self.tree.rebase_state.unlink()
 
     def _project_digest(self) -> str:

@@ -1,19 +1,21 @@
 """A move from one release to another: what a rebase and its dry run share."""
 
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from graft_tool.errors import GraftError
 from graft_tool.git import Git
 from graft_tool.names.check import check_names
-from graft_tool.names.findings import Finding
+from graft_tool.names.findings import Finding, by_harm
 from graft_tool.names.patched_source import PatchedSource
+from graft_tool.names.release import Release
 from graft_tool.project import Project
-from graft_tool.rebase.merge import RESOLUTIONS, Merge, Status
+from graft_tool.rebase.dependencies import changed_dependencies
+from graft_tool.rebase.merge import RESOLUTIONS, Merge, Outcome, Status
+from graft_tool.rebase.patched_lines import lost_lines, moved_lines
 from graft_tool.rebase.plan import Plan
 from graft_tool.rebase.report import Report
 from graft_tool.releases.downloads import Downloads
@@ -34,7 +36,11 @@ from graft_tool.worktree.tree import init_repository
 
 
 class Upgrade:
-    def __init__(self, project: Project, downloads: Downloads, plan: Plan) -> None:
+    def __init__(
+        self, project: Project, downloads: Downloads, plan: Plan, parsed: Path | None = None
+    ) -> None:
+        """`parsed` is a folder that keeps the parsed releases for later commands."""
+        self._project, self._parsed = project, parsed
         self.downloads, self.source, self.target = downloads, plan.source, plan.target
         self.contents = plan.contents(project)
         # Features that catch up are carried from the shared patches as they were, to today's.
@@ -89,12 +95,37 @@ class Upgrade:
                 needed[feature] = b"".join(diffs)
         return needed
 
-    def findings(self, carried: Sequence[Patch], unmerged: Collection[str] = ()) -> list[Finding]:
-        before = replace(self.contents, patches=[*self._old_beneath, *self.contents.patches])
-        after = replace(self.contents, patches=[*self._new_beneath, *carried])
-        old = PatchedSource.of(self._stock[self.source.name], before)
-        new = PatchedSource.of(self._stock[self.target.name], after)
-        return check_names(self.downloads, old, new, unmerged)
+    def parse(self) -> None:
+        """Now, so that no later command of the rebase waits for it."""
+        for pins in (self.source, self.target):
+            self._release(pins)
+
+    def _release(self, pins: Pins) -> Release:
+        if not self._parsed:
+            return Release.of(self._stock[pins.name])
+        if (path := self._parsed / pins.sdist().sha256).exists():
+            return Release.load(path)
+        (release := Release.of(self._stock[pins.name])).save(path)
+        return release
+
+    def findings(self, carried: Sequence[Patch], outcomes: Sequence[Outcome]) -> list[Finding]:
+        def source(pins: Pins, patches: Sequence[Patch]) -> PatchedSource:
+            ours = Contents(patches, {**self.contents.overlay, **tests})
+            return PatchedSource.of(self._release(pins), ours)
+
+        tests, patches = self._project.tests(), self.contents.patches
+        old = source(self.source, [*self._old_beneath, *patches])
+        new = source(self.target, [*self._new_beneath, *carried])
+        conflicting = {outcome.patch for outcome in outcomes if outcome.conflicts}
+        unmerged = {outcome.patch for outcome in outcomes if outcome.status is Status.CONFLICTING}
+        return by_harm(
+            [
+                *check_names(self.downloads, old, new, unmerged),
+                *moved_lines(patches, conflicting, old, new),
+                *lost_lines(patches, carried, conflicting - unmerged, new),
+                *changed_dependencies(old.stock.files, new.stock.files),
+            ]
+        )
 
     def dry_run(self, remembered_in: Path | None) -> Report:
         """In a repository of its own, which may read the resolutions that a tree remembers."""
@@ -112,9 +143,8 @@ class Upgrade:
                     merge.keep_what_merged(outcome.conflicts)
                 outcomes.append(outcome)
             carried = self.carried(git)
-        unmerged = [outcome.patch for outcome in outcomes if outcome.status is Status.CONFLICTING]
-        findings = self.findings(carried, unmerged)
-        needs_work = bool(unmerged or findings)
+        findings = self.findings(carried, outcomes)
+        needs_work = bool(findings) or any(each.status is Status.CONFLICTING for each in outcomes)
         return Report(self.source.name, self.target.name, outcomes, findings, needs_work)
 
 

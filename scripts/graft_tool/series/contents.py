@@ -8,6 +8,8 @@ from graft_tool.files import digest_of
 from graft_tool.series.patch import Patch
 
 HOST_COPY_TABLE = "vllm_overlay/scale_refresh/host_copies.toml"
+# Our code that uses vLLM and does not ship.
+TEST_FOLDERS = ("tests", "harness", "benchmarks", "examples")
 # The overlay's top level, and its folders that are no features.
 _SHARED = ("", "common", "cli")
 # The folders of patches/ that hold Graft's own patches. All others are the user's.

@@ -104,6 +104,11 @@ class Patch:
     def edits(self) -> tuple[FileEdit, ...]:
         return tuple(part.edit for part in self._parts)
 
+    def hunk_lines(self) -> Iterator[tuple[str, list[str]]]:
+        """Each file that a build takes, and its hunks' lines with their signs."""
+        for part in (part for part in self._parts if not (part.left_out or part.binary)):
+            yield part.source, decode(part.diff.body, "utf-8").split("\n")
+
     @cached_property
     def paths(self) -> tuple[str, ...]:
         """Every path that the patch reads or writes, as git understands it."""
