@@ -1,5 +1,1 @@
 """Graft's features. Upstream's modules import this package, so it imports nothing heavy."""
-
-from vllm_overlay.common import aliases
-
-aliases.install()

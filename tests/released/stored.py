@@ -7,8 +7,8 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from vllm_overlay.dotcache.calibration_file import Calibration
 
+from vllm_overlay.dotcache.calibration.file import Calibration
 from vllm_overlay.dotcache.pages import Basis, Page, PageCodec, PageFormat, Rope, Statistics
 
 CALIBRATION = Path(__file__).with_name("model.dotcache")

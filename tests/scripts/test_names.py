@@ -7,16 +7,13 @@ import pytest
 
 from graft_tool.errors import GraftError
 from graft_tool.names.check import check_names
-from graft_tool.names.overlay_aliases import OverlayAliases
 from graft_tool.names.patched_source import PatchedSource
 from graft_tool.names.release import Release
-from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.series.applying import SourceFile
 from graft_tool.series.contents import HOST_COPY_TABLE, Contents
 from graft_tool.series.patch import Patch
 from support.projects import HEADER, NUMBERS, SOURCE, Checkout
-from vllm_overlay.common import aliases
 
 UPSTREAM = {
     "vllm/__init__.py": "",
@@ -407,31 +404,3 @@ def test_the_tests_get_only_what_the_release_breaks_and_come_last():
     assert places == [["vllm_overlay/ours.py"], ["tests/sizes.py", "vllm/layer.py"]]
     found = findings(("dtype", "kind"), ("class Layer", "class Block"), overlay=overlay)
     assert brief(found) == ["break gone vllm.layer.Layer", "break gone vllm.config.Cache.dtype"]
-
-
-def test_released_paths_of_the_overlay_are_followed():
-    table = dedent("""\
-        MODULES: dict = {"old": None, "old.tools": "common.tools"}
-        NAMES = {"common.tools": {**{n: f"common.more.{n}" for n in ("run",)}}}
-        """)
-    overlay = {
-        "vllm_overlay/common/aliases.py": table,
-        "vllm_overlay/common/tools.py": "size = 1\n",
-        "vllm_overlay/common/more.py": "def run(x): pass\n",
-        "vllm_overlay/ours.py": "from vllm_overlay.old.tools import run, size, lost\nrun()\n",
-    }
-    assert brief(findings(overlay=overlay)) == [
-        "break gone vllm_overlay.old.tools.lost",
-        "break signature vllm_overlay.common.more.run",
-    ]
-
-
-def test_the_overlays_table_is_read_as_python_reads_it():
-    path = "vllm_overlay/common/aliases.py"
-    read = OverlayAliases.read({path: (Project().root / path).read_text()})
-    assert {*read.modules} == {f"vllm_overlay.{old}" for old in aliases.MODULES}
-    assert read.names == {
-        f"vllm_overlay.{module}.{old}": f"vllm_overlay.{new}"
-        for module, names in aliases.NAMES.items()
-        for old, new in names.items()
-    }

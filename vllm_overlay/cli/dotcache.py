@@ -98,28 +98,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
     if "dotcache" not in build["features"]:
         return cannot_run("this build has no dotcache. Build with ./build.sh, without --only.")
-    return _run(args)
-
-
-def _run(args: argparse.Namespace) -> int:
     try:
         (_calibrate if args.action == "calibrate" else _report)(args)
     except (ValueError, OSError) as error:
         print(f"dotcache: error: {error}", file=sys.stderr)
         return FAILED
     return PASSED
-
-
-def main(argv: list[str] | None = None) -> int:
-    """The entry `python -m vllm_overlay.dotcache`."""
-    parser = argparse.ArgumentParser(prog="vllm-graft dotcache")
-    add_arguments(parser)
-    args, others = parser.parse_known_args(argv)
-    if "engine_flags" not in args:
-        args = parser.parse_args(argv)
-    args.engine_flags = others
-    return _run(args)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -7,9 +7,6 @@ from pathlib import Path
 
 from vllm_overlay.cli import compare, dotcache, info, plan, verify
 from vllm_overlay.cli.status import cannot_run
-from vllm_overlay.common import aliases
-
-__getattr__ = aliases.moved_names(__name__)
 
 MANIFEST = Path(__file__).parents[1] / "manifest.json"  # The build writes it.
 _COMMANDS = {"info": info, "verify": verify, "compare": compare, "plan": plan, "dotcache": dotcache}

@@ -9,9 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vllm_overlay.cli.status import CANNOT_RUN, FAILED, PASSED, cannot_run
-from vllm_overlay.common import aliases
-
-__getattr__ = aliases.moved_names(__name__)
 
 HELP = "run the kernels against their references on every visible GPU"
 

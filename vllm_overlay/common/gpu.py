@@ -6,22 +6,12 @@ from functools import cache
 import torch
 import triton
 
-from vllm_overlay.common.aliases import renamed_arguments
-
 
 @dataclass(frozen=True)
 class GpuLimits:
     sms: int  # Streaming multiprocessors.
     shared_bytes: int  # For one block.
     hopper: bool = True
-
-    @property
-    def cores(self) -> int:
-        """The released name of `sms`."""
-        return self.sms
-
-
-GpuLimits.__init__ = renamed_arguments(cores="sms")(GpuLimits.__init__)  # type: ignore[method-assign]
 
 
 H100 = GpuLimits(132, 227 * 1024)

@@ -18,7 +18,6 @@ from vllm.utils.torch_utils import (
     eager_bypass_custom_op,
 )
 
-from vllm_overlay.common import aliases
 from vllm_overlay.recoverssm.gdn_backend import GDNRecoverSSMBackend, GDNRecoverSSMMetadata
 from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
 from vllm_overlay.recoverssm.ops.prefill import gdn_prefill
@@ -28,8 +27,6 @@ from vllm_overlay.recoverssm.step import Launches, conv_windows
 
 if TYPE_CHECKING:
     from vllm_overlay.recoverssm.slots import Slots
-
-__getattr__ = aliases.moved_names(__name__)
 
 
 class RecoverSSMGatedDeltaNet(stock.QwenGatedDeltaNetAttention):

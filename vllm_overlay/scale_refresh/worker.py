@@ -8,7 +8,6 @@ from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.logger import init_logger
 
-from vllm_overlay.common import aliases
 from vllm_overlay.common.weights.listener import Verdict
 from vllm_overlay.common.weights.worker import ASLEEP, add_listener, models, weights_are_asleep
 from vllm_overlay.scale_refresh.draft import follow_target_scales
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 logger = init_logger("vllm." + __name__)
-__getattr__ = aliases.moved_names(__name__)
 
 
 def may_have_scales(config: VllmConfig) -> bool:

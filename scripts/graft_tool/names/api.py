@@ -8,12 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 
 import griffe
 
 from graft_tool.names.outline import node_of, outline
-from graft_tool.names.overlay_aliases import OverlayAliases
 from graft_tool.names.syntax import bound_names, last_name
 from graft_tool.names.words import Words
 from graft_tool.series.contents import TEST_FOLDERS
@@ -97,10 +96,7 @@ class Api:
         return all(base is not None and base is not OUTSIDE for base in self.lineage(cls))
 
     def _read_module(self, name: str) -> griffe.Module | None:
-        if name.startswith("vllm_overlay.") and name in self._aliases.modules:
-            if today := self._aliases.modules[name]:
-                return self.module(today)
-        elif name not in self._paths and name not in self._packages:
+        if name not in self._paths and name not in self._packages:
             return None
         path = self._paths.get(name, f"{name.replace('.', '/')}/__init__.py")
         package, _, last = name.rpartition(".")
@@ -120,8 +116,6 @@ class Api:
             return found
         if submodule := self.module(path):
             return submodule
-        if path.startswith("vllm_overlay.") and path in self._aliases.names:
-            return self.find(self._aliases.names[path], depth=depth)
         for key, star in module.members.items():
             if key.endswith("*") and (
                 found := self.find(f"{star.target_path}.{name}", depth=depth)
@@ -202,10 +196,6 @@ class Api:
                 for owner in classes if in_class else [module]:
                     if name in owner.members and not owner.members[name].is_alias:
                         yield f"{owner.path}.{name}"
-
-    @cached_property
-    def _aliases(self) -> OverlayAliases:
-        return OverlayAliases.read(self.sources)
 
     def _upstream_files_with(self, name: str) -> Iterator[tuple[str, str]]:
         for path, text in self.sources.items():

@@ -58,12 +58,6 @@ def changes_and_edits(
     return shipped | overlay_changes(project, contents, wheel_version(project, contents)), edits
 
 
-def shipped_changes(
-    stock: Mapping[str, SourceFile], project: Project, contents: Contents
-) -> dict[str, Change]:
-    return changes_and_edits(stock, project, contents)[0]
-
-
 def overlay_changes(project: Project, contents: Contents, version: str) -> dict[str, Change]:
     files = {**contents.overlay, MANIFEST: manifest(project.version(), contents, version)}
     return {path: Change(None, SourceFile(data)) for path, data in files.items()}
@@ -102,12 +96,6 @@ def replacing_builds(folder: Path, suffix: str) -> Iterator[list[Path]]:
     for path, _ in earlier & _builds_in(folder, suffix):
         if path not in made:
             path.unlink(missing_ok=True)
-
-
-def remove_other_builds(wheel: Path) -> None:
-    """Leave one Graft wheel in its folder, so that vllm-*.whl names it."""
-    with replacing_builds(wheel.parent, ".whl") as made:
-        made.append(wheel)
 
 
 def _builds_in(folder: Path, suffix: str) -> set[tuple[Path, int]]:

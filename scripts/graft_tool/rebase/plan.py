@@ -19,19 +19,6 @@ class Plan:
     catches_up: bool = False  # The pin has moved already, and these features were left behind.
 
     @classmethod
-    def to_release(
-        cls,
-        project: Project,
-        catalog: Catalog,
-        name: str,
-        only: Sequence[str] | None,
-        *,
-        wheels: bool,
-    ) -> Self:
-        pinned = project.pins()
-        return cls(pinned, catalog.pins_after(pinned, name, wheels=wheels), only)
-
-    @classmethod
     def from_release(
         cls, project: Project, catalog: Catalog, name: str, only: Sequence[str] | None
     ) -> Self:

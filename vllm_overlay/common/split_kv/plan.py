@@ -6,11 +6,9 @@ from functools import cache
 
 import torch
 
-from vllm_overlay.common import aliases, dependent_launch, gpu
+from vllm_overlay.common import dependent_launch, gpu
 from vllm_overlay.common.split_kv.merge import Scratch, merge_apart
 from vllm_overlay.common.split_kv.schedule import Geometry, Schedule, SplitRule, make_schedule
-
-__getattr__ = aliases.moved_names(__name__)
 
 # No rule may aim at more programs than these on each SM. That bounds the scratch.
 PROGRAMS_PER_SM, SMALL_PROGRAMS_PER_SM = 4, 6
@@ -152,7 +150,6 @@ class Planner:
         return plan
 
 
-@aliases.renamed_arguments(a_core="per_sm")
 def most_items(geometry: Geometry, limits: gpu.GpuLimits, per_sm: int | None = None) -> int:
     """Items that put so many programs on each SM; by default, as many as a rule may."""
     small = geometry.unit_rows <= 8 and geometry.head_size <= 128

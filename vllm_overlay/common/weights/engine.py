@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 
-from vllm_overlay.common import aliases
 from vllm_overlay.common.errors import WeightsError
 from vllm_overlay.common.weights import worker
 from vllm_overlay.common.weights.watch import Step, Watch
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     from vllm.v1.engine.core_client import EngineCoreClient
 
 logger = init_logger("vllm." + __name__)
-__getattr__ = aliases.moved_names(__name__)
 
 _READINESS_PROBE = "has_incomplete_weight_update"
 # After one rank has raised, the others may be waiting for it in a collective, for ever.
@@ -109,14 +107,6 @@ def check_serving(client: "EngineCoreClient") -> None:
         watch.share_doubt()
         watch.settle_alone()
         watch.check()
-
-
-def refuse_requests(engine: "EngineCore") -> None:
-    """After a failure, end every request now. The next step would do the same."""
-    if (watch := _watch(engine)) and watch.failure:
-        for output in watch.end_requests().items():
-            if hasattr(engine, "output_queue"):
-                engine.output_queue.put_nowait(output)
 
 
 def _ends_an_update(method: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
