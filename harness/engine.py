@@ -35,6 +35,8 @@ DEFAULT_ARGUMENTS = {
     "enable_flashinfer_autotune": False,
     "kernel_config": {"enable_jit_warmup": False},
 }
+# Stock speculation on a hybrid at its best.
+UPSTREAMS_RING: dict[str, Any] = {"use_replayssm": True, "additional_config": {"recoverssm": False}}
 TIMEOUT_S = float(os.environ.get("GRAFT_ENGINE_TIMEOUT", 900))
 Result = TypeVar("Result")
 

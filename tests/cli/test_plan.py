@@ -17,7 +17,7 @@ from harness.real_configs import FAMILIES, Family
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli import plan as command
 from vllm_overlay.cli.plan import cards, report, stock_flags
-from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM
+from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM, with_upstreams_ring
 from vllm_overlay.cli.plan.process import make_plans
 from vllm_overlay.cli.plan.results import PlanError, Request
 
@@ -51,6 +51,8 @@ def plans(tmp_path_factory):
     return planned(
         "H100",
         hybrid=ask("qwen3_5", [*MTP, *QUOTED], offers=True),
+        ring=ask("qwen3_5", [*MTP, *RECOVERSSM, "--reasoning-parser", "qwen3"]),
+        no_ring=ask("qwen3_next", [*MTP, *RECOVERSSM]),
         small_heads=ask(small_heads, offers=True),
         too_large=ask("qwen3", "--gpu-memory-utilization 0.005"),
         mistyped=ask(model_folder(folder, "qwen3", hidden_size="big")),
@@ -110,7 +112,35 @@ def test_records_and_rings_count(plans):
     record = 128 * (2 * sizes["linear_num_key_heads"] + 4 * sizes["linear_num_value_heads"])
     extra = found.outcome.memory.buffers - found.stock.memory.buffers
     assert extra == pytest.approx(1024 * 3 * 19 * record, rel=0.05)
-    assert found.outcome.capacity.requests > 1.3 * found.stock.capacity.requests
+    assert found.outcome.capacity.requests > found.stock.capacity.requests
+
+
+def test_stock_has_upstreams_ring_wherever_that_serves(run, plans):
+    assert finding(plans["hybrid"], "RecoverSSM").stock.replays
+    assert "Stock with ReplaySSM" in run("hybrid")[1]
+    assert plans["ring"].stock_flags[-3:] == [
+        *RECOVERSSM,
+        "--additional-config.recoverssm",
+        "false",
+    ]
+    assert plans["ring"].stock.replays and not plans["ring"].stock.taken_by("recoverssm")
+    assert plans["no_ring"].stock_flags == MTP
+
+
+@pytest.mark.parametrize(
+    ("flags", "added"),
+    [
+        ("-O3", "--additional-config.recoverssm false"),
+        ("--additional-config.a 1", "--additional-config.recoverssm false"),
+        (
+            """--additional_config='{"a": 1}'""",
+            """--additional-config '{"a": 1, "recoverssm": false}'""",
+        ),
+    ],
+)
+def test_the_switch_joins_the_users_additional_config(flags, added):
+    ring = with_upstreams_ring([*MTP, *shlex.split(flags)])
+    assert shlex.join(ring).endswith(f"--use-replayssm {added}") and stock_flags(ring) == ring
 
 
 def test_refusals_have_the_reasons_of_the_engine(run, plans):

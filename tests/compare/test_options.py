@@ -11,6 +11,7 @@ from vllm_overlay.cli import compare
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli.compare import sides, text, workload
 from vllm_overlay.cli.compare.flags import Flags, dataset_parser, serve_parser
+from vllm_overlay.cli.plan.flags import stock_flags, with_upstreams_ring
 
 WORDS = " ".join(f"t{n}" for n in range(100, 400))
 MTP = """--speculative-config '{"method": "mtp"}'"""
@@ -93,11 +94,21 @@ def test_a_config_file_and_a_production_line(tmp_path, capsys):
 def test_with_no_feature_named_plan_chooses(monkeypatch):
     added = shlex.split(f"{MTP} --use-replayssm")
     monkeypatch.setattr(sides, "added_flags", lambda model, words: added)
+    monkeypatch.setattr(sides, "planned_stock_flags", lambda model, words: stock_flags(words))
     stock, ours = sides.sides(*options("-tp 2"), {}).values()
     assert (stock.flags.shown(), ours.flags.words()) == (f"-tp 2 {MTP}", ["-tp", "2", *added])
     added.clear()
     with pytest.raises(ValueError, match="add --kv-cache-dtype dotcache_k4v4"):
         sides.sides(*options(""), {})
+
+
+def test_stock_keeps_its_ring_whatever_its_tuning(monkeypatch):
+    ring = lambda model, words: with_upstreams_ring(stock_flags(words))  # noqa: E731
+    monkeypatch.setattr(sides, "planned_stock_flags", ring)
+    tuning = shlex.quote("""--additional-config '{"a": 1}'""")
+    stock, _ = sides.sides(*options(f"{MTP} --use-replayssm --stock-flags={tuning}"), {}).values()
+    parsed = stock.flags.for_server()
+    assert parsed.use_replayssm and parsed.additional_config == {"a": 1, "recoverssm": False}
 
 
 def test_no_option_hides_one_of_vllms():

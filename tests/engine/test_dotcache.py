@@ -41,11 +41,14 @@ DFLASH = {"method": "dflash", "num_speculative_tokens": 15}
 DSPARK = {"method": "dspark", "num_speculative_tokens": 7}
 DEFAULT_GRAPHS = {"compilation_config": {}}
 WARM = {"kernel_config": {"enable_jit_warmup": True}}
+FA4 = {"attention_config": {"flash_attn_version": 4}}
+FEW_WARM_UPS = {"environment": {"VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "1"}}
 CASES = {
     "k4v4": ("qwen3", K4 | DEFAULT_GRAPHS | WARM | {"max_model_len": 24576}),
     "k8v4": ("qwen3", K8 | {"num_gpu_blocks_override": 170}),
+    "fa4": ("qwen3", K4 | DEFAULT_GRAPHS | FA4),
     "first layer exact": ("qwen3", K4 | DEFAULT_GRAPHS | {"kv_cache_dtype_skip_layers": ["0"]}),
-    "hybrid, mtp": ("qwen3_5", K4 | DEFAULT_GRAPHS | {"speculative_config": MTP}),
+    "hybrid, mtp": ("qwen3_5", K4 | DEFAULT_GRAPHS | FEW_WARM_UPS | {"speculative_config": MTP}),
     "hybrid, dflash": ("qwen3_5", K4 | {"speculative_config": MTP | DFLASH}),
     "hybrid, dspark": ("qwen3_5", K4 | {"speculative_config": MTP | DSPARK}),
 }
@@ -147,9 +150,9 @@ def test_stays_near_the_dense_cache(engines, name):
     assert gap.largest < 12 * FORMAT_GAP
 
 
-@needs("k4v4", "qwen3")
-def test_turns_on_shared_histories_run_in_graphs(engines):
-    engine = engines["k4v4"]
+@pytest.mark.parametrize("name", ["k4v4", "fa4"])
+def test_turns_on_shared_histories_run_in_graphs(engines, name):
+    engine = engines[name]
     system, *own = random_prompts([3200, 64, 192, 0, 832, 128, 320], seed=4)
     histories = [system + part for part in own] + random_prompts([2048], seed=5)
     turns = random_prompts([60, 3, 33, 200, 17, 1, 90], seed=6)
@@ -158,9 +161,9 @@ def test_turns_on_shared_histories_run_in_graphs(engines):
     answers, graphs = after_the_histories(with_graphs_seen, 16)
     assert [answer.cached_tokens for answer in answers] == list(map(len, histories))
     assert set(graphs) == {("FULL", False), ("FULL", True)}
-    gap = gap_to_dense(engines, "k4v4", prompts, answers)
+    gap = gap_to_dense(engines, name, prompts, answers)
     widened = distance(after_the_histories(widening, 16), answers)
-    blind = gap_to_dense(engines, "k4v4", prompts, after_the_histories(widening, 1, blind=True))
+    blind = gap_to_dense(engines, name, prompts, after_the_histories(widening, 1, blind=True))
     engine.call(forget)
     print(f"from dense {gap}; from widened {widened}; without the context {blind}")
     assert widened.mean < FORMAT_GAP / 3 and gap.mean < FORMAT_GAP < blind.mean

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from graft_tool.downloads import Downloads
 from graft_tool.project import Project
+from graft_tool.releases.downloads import Downloads
 from harness import MODELS
 from harness.decoding import distance, generate, random_prompts, rescore
 from harness.engine import Engine, child_environment
@@ -83,6 +83,17 @@ def test_agrees_with_flash_attention(engines, name):
     assert gap.widest_tie < 8 * ROUNDING[name]
     assert counts.long_hits > 0
     assert counts.fallbacks.keys() <= {"prefill"}  # The prompt of one token counts as a decode.
+
+
+def flash_versions(llm):
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    return {layer.impl.vllm_flash_attn_version for layer in layers}
+
+
+@pytest.mark.parametrize(("name", "version"), [("bf16", 3), ("fp8", 4)])
+def test_the_prefill_kernel_is_stocks(engines, name, version):
+    for side in ("flash", "fish"):
+        assert engines[name, side].call(flash_versions) == {version}
 
 
 def test_that_agreement_needs_the_schedule(engines):

@@ -27,11 +27,14 @@ CAPPED = {
 PIECEWISE = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
 # Mixed steps then replay the graphs of few rows.
 WIDE = {"max_num_seqs": 320, "max_num_batched_tokens": 320}
+FA4 = {"attention_config": {"flash_attn_version": 4}}
+FEW_WARM_UPS = ARGUMENTS["environment"] | {"VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "1"}
 # Model, arguments, the mode that it must end in, and the mean logprob gap that rounding explains.
 CASES = {
     "qwen3": ("qwen3", {}, "FULL", 0.015),
     "wide": ("qwen3", WIDE, "FULL", 0.015),
     "fp8": ("qwen3", {"kv_cache_dtype": "fp8", "block_size": 16}, "FULL", 0.03),
+    "fa4": ("qwen3", FA4 | {"environment": FEW_WARM_UPS}, "FULL", 0.015),
     "drafts": ("qwen3", {"speculative_config": DRAFTS}, "FULL", 0.015),
     "piecewise": ("qwen3", {"compilation_config": PIECEWISE}, "FULL_AND_PIECEWISE", 0.015),
     "gpt_oss": ("gpt_oss", {"block_size": 16, "max_model_len": 4096}, "FULL", 0.03),

@@ -6,7 +6,7 @@ import pytest
 
 from harness import model_folder
 from harness.decoding import Answer, counter, distance, generate, random_prompts, rescore
-from harness.engine import Engine
+from harness.engine import UPSTREAMS_RING, Engine
 from harness.server import Server
 from support.drafters import drafter
 
@@ -17,6 +17,8 @@ FEW_TOKENS = 16
 OURS = {"use_replayssm": True}
 NARROW_GRAPHS = {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 64}}
 DS_LAYOUT = {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}
+FEW_WARM_UPS = {"environment": {"VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "1"}}
+FLASHINFER = {"gdn_prefill_backend": "flashinfer", "max_num_batched_tokens": 1024}
 NO_PREFIX_CACHE = {"enable_prefix_caching": False}
 COMMON = {
     "disable_log_stats": False,
@@ -46,7 +48,11 @@ RESCORED = {
         "qwen4_exp",
         drafts("ngram", accept=2.5) | DS_LAYOUT | NO_PREFIX_CACHE | NARROW_GRAPHS,
     ),
-    "qwen3_next": ("qwen3_next", drafts("mtp", 1, accept=1.6) | {"async_scheduling": False}),
+    "qwen3_next": (
+        "qwen3_next",
+        drafts("mtp", 1, accept=1.6) | FEW_WARM_UPS | {"async_scheduling": False},
+    ),
+    "flashinfer": ("qwen3_5", drafts("mtp", accept=2.5) | FLASHINFER | NARROW_GRAPHS),
     "suffix": ("qwen3_5", drafts("suffix", 15, accept=6) | NARROW_GRAPHS),
     "eagle3": ("qwen3_5", drafts("eagle3", 4, accept=3) | NARROW_GRAPHS),
     "eagle": ("qwen3_5", drafts("eagle", 2, accept=2) | NARROW_GRAPHS),
@@ -54,6 +60,7 @@ RESCORED = {
     "dspark": ("qwen3_5", drafts("dspark", 7, accept=4) | NARROW_GRAPHS),
     "draft_model": ("qwen3_5", drafts("draft_model", 2, accept=2) | NARROW_GRAPHS),
 }
+UPSTREAMS = {"switched": ("qwen3_5", drafts("mtp", accept=2.5) | UPSTREAMS_RING | NARROW_GRAPHS)}
 SERVED = {"qwen3_5-served": ("qwen3_5", drafts("mtp", accept=2.5))}
 # Mean logprob gap between a right decode and a prefill, with room for bf16 and expert routing.
 PREFILL_GAP = 0.02
@@ -67,7 +74,7 @@ def engines(request, tmp_path_factory):
     with ExitStack() as stack:
 
         def start(name):
-            model, arguments = (RESCORED | SERVED)[name]
+            model, arguments = (RESCORED | UPSTREAMS | SERVED)[name]
             speculation = arguments["speculative_config"]
             speculation = speculation | drafter(folder, speculation["method"], FEW_TOKENS)
             arguments = COMMON | arguments | {"speculative_config": speculation} | OURS
@@ -143,6 +150,14 @@ def test_decoding_agrees_with_a_prefill(engines, name):
     assert all(backend.endswith("RECOVERSSM") for backend in engines[name].call(layer_backends))
 
 
+@pytest.mark.parametrize("name", UPSTREAMS)
+def test_the_switch_serves_with_upstreams_ring(engines, name):
+    gap = engines[name].call(gap_to_prefill, prompts_of([1, 257, *range(30, 570, 80)]), 64)
+    assert gap.mean < PREFILL_GAP
+    assert engines[name].call(layer_backends) == {"GDN_ATTN"}
+    assert "Upstream's ReplaySSM takes" in engines[name].log.read_text()
+
+
 @pytest.mark.parametrize(("name", "covered"), [("qwen4_exp", True), ("qwen4_exp-ngram", False)])
 def test_mixed_steps_run_in_graphs_up_to_the_captured_sizes(engines, name, covered):
     calls = engines[name].call(eager_layer_calls, prompts_of(range(30, 600, 30), seed=7))
@@ -191,12 +206,12 @@ def test_a_prefix_hit_on_a_boundary_that_drafts_crossed(engines, name):
     assert gap.mean < PREFILL_GAP
 
 
-@pytest.mark.parametrize("name", ["qwen4_exp"])
-def test_a_prefix_hit_on_a_checkpoint_that_a_graph_wrote(engines, name):
+@pytest.mark.parametrize(("name", "in_a_graph"), [("qwen4_exp", True), ("flashinfer", False)])
+def test_a_prefix_hit_on_a_prefills_checkpoint(engines, name, in_a_graph):
     engine = engines[name]
     boundary = engine.call(block_size)
     (first,) = prompts_of([boundary + 40], seed=8)
-    assert engine.call(eager_layer_calls, [first]) == 0
+    assert (engine.call(eager_layer_calls, [first]) == 0) == in_a_graph
     prompts = [first[: boundary + 5] + rest for rest in prompts_of([2, 30], seed=9)]
     answers = engine.call(generate, prompts, 24)
     gap = distance(engine.call(rescore, prompts, answers), answers)

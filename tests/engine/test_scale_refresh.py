@@ -169,6 +169,20 @@ def write_while_asleep(llm, old, new):
     return decode(llm)
 
 
+def restore_a_process_checkpoint(llm, old, new):
+    """What checkpoint_prepare(release_weights=True) and its restore do, around other weights."""
+    from vllm.v1.engine import checkpoint_resources
+
+    updates.reload(llm, old)
+    core, before = llm.llm_engine.engine_core.engine_core, captures(llm)
+    llm.sleep(level=0)
+    checkpoint_resources.prepare(core, release_weights=True)
+    llm.llm_engine.vllm_config.model_config.model = str(new)  # The files have changed meanwhile.
+    checkpoint_resources.restore(core, True, None)
+    llm.wake_up(["scheduling"])
+    return captures(llm) - before, decode(llm)
+
+
 def wake_before_the_update(llm, new):
     """The discarded weights are no update, so the same scales need no capture after them."""
     updates.rpc(llm, "listen")
@@ -279,6 +293,7 @@ def scenarios(old_and_new):
             name = ("workers asleep", method)
             plan.add(name, sleeper, update_in_a_sleep_of_the_workers, old, new, method)
         plan.add("written asleep", sleeper, write_while_asleep, old, new)
+        plan.add("restored", sleeper, restore_a_process_checkpoint, old, new)
         plan.add("woken early", sleeper, wake_before_the_update, new)
 
         for mode in MODES:
@@ -447,3 +462,7 @@ def test_modelexpress_loads_and_both_refreshes_agree(scenarios, other_models):
     answers, their_scales, our_changes = other_models["modelexpress"]
     assert_same(scenarios["fresh", "eager"], answers)
     assert (their_scales, our_changes) == ([[0.25, 0.25]], [[]])
+
+
+def test_a_restored_process_checkpoint_follows_the_weights_that_it_reloads(scenarios):
+    assert scenarios["restored"] == (1, scenarios["fresh", "graphs"])

@@ -1,6 +1,7 @@
 """Who gets FISH_KVCACHE, in which form and with which graphs, by vLLM's real config code."""
 
 import pickle
+import re
 import types
 from pathlib import Path
 
@@ -181,3 +182,14 @@ def test_graphs_cover_mixed_steps_unless_the_user_sets_sizes(graphs_of, monkeypa
     stock = graphs_of(FLASH)
     monkeypatch.setenv(SWITCH, "off")
     assert graphs_of().cudagraph_capture_sizes == stock.cudagraph_capture_sizes == [1, 2, 4, 8, 16]
+
+
+def test_whatever_takes_flash_attentions_pages_by_name_takes_ours():
+    """Such as the kernel with which Beam's drafter writes its context."""
+    files = Path(vllm.__file__).parent.glob("model*/**/*.py")
+    tests = [
+        t
+        for f in files
+        for t in re.findall(r'get_name\(\) in \([^)]*"FLASH_ATTN".*', f.read_text())
+    ]
+    assert len(tests) >= 3 and all("FISH_KVCACHE" in test for test in tests)

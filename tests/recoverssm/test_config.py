@@ -1,15 +1,44 @@
 """What --use-replayssm selects and refuses, in real configs."""
 
+import re
+
 import pytest
+import torch
 from vllm.config import KVTransferConfig, replace
 from vllm.config.utils import hash_factors
 from vllm.model_executor.layers.mamba.abstract import get_mamba_num_speculative_blocks
+from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
+    OlmoHybridGatedDeltaNetAttention,
+)
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.platforms import current_platform
+from vllm.platforms.interface import Platform
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from harness import model_folder
-from support.configs import vllm_config
-from vllm_overlay.recoverssm.config import select_recoverssm, why_pages_must_be_current
-from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
+from support.configs import one_rank, vllm_config
+from vllm_overlay.recoverssm import config as ours
+from vllm_overlay.recoverssm.config import is_on, select_recoverssm, why_pages_must_be_current
+
+UPSTREAMS = {"additional_config": {"recoverssm": False}}
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """Without vLLM's memory of what it has logged once."""
+    lines = []
+    monkeypatch.setattr(ours.logger, "info_once", lambda text, *args: lines.append(text % args))
+    return lines
+
+
+def gdn_layer(config, kind=QwenGatedDeltaNetAttention):
+    with one_rank(config), torch.device("meta"):
+        return kind(config.model_config.hf_text_config, config, "layers.0.gdn")
+
+
+def has_upstreams_ring(config):
+    layer = gdn_layer(config)
+    return type(layer) is QwenGatedDeltaNetAttention and len(layer.get_state_shape()) > 2
 
 
 def speculating(model="qwen3_5", method="mtp", drafts=3, **arguments):
@@ -22,22 +51,69 @@ def speculating(model="qwen3_5", method="mtp", drafts=3, **arguments):
 @pytest.mark.parametrize("model", ["qwen3_next", "qwen3_5"])
 def test_the_flag_selects_it(as_on_nvidia, model, method):
     config = speculating(model, method)
-    assert gdn_layer_class(config).__name__ == "RecoverSSMGatedDeltaNet"
-    assert ple_backend_class(config.cache_config).get_name() == "PLE_SHORT_CONV_RECOVERSSM"
+    assert gdn_layer(config).get_attn_backend().get_name() == "GDN_RECOVERSSM"
     assert get_mamba_num_speculative_blocks(config) == 0
     assert not config.use_replayssm_trackers
 
 
-@pytest.mark.parametrize("change", [{"use_replayssm": False}, {"speculative_config": None}])
-def test_it_needs_both_the_flag_and_speculation(change):
-    config = speculating(**change)
-    assert gdn_layer_class(config).__name__ == "QwenGatedDeltaNetAttention"
-    assert ple_backend_class(config.cache_config).get_name() == "PLE_SHORT_CONV_ATTN"
+@pytest.mark.parametrize(
+    ("model", "architecture"),
+    [
+        ("qwen4_exp", "Qwen4MoeForConditionalGeneration"),
+        ("qwen3_5", "InternS2PreviewForConditionalGeneration"),
+        ("qwen3_5", "InternS2MobiusForConditionalGeneration"),
+        ("qwen3_5", "MiniCPMV4_6ForConditionalGeneration"),
+    ],
+)
+def test_any_model_with_the_layer_gets_it(as_on_nvidia, model, architecture):
+    config = speculating(model, "ngram", use_replayssm=False)
+    info, _ = config.model_config.registry.inspect_model_cls([architecture], config.model_config)
+    config.model_config._model_info, config.model_config._architecture = info, architecture
+    config = replace(config, cache_config=replace(config.cache_config, use_replayssm=True))
+    assert type(gdn_layer(config)).__name__ == "RecoverSSMGatedDeltaNet"
 
 
-def test_qwen3_next_still_has_no_ring_decode():
-    with pytest.raises(ValueError, match="not supported for architecture"):
-        speculating("qwen3_next", speculative_config=None)
+def test_a_variant_of_the_layer_is_refused(as_on_nvidia):
+    with pytest.raises(ValueError, match="does not take OlmoHybridGatedDeltaNetAttention"):
+        gdn_layer(speculating(), OlmoHybridGatedDeltaNetAttention)
+
+
+def test_without_the_flag_the_layer_is_stocks(as_on_nvidia):
+    layer = gdn_layer(speculating(use_replayssm=False))
+    assert type(layer) is QwenGatedDeltaNetAttention and not layer.use_replayssm
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        (UPSTREAMS, "recoverssm.: false"),
+        ({"speculative_config": None}, "needs a --speculative-config"),
+        ({"dtype": "float32"}, "needs --dtype bfloat16 or float16"),
+    ],
+)
+def test_upstreams_ring_takes_over_and_the_log_says_why(as_on_nvidia, logged, arguments, why):
+    config = speculating(**arguments)
+    assert has_upstreams_ring(config) and not is_on(config)
+    assert re.search(f"Upstream's ReplaySSM takes .*{why}", logged[0])
+
+
+def test_the_switch_takes_only_true_or_false(as_on_nvidia):
+    assert is_on(speculating(additional_config={"recoverssm": True}))
+    with pytest.raises(ValueError, match="takes true or false"):
+        speculating(additional_config={"recoverssm": "off"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"speculative_config": None}, "needs a --speculative-config, and upstream's"),
+        ({"method": "ngram", "drafts": 16}, "at most 15, not 16, and upstream's"),
+        (UPSTREAMS, "not supported for architecture"),
+    ],
+)
+def test_a_model_that_upstreams_ring_does_not_take_is_refused(as_on_nvidia, arguments, words):
+    with pytest.raises(ValueError, match=words):
+        speculating("qwen3_next", **arguments)
 
 
 def test_a_drafters_config_does_not_turn_it_off(as_on_nvidia):
@@ -52,26 +128,23 @@ def test_the_compile_key_has_the_flag(as_on_nvidia):
 
 
 def test_the_page_has_no_rings(as_on_nvidia):
-    from vllm.models.qwen3_5.nvidia.model import Qwen3_5ForCausalLM as Model
+    def page_tokens(**arguments):
+        config = speculating(**arguments)
+        config.cache_config.block_size, config.cache_config.mamba_page_size_padded = 16, None
+        Platform._align_hybrid_block_size(config, TritonAttentionBackend)
+        return config.cache_config.block_size
 
-    for describe in (
-        Model.get_mamba_state_shape_from_config,
-        Model.get_mamba_state_dtype_from_config,
-    ):
-        assert describe(speculating()) == describe(speculating(use_replayssm=False))
-        assert len(describe(speculating(speculative_config=None))) == 5
+    assert page_tokens() == page_tokens(use_replayssm=False) < page_tokens(**UPSTREAMS)
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"method": "ngram", "drafts": 16}, "at most 15, not 16"),
-        ({"dtype": "float32"}, "bfloat16 or float16"),
         ({"method": "ngram", "pipeline_parallel_size": 2}, "pipeline_parallel_size=1"),
         ({"mamba_backend": "flashinfer"}, "--mamba-backend triton"),
     ],
 )
-def test_refusals(as_on_nvidia, arguments, words):
+def test_what_upstream_refuses_for_both(as_on_nvidia, arguments, words):
     with pytest.raises(ValueError, match=words):
         speculating(**arguments)
 
@@ -84,21 +157,19 @@ def test_refusals(as_on_nvidia, arguments, words):
         ("parallel_config", "prefill_context_parallel_size", 2, "prefill-context-parallel"),
     ],
 )
-def test_refusals_that_a_cpu_config_cannot_reach(as_on_nvidia, part, field, value, words):
+def test_needs_that_a_cpu_config_cannot_miss(as_on_nvidia, logged, part, field, value, words):
     config = speculating()
     setattr(getattr(config, part), field, value)
-    with pytest.raises(ValueError, match=words):
-        select_recoverssm(config)
+    assert not select_recoverssm(config) and re.search(words, logged[0])
 
 
-def test_a_draft_model_is_refused_only_with_recurrent_layers(as_on_nvidia):
+def test_a_draft_model_may_have_no_recurrent_layers(as_on_nvidia, logged):
     config = speculating()
     config.speculative_config.method = "draft_model"
     config.speculative_config.draft_model_config = vllm_config("qwen3").model_config
     assert select_recoverssm(config)
     config.speculative_config.draft_model_config = config.model_config
-    with pytest.raises(ValueError, match="no recurrent layers"):
-        select_recoverssm(config)
+    assert not select_recoverssm(config) and "no recurrent layers" in logged[0]
 
 
 @pytest.mark.parametrize(
@@ -120,12 +191,11 @@ def test_which_connectors_need_current_pages(as_on_nvidia, connector, options, c
     assert bool(why_pages_must_be_current(config)) == current
 
 
-def test_an_odd_head_size_is_refused(as_on_nvidia, tmp_path):
-    with pytest.raises(ValueError, match=r"head sizes .* not \[96, 128\]"):
-        speculating(model_folder(tmp_path, "qwen3_5", linear_key_head_dim=96))
+def test_an_odd_head_size_is_left_to_upstream(as_on_nvidia, logged, tmp_path):
+    config = speculating(model_folder(tmp_path, "qwen3_5", linear_key_head_dim=96))
+    assert has_upstreams_ring(config) and "not [96, 128]" in logged[0]
 
 
 @pytest.mark.skipif(current_platform.is_cuda(), reason="needs a machine with no GPU")
-def test_other_platforms_are_refused():
-    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
-        speculating()
+def test_other_platforms_are_left_to_upstream(logged):
+    assert has_upstreams_ring(speculating()) and "needs an NVIDIA GPU" in logged[0]

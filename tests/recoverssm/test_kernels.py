@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, planned, rows_of
+from vllm_overlay.recoverssm.checks import Sizes, Speculation
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.plan import Paging
 from vllm_overlay.recoverssm.ops.tensors import (
@@ -150,3 +151,13 @@ def test_offsets_beyond_int32(device):
 def test_unlike_layers_are_refused():
     with pytest.raises(ValueError, match="strides"):
         LayerStack([[torch.empty(4, 8)], [torch.empty(4, 16)]])
+
+
+def test_the_timed_baseline_is_upstreams_ring_on_the_same_inputs(device):
+    work = Speculation(Sizes(2, 3, key_heads=1, value_heads=2, head_size=32, group=1), device)
+    layer = work.layers[0]
+    before = layer.states.clone()
+    work.sizes = replace(work.sizes, accepted=8)  # So that one of the two rows folds.
+    work._upstreams_ring()()
+    assert layer.out.isfinite().all()
+    assert (layer.states != before).flatten(1).any(1).sum() == 1

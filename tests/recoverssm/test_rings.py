@@ -70,7 +70,7 @@ class Decoding:
         for i, seq_len in zip(order, seq_lens, strict=True):
             self.page(i, seq_len).copy_(self.page(i, self.computed[i]).clone())
         requests = [
-            [i, i * self.size, self.size, self.intervals[i], self.waits[i], 0] for i in order
+            [i, i * self.size, self.size, self.intervals[i], self.waits[i], 0, 0] for i in order
         ]
         table = [self.table[i] for i in order]
         plan = plan_for(
@@ -181,8 +181,9 @@ def test_convs_read_and_leave_the_right_windows(device, channels_first, dilation
     windows = windows.contiguous() if channels_first else windows
     # Two verify; then prefills: a first, one shorter than the window, a checkpoint, a dummy.
     lengths, computed = [4, 1, 70, 2, 131, 5], [9, 30, 0, 40, 64, 0]
-    table = [[1, 0], [2, 0], [3, 0], [4, 0], [6, 5], [0, 0]]
-    requests = [[0, 0, 4, 1, 0, 0]] * 2 + [[-1, 0, 0, 0, 0, n] for n in (0, 0, 64, 0)]
+    table = [[1, 0], [2, 0], [3, 0], [4, 0], [0, 5], [0, 0]]
+    requests = [[0, 0, 4, 1, 0, 0, 0]] * 2
+    requests += [[-1, 0, 0, 0, 0, *checkpoint] for checkpoint in ((0, 0), (0, 0), (64, 6), (0, 0))]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
     plan = plan_for(device, lengths, seq_lens, table, requests, block_size=128)
     windows[[0, 3, 6]] = NAN
@@ -229,8 +230,8 @@ def test_prefills_equal_token_by_token_decoding(device, shape, activation):
     # After a verifying row, more prefills and chunks than the grids have programs for.
     lengths, computed = [4, 1, 64, 3, 0, 65, 2, 2, 1, 150], [9, 0, 0, 70, 0, 0, 0, 5, 1, 128]
     blocks = [1, 2, 3, 4, 0, 5, 0, 6, 7, 8]
-    table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 9, 8]]
-    requests = [[0, 0, 4, 1, 0, 0]] + [[-1, 0, 0, 0, 0, 128 * (n == 150)] for n in lengths[1:]]
+    table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 0, 8]]
+    requests = [[0, 0, 4, 1, 0, 0, 0], *[[-1, *[0] * 6]] * 8, [-1, 0, 0, 0, 0, 128, 9]]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
     plan, layer = plan_for(device, lengths, seq_lens, table, requests, 128), Layer(shape, device)
     layer.fill([4, 6, 7, 8])

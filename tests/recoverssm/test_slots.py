@@ -8,7 +8,7 @@ import torch
 from vllm.platforms import current_platform
 
 from support.configs import one_rank, vllm_config
-from vllm_overlay.recoverssm.hooks import gdn_layer_class
+from vllm_overlay.recoverssm.gdn_layer import RecoverSSMGatedDeltaNet
 from vllm_overlay.recoverssm.ops import batch
 from vllm_overlay.recoverssm.slots import Pool, Slots
 
@@ -27,7 +27,7 @@ def make_slots(as_on_nvidia):
         config.cache_config.enable_extensible_kv_cache = extensible
         with one_rank(config), torch.device("meta"):
             for index in range(3):
-                gdn_layer_class(config)(config.model_config.hf_text_config, config, f"{index}.gdn")
+                RecoverSSMGatedDeltaNet(config.model_config.hf_text_config, config, f"{index}.gdn")
         # The records go where `folded` is, so a card that is not here holds nothing.
         empty = torch.empty
         with patch("torch.empty", lambda *a, **k: empty(*a, **k | {"device": "meta"})):

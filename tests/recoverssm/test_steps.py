@@ -1,144 +1,17 @@
 """vLLM's real layer, builders and commit coordinator, through whole steps."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import checkpoint, mamba_utils
-from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
-from vllm.v1.worker.utils import AttentionGroup
 
-from harness import model_folder
-from harness.weights import seed_weights
-from support.configs import batch_of, one_rank, vllm_config
-from vllm_overlay.recoverssm.hooks import gdn_layer_class, ple_backend_class
-from vllm_overlay.recoverssm.ops import reference
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, ShortConv, Tokens
-from vllm_overlay.recoverssm.ple_backend import short_conv
-from vllm_overlay.recoverssm.step import Launches, conv_windows
+from support.configs import batch_of, one_rank
+from support.recurrent_layers import BLOCK_SIZE, WINDOW, assert_near
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
-
-BLOCK_SIZE, WINDOW, DILATION = 8, 4, 3
-SMALL = {"hidden_size": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-SMALL |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-
-
-class PleCache:
-    """All that the builder reads of a PLE layer. The layer itself needs CUDA."""
-
-    def __init__(self):
-        shape = (8, 32, 9 + 3) if mamba_utils.is_conv_state_dim_first() else (8, 9 + 3, 32)
-        self.kv_cache = (torch.zeros(shape, dtype=torch.float16),)
-        self.weights = torch.randn(32, 4).half()
-
-
-class Model:
-    """A GDN layer and a PLE conv, each in its cache group."""
-
-    def __init__(self, config, block_size=BLOCK_SIZE):
-        self.config = config
-        with one_rank(config):
-            text = config.model_config.hf_text_config
-            self.gdn = gdn_layer_class(config)(text, config, "layers.0.gdn")
-            seed_weights(self.gdn)
-            self.spec = replace(self.gdn.get_kv_cache_config(config).spec, block_size=block_size)
-            self.bind()
-            self.ple = config.compilation_config.static_forward_context["ple"] = PleCache()
-            ple_spec = replace(self.spec, mamba_type=MambaAttentionBackendEnum.SHORT_CONV)
-            self.groups = [
-                AttentionGroup(self.gdn.get_attn_backend(), [self.gdn.prefix], self.spec, 0),
-                AttentionGroup(ple_backend_class(config.cache_config), ["ple"], ple_spec, 1),
-            ]
-            for group in self.groups:
-                group.create_metadata_builders(config, torch.device("cpu"))
-        self.builders = [group.get_metadata_builder() for group in self.groups]
-        self.slots, self.ple_launches = self.gdn.slots, Launches(config)
-
-    def bind(self):
-        self.gdn.bind_kv_cache(torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8))
-
-    def build(self, lengths, seq_lens, table, drafts):
-        batch = batch_of(lengths, seq_lens, torch.tensor(table, dtype=torch.int32))
-        batch.is_prefilling = torch.tensor(drafts) < 0
-        # What vLLM passes without prefix caching, and what must not become an offset.
-        stale = torch.full((len(lengths),), 3, dtype=torch.int32)
-        extra = {"num_accepted_tokens": stale, "num_decode_draft_tokens_cpu": torch.tensor(drafts)}
-        return [builder.build(0, batch, **extra) for builder in self.builders]
-
-    def forward(self, metadata, inputs, mode=CUDAGraphMode.NONE):
-        qkv, b, a, gate, ple_input = inputs
-        gdn_out, ple_out = torch.full_like(gate, torch.nan), torch.empty_like(ple_input)
-        conv = ShortConv(self.ple.weights, conv_windows(self.ple), DILATION)
-        by_layer = {self.gdn.prefix: metadata[0]}
-        with set_forward_context(by_layer, self.config, cudagraph_runtime_mode=mode):
-            self.gdn._forward_core_fused_norm(qkv, b, a, gate, gdn_out)
-            short_conv(self.ple_launches, metadata[1], conv, ple_input, ple_out, None)
-        return gdn_out, ple_out
-
-    def commit(self, metadata, sampled):
-        """Returns each row's running column, as vLLM then holds it."""
-        state, rows = RecoverSSMState(), len(sampled)
-        by_layer = {self.gdn.prefix: metadata[0], "ple": metadata[1]}
-        state.record_step(by_layer, [[group] for group in self.groups], for_capture=False)
-        columns, accepted = torch.full((2, rows), -1, dtype=torch.int32)
-        sampled = torch.tensor(sampled, dtype=torch.int32)
-        state.commit_step(
-            sampled, torch.arange(rows), state_indices=columns, num_accepted_tokens=accepted
-        )
-        return columns.tolist()
-
-    def inputs(self, count):
-        heads, channels = len(self.gdn.A_log), len(self.gdn.conv1d.weight)
-        shapes = [(channels,), (heads,), (heads,), (heads, 16), (32,)]
-        return [torch.randn(count, *shape).half() for shape in shapes]
-
-    def expected(self, inputs):
-        """The outputs and GDN states for a request's whole history."""
-
-        def conv(x, weights, dilation):
-            padded = F.pad(x.double().T, (3 * dilation, 0))
-            weights = weights.double().view(-1, 1, 4)
-            return F.silu(F.conv1d(padded, weights, dilation=dilation, groups=len(weights))).T
-
-        qkv, b, a, gate, ple_input = inputs
-        tokens = Tokens(conv(qkv, self.gdn.conv1d.weight, 1), a, b)
-        empty = torch.zeros(self.gdn.get_state_shape()[1], dtype=torch.float64)
-        outputs, states = reference.decode(empty, tokens, Gates(self.gdn.A_log, self.gdn.dt_bias))
-        outputs = reference.gated_norm(outputs, GatedNorm(gate, self.gdn.norm.weight, 1e-6, False))
-        return outputs, conv(ple_input, self.ple.weights, DILATION), states
-
-    def caches(self):
-        return (*self.gdn.kv_cache, *self.ple.kv_cache)
-
-
-@pytest.fixture
-def make_model(as_on_nvidia, tmp_path):
-    def make(prefix_caching=True, widest_graph=256, **options):
-        torch.manual_seed(0)
-        config = vllm_config(
-            model_folder(tmp_path, "qwen3_5", **SMALL),
-            dtype="float16",
-            use_replayssm=True,
-            speculative_config={"method": "ngram", "num_speculative_tokens": WINDOW - 1},
-            enable_prefix_caching=prefix_caching,
-        )
-        config.cache_config.mamba_ssm_cache_dtype = "float32"
-        # Unlike the spec's, as when another group shrinks it.
-        config.cache_config.block_size = 4
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-        config.compilation_config.prefill_cudagraph_capture_token_sizes = [widest_graph]
-        config.compilation_config.max_cudagraph_capture_size = 256
-        return Model(config, **options)
-
-    with torch.no_grad():
-        yield make
 
 
 @pytest.fixture(params=["SD", "DS"])
@@ -147,10 +20,6 @@ def layout(request, monkeypatch):
     mamba_utils.get_conv_state_layout.cache_clear()
     yield
     mamba_utils.get_conv_state_layout.cache_clear()
-
-
-def assert_near(actual, expected):
-    assert (actual.double() - expected).norm() < 5e-3 * expected.norm()
 
 
 def decode(model, steps, table, history=None, may_wait=True):
@@ -290,15 +159,7 @@ def test_a_second_group_has_its_own_blocks(make_model, lengths, widest_graph):
 def test_the_first_group_commits_for_those_that_reuse_its_metadata(make_model, prefix_caching):
     # Two layers with the same weights and inputs, in two groups with different blocks.
     model = make_model(prefix_caching)
-    with one_rank(model.config):
-        text = model.config.model_config.hf_text_config
-        twin = type(model.gdn)(text, model.config, "layers.1.gdn")
-        twin.load_state_dict(model.gdn.state_dict())
-        twin.bind_kv_cache(torch.zeros(8, 1, 1, model.spec.page_size_bytes, dtype=torch.int8))
-        twin.allocate_records(len(model.gdn.records.keys))
-        builder = type(model.builders[0])(
-            model.spec, [twin.prefix], model.config, torch.device("cpu")
-        )
+    twin, builder = model.twin()
     table = torch.tensor([[5, 2]], dtype=torch.int32)
     metadata = model.build([4], [10], [[3, 1]], [3])
     second = builder.update_block_table(metadata[0], table, None)
@@ -336,3 +197,13 @@ def test_the_first_step_launches_the_checkpoint_export_on_no_rows(make_model, mo
     monkeypatch.setattr(kernel, "run", lambda *a, **k: grids.append(k["grid"]) or run(*a, **k))
     decode(model, [(4, 2), (4, 4)], [3, 1])
     assert [grid[0] for grid in grids] == [0]
+
+
+@pytest.mark.parametrize("widest_graph", [4, 256])
+def test_decodes_verify_where_vllm_gives_no_draft_counts(make_model, widest_graph):
+    """As with prefill_skip_draft_verification, whose decode graphs hold the verify kernels."""
+    model = make_model(prefix_caching=False, widest_graph=widest_graph, verifies_drafts=False)
+    batch = batch_of([1, 9, 0], [7, 9, 0], torch.tensor([[1], [2], [0]], dtype=torch.int32))
+    batch.is_prefilling = torch.tensor([False, True, False])
+    for metadata in (builder.build(0, batch) for builder in model.builders):
+        assert (metadata.step.rows.blocks.tolist(), metadata.num_prefills) == ([1, 0, 0], 1)

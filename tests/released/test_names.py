@@ -12,8 +12,9 @@ import pytest
 import vllm_overlay
 
 PYTHON_NAMES = {
-    "scale_refresh": """prepare_receive runtime_tensors finish_receive refresh_host_scales ScaleError
-        RefreshReport.changed ScaleChange.module ScaleChange.name ScaleChange.old ScaleChange.new""",
+    "scale_refresh": """prepare_receive runtime_tensors finish_receive refresh_host_scales
+        ScaleError RefreshReport.changed ScaleChange.module ScaleChange.name ScaleChange.old
+        ScaleChange.new""",
     "dotcache.pages": """PageCodec.encode_page PageCodec.decode_page PageCodec.score_page Rope Page
         PageCodec.mix_page PageFormat Basis.plain Basis.of Statistics.measure""",
     "fish_kvcache.counters": "read_counters Counts",

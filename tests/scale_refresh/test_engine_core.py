@@ -22,6 +22,7 @@ def shut_down(llm):
 @pytest.fixture(scope="module")
 def single(checkpoints):
     arguments = ON_CPU | {"distributed_executor_backend": "uni"}
+    arguments["weight_transfer_config"] = {"backend": "inproc"}
     with Engine(checkpoints["per_head"], environment=LOCAL, **arguments) as engine:
         engine.call(updates.rpc, "listen")
         yield engine
@@ -131,6 +132,39 @@ def test_a_trainers_own_rpc_needs_no_further_call(engine, checkpoints, method):
     assert one_token(engine) == expected
     assert (k_scales(engine), heard(engine)) == ([0.2, 0.3], [[0]])
     assert cached_tokens(engine) == 0
+
+
+def test_an_update_by_the_inproc_engine(engine, checkpoints):
+    def send(llm, new):
+        updates.rpc(llm, "init_weight_transfer_engine", init_info={})
+        updates.rpc(llm, "start_weight_update")
+        weights = iter(updates.read_tensors(new).items())
+        updates.rpc(llm, "update_weights", update_info={"weights": weights})
+        updates.rpc(llm, "finish_weight_update")
+
+    cached_tokens(engine)
+    engine.call(send, checkpoints["retrained"])
+    assert (k_scales(engine), heard(engine), cached_tokens(engine)) == ([0.2, 0.3], [[0]], 0)
+
+
+@pytest.mark.slow
+def test_a_reload_that_also_reloads_the_draft(checkpoints):
+    def draft_scales(worker):
+        layers = worker.get_draft_model().modules()
+        return [layer._k_scale_float for layer in layers if hasattr(layer, "_k_scale_float")]
+
+    def spoil_the_draft(worker):
+        worker.get_draft_model().model.layers[0].self_attn.attn._k_scale.fill_(0.5)
+
+    old = checkpoints["per_head"]
+    draft = {"method": "draft_model", "model": str(old), "num_speculative_tokens": 1}
+    arguments = ON_CPU | {"distributed_executor_backend": "uni", "speculative_config": draft}
+    with Engine(old, environment=LOCAL, **arguments) as engine:
+        engine.call(lambda llm: llm.collective_rpc(spoil_the_draft))
+        cached_tokens(engine)
+        engine.call(updates.reload, old)  # Only the draft's scales change.
+        (scales,) = engine.call(lambda llm: llm.collective_rpc(draft_scales))
+        assert (pytest.approx(scales), cached_tokens(engine)) == ([0.04, 0.06], 0)
 
 
 def test_the_rpc_applies_scales_that_were_only_loaded(engine, checkpoints):

@@ -126,6 +126,56 @@ def test_a_tensorizer_load_is_refreshed(checkpoints, tmp_path, monkeypatch, devi
         assert layer._k_scale_float == pytest.approx(loaded._k_scale_float, rel=2**-8)
 
 
+def test_a_model_that_a_peer_shared_is_refreshed(checkpoints, monkeypatch):
+    """Mooncake needs an RDMA card. Here the peer's tensors come by a copy."""
+    from vllm.model_executor.model_loader import utils
+    from vllm.preload import model_share
+
+    source, _ = load_model(checkpoints["per_head"])
+    tensors, kinds, aliases = model_share.collect_tensors(source)
+    manifest, _ = model_share.build_manifest(tensors, kinds)
+    copies = {name: tensor.clone() for name, tensor in tensors.items()}
+    build, device = utils.initialize_model, next(source.parameters()).device
+
+    def with_a_host_copy(**arguments):
+        model = build(**arguments)
+        vars(model.model.layers[0].self_attn.o_proj).update(
+            flint_global_scale=1.0, weight_global_scale=torch.tensor(0.5, device=device)
+        )
+        return model
+
+    def engine_for(config, model_config):
+        received = config, model_config, "", copies, manifest, aliases, {}, config.load_config
+        load = lambda prefix: utils.build_model_from_processed_weights(*received)  # noqa: E731
+        return types.SimpleNamespace(load_model=load)
+
+    monkeypatch.setattr(utils, "initialize_model", with_a_host_copy)
+    monkeypatch.setattr(utils, "_load_device", lambda *_: (device, device.index))
+    monkeypatch.setattr(model_share.ModelShareEngine, "from_config", engine_for)
+    sharing = {"load_format": "model_share", "model_share_config": {"peers": ["127.0.0.1:9"]}}
+    model, _ = load_model(checkpoints["per_head"], **sharing)
+    assert host_scales(model) == host_scales(source)
+    assert model.model.layers[0].self_attn.o_proj.flint_global_scale == 0.5
+
+
+def test_a_plugins_loader_is_refreshed_as_far_as_its_layers_are_known(checkpoints):
+    from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+
+    @register_model_loader("writes_raw")
+    class Raw(DefaultModelLoader):
+        def load_model(self, vllm_config, model_config, prefix=""):
+            self.load_config = LoadConfig()
+            known, unknown = attention_layers(
+                model := super().load_model(vllm_config, model_config)
+            )
+            known._k_scale.fill_(0.5)
+            del unknown._v_scale
+            return model
+
+    model, _ = load_model(checkpoints["plain"], load_format="writes_raw")
+    assert attention_layers(model)[0]._k_scale_float == 0.5
+
+
 def test_a_new_elastic_worker_is_refreshed(checkpoints, monkeypatch):
     """Two GPUs would run the transfer itself. Here a copy stands in for NCCL and its groups."""
     from vllm.distributed.elastic_ep import elastic_execute

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from modelexpress import register_modelexpress
 from modelexpress.accelerators import CudaAcceleratorBackend
 from modelexpress.engines.vllm import adapter
 from modelexpress.engines.vllm.host_quantization import refresh_host_quantization_state
@@ -40,7 +41,9 @@ def test_it_loads_through_our_wheel(checkpoints):
     assert host_scales(model) == expected
 
 
-def test_our_refresh_follows_its_load(checkpoints, monkeypatch):
+@pytest.mark.parametrize("name", ["modelexpress", "mx"])
+def test_our_refresh_follows_its_load(checkpoints, monkeypatch, name):
+    register_modelexpress()
     load = adapter.VllmAdapter.after_native_load
 
     def leave_a_copy_stale(self, result):
@@ -50,7 +53,7 @@ def test_our_refresh_follows_its_load(checkpoints, monkeypatch):
         return load(self, result)
 
     monkeypatch.setattr(adapter.VllmAdapter, "after_native_load", leave_a_copy_stale)
-    model, _ = load_model(checkpoints["calibrated"], load_format="modelexpress")
+    model, _ = load_model(checkpoints["calibrated"], load_format=name)
     assert model.model.layers[0].self_attn.o_proj.flint_global_scale == 0.5
 
 

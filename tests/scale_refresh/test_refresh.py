@@ -170,6 +170,9 @@ def test_deepseek_v4_bmm_scales():
     )
     refresh_host_scales(model)
     assert (layer._flashinfer_fp8_bmm1_scale, layer._flashinfer_fp8_bmm2_scale) == (1 / 64, 0.25)
+    layer._draft_ctx_plain = True  # V4.1's drafter notes that the scale is 1.
+    refresh_host_scales(model)
+    assert layer._draft_ctx_plain is None
 
 
 def test_a_packed_mla_cache_is_fine():
@@ -214,16 +217,18 @@ def test_step5_activation_scale():
     assert layer.l2_activation_scale == 0.5
 
 
-def test_a_scale_that_only_a_checkpoint_sets_is_watched():
+@pytest.mark.parametrize(("scales", "expected"), [([0.5, 0.0, 0.25], 0.5), ([0.0, 0.0], 1.0)])
+def test_deep_gemm_activation_scale(scales, expected):
+    """A checkpoint need not hold every expert's, or any."""
     from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 
-    model, layer = bare(
-        DeepGemmMegaMoEExperts, l2_activation_scale=1.0, _w2_input_scales=torch.zeros(2)
-    )
+    model, layer = bare(DeepGemmMegaMoEExperts, {"w2_input_scale": scales}, l2_activation_scale=2.0)
     before = Snapshot.take(model)
-    layer._record_global_scale("w2_input_scale", torch.tensor(0.5), "w2", 0)
-    assert not refresh_host_scales(model).changed
+    refresh_host_scales(model)
+    assert layer.l2_activation_scale == expected
     assert Snapshot.take(model).in_graphs != before.in_graphs
+    # Its other formats have no such parameter.
+    assert not refresh_host_scales(bare(DeepGemmMegaMoEExperts, l2_activation_scale=1.0)[0]).changed
 
 
 def test_the_next_input_scale_is_in_the_graphs_only_when_fused(model):

@@ -37,7 +37,7 @@ def cache_of(model, dtype, length, *, chunk=None, skips=()):
         layers = [GPUModelRunner.get_kv_cache_layer_configs(runner)]
         config.cache_config.kv_cache_layout = "LBHNC"
         groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
-        (cache,) = kv_cache_planning.get_kv_cache_configs(config, layers, [2**33], groups)
+        _, (cache,) = kv_cache_planning.plan_kv_cache(config, layers, [2**33], groups)
     return config, cache
 
 

@@ -6,7 +6,9 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from graft_tool.package.build import host_architecture
 from graft_tool.project import Project
+from graft_tool.releases.downloads import Downloads
 from graft_tool.series.applying import touched_by
 
 
@@ -20,3 +22,10 @@ def lay_out(wheel, site):
     with zipfile.ZipFile(wheel) as archive:
         names = [n for n in archive.namelist() if n in ours or n.startswith("vllm_overlay/")]
         archive.extractall(site, names)
+
+
+def stock_site(folder):
+    if not (site := os.environ.get("GRAFT_STOCK_SITE")):
+        official = Downloads.from_environment().fetch(Project().pins().wheel(host_architecture()))
+        lay_out(official, site := folder / "stock")
+    return str(site)

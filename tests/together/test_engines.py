@@ -1,21 +1,17 @@
 """Several features in one real engine, and none against the official wheel."""
 
-import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from graft_tool.build import host_architecture
-from graft_tool.downloads import Downloads
-from graft_tool.project import Project
 from harness.decoding import counter, distance, generate, random_prompts, rescore
 from harness.engine import Engine
 from support import together
 from support import weight_updates as updates
 from support.compilations import late_kernels, our_kernels
-from support.sites import lay_out
+from support.sites import stock_site
 from support.together import DOTCACHE, FISH, ON_GPU, ROUNDING, VOCABULARY
 
 pytestmark = pytest.mark.slow
@@ -23,13 +19,6 @@ pytestmark = pytest.mark.slow
 # More requests than rows, and a prompt of several chunks: prefills join verifying batches.
 LENGTHS, TOKENS = ([1, 9000, *range(20, 800, 20)], 48) if ON_GPU else ([5, 70, 1, 9], 5)
 PROMPTS = random_prompts(LENGTHS, vocabulary=VOCABULARY)
-
-
-def stock_site(folder):
-    if not (site := os.environ.get("GRAFT_STOCK_SITE")):
-        official = Downloads.from_environment().fetch(Project().pins().wheel(host_architecture()))
-        lay_out(official, site := folder / "stock")
-    return str(site)
 
 
 @pytest.fixture(scope="module")

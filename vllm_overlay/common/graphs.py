@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm.config.compilation import CompilationConfig, CUDAGraphMode
+from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 
 from vllm_overlay.common.graph_sizes import cover_mixed_steps
@@ -30,7 +31,7 @@ FEW_ROWS = 128
 def capture_mixed_steps(vllm_config: "VllmConfig") -> None:
     """Before vLLM sets its own defaults."""
     compilation = vllm_config.compilation_config
-    vars(compilation).setdefault(_MODE_IS_OPEN, compilation.cudagraph_mode is None)
+    vars(compilation).setdefault(_MODE_IS_OPEN, is_runtime_default(compilation.cudagraph_mode))
     if not vllm_config.model_config.enforce_eager:
         cover_mixed_steps(vllm_config)
 

@@ -70,6 +70,8 @@ class Router:
         paths: list[FastPath] = [impl.fast_path for impl in impls]
         # The group shares its metadata, so one layer that falls back takes the others along.
         self.reason = next((path.reason for path in paths if path.reason), None)
+        if any(getattr(layers[name], "doc_range_segments", False) for name in names):
+            self.reason = Reason.NON_CAUSAL  # Stock's builder cuts the requests into other rows.
         self._images = ImageRouting(names, vllm_config)
         self._tally = process_tally()
         self._uncounted = torch.empty_like(self._tally.totals, device=device)

@@ -25,6 +25,7 @@ from vllm_overlay.recoverssm.ops.tensors import (
 from vllm_overlay.recoverssm.ops.verify import gdn_verify
 
 _HISTORY = 3  # Columns of the conv window.
+_UPSTREAMS_RING = 16  # The default of --replayssm-buffer-len.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Sizes:
 
 
 class _Layer:
-    """One GDN layer's inputs, with a state for every draft as stock needs."""
+    """One GDN layer's inputs."""
 
     def __init__(self, sizes: Sizes, blocks: int = 0) -> None:
         heads, size, window = sizes.value_heads, sizes.head_size, sizes.drafts + 1
@@ -56,8 +57,8 @@ class _Layer:
         gate = packed[:, channels:].unflatten(1, (heads, size))
         self.norm = GatedNorm(gate, noise(size), 1e-6, False)
         self.gates = Gates(torch.randn(heads) - 2, noise(heads))
-        self.states = torch.randn(blocks or 1 + tokens, heads, size, size)
-        self.windows = noise(blocks or 1 + tokens, _HISTORY + sizes.drafts, channels).mT
+        self.states = torch.randn(blocks or 1 + sizes.batch, heads, size, size)
+        self.windows = noise(blocks or 1 + sizes.batch, _HISTORY + sizes.drafts, channels).mT
         slots = -(-sizes.batch * (rings.INTERVAL - 1 + window) // window)
         self.records = Records.allocate(
             slots, window, sizes.key_heads, self.states.shape[1:], torch.bfloat16
@@ -71,11 +72,12 @@ class Speculation(Trial):
     """In the timed step the rings are at all stages, so the folds are those of a mean step."""
 
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        self.sizes = sizes
         self.batch, self.window, group = sizes.batch, sizes.drafts + 1, sizes.group
         copies = copies_for_cold_cache(sizes.batch * sizes.state_bytes, device)
         with device:
             self.layers = [_Layer(sizes) for _ in range(-(-copies // group) * group)]
-            self.slots = (torch.randperm(self.batch * self.window) + 1).int().view(self.batch, -1)
+            self.slots = (torch.randperm(self.batch) + 1).int()[:, None]
             self.offsets = torch.arange(self.batch + 1).int() * self.window
             row, size = torch.arange(self.batch).int(), rings.INTERVAL - 1 + self.window
             # Each 16 rows accept alike, so that the share of them that folds is exact.
@@ -84,7 +86,7 @@ class Speculation(Trial):
             )
             self.accepted = sums.round().diff(dim=0)[0].int()
             self.requests = torch.tensor(
-                [[i, i * size, size, rings.INTERVAL, 1, 0] for i in range(self.batch)]
+                [[i, i * size, size, rings.INTERVAL, 1, 0, 0] for i in range(self.batch)]
             ).int()
             self.stages, self.folded = row % rings.INTERVAL, torch.zeros_like(row)
         self.batch_plan = BatchPlan.allocate(self.batch, 0, device)
@@ -106,15 +108,35 @@ class Speculation(Trial):
     ) -> None:
         plan_batch(requests, self.offsets, seq_lens, self.slots, None, folded, self.batch_plan)
 
-    def stock(self) -> None:
-        from vllm._custom_ops import fused_gdn_decode_post_conv_mtp
+    def _upstreams_ring(self) -> Callable[[], None]:
+        """Its verify kernel, which also folds, and its norm. Its rings too are at all stages."""
+        from vllm.model_executor.layers.mamba.ops.gdn_replayssm import gdn_replayssm_verify
+        from vllm.third_party.flash_linear_attention.ops.layernorm_guard import layer_norm_fwd
 
-        for layer in self.layers:
-            fused_gdn_decode_post_conv_mtp(
-                *vars(layer.tokens).values(), layer.gates.a_log, layer.gates.dt_bias, self.slots,
-                self.offsets, self.accepted, layer.states, layer.norm.gate,
-                layer.norm.weight, layer.out,
-            )  # fmt: skip
+        sizes, blocks = self.sizes, 1 + self.batch
+        heads, size, rows = sizes.value_heads, sizes.head_size, _UPSTREAMS_RING + 1 + self.window
+        accepted = sizes.accepted or self.window
+        steps = int((_UPSTREAMS_RING - self.window) / accepted) + 1  # From one fold to the next.
+        with self.slots.device:
+            shapes = (heads, rows, size), (sizes.key_heads, rows, size), (heads, rows)
+            records = [[-torch.rand(blocks, *s) / size for s in shapes] for _ in self.layers]
+            waiting = (accepted * (1 + torch.arange(blocks) % steps)).int()
+        starts = torch.zeros_like(waiting)
+
+        def run() -> None:
+            for layer, ring in zip(self.layers, records, strict=True):
+                gdn_replayssm_verify(
+                    *vars(layer.tokens).values(), layer.gates.a_log, layer.gates.dt_bias,
+                    layer.states, *ring, starts, waiting, self.slots[:, 0], self.offsets, layer.out,
+                    max_query_len=self.window, logical_window=_UPSTREAMS_RING, scale=size**-0.5,
+                )  # fmt: skip
+                out, norm = layer.out.flatten(1), layer.norm
+                layer_norm_fwd(
+                    out, norm.weight.expand(heads, size), None, 1e-6, z=norm.gate.flatten(1),
+                    out=out, group_size=size, is_rms_norm=True,
+                )  # fmt: skip
+
+        return run
 
     def verify(self) -> None:
         for layer in self.layers:
@@ -167,7 +189,7 @@ class Speculation(Trial):
         return self.us_a_layer(self.verify, self.commit)
 
     def stock_us(self) -> float:
-        return self.us_a_layer(self.stock)
+        return self.us_a_layer(self._upstreams_ring())
 
 
 class Prefill(Trial):
@@ -178,7 +200,7 @@ class Prefill(Trial):
         with device:
             self.layer = _Layer(replace(sizes, batch=1 + -(-length // self.window)), blocks=3)
             weight = torch.randn(self.layer.windows.shape[1], _HISTORY + 1).bfloat16()
-            requests = torch.tensor([[0, 0, self.window, 1, 0, 0], [-1, 0, 0, 0, 0, 0]]).int()
+            requests = torch.tensor([[0, 0, self.window, 1, 0, 0, 0], [-1, *[0] * 6]]).int()
             offsets = torch.tensor([0, self.window, self.window + length]).int()
             table = torch.tensor([[1], [2]]).int()
         self.conv, self.end = ShortConv(weight, self.layer.windows), self.window + length

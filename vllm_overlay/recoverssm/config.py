@@ -1,24 +1,19 @@
-"""When RecoverSSM is on, and what it refuses at start-up."""
+"""When RecoverSSM is on, and when --use-replayssm is left to upstream's own ReplaySSM."""
 
 from typing import TYPE_CHECKING
 
 import torch
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from vllm_overlay.recoverssm.ops.tensors import HEAD_SIZES, MAX_WINDOW
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
-ARCHITECTURES = (
-    "Qwen3NextForCausalLM",
-    "Qwen3_5ForCausalLM",
-    "Qwen3_5MoeForCausalLM",
-    "Qwen3_5ForConditionalGeneration",
-    "Qwen3_5MoeForConditionalGeneration",
-    "Qwen4ExpForCausalLM",
-    "Qwen4ExpForConditionalGeneration",
-)
+logger = init_logger(f"vllm.{__name__}")
+
+SWITCH = """--additional-config '{"recoverssm": false}'"""
 METHODS = (
     *("mtp", "ngram", "ngram_gpu", "suffix"),
     *("eagle", "eagle3", "dflash", "dspark", "draft_model"),
@@ -31,14 +26,38 @@ _BOUNDARY_CONNECTORS = (
 
 
 def is_on(vllm_config: "VllmConfig") -> bool:
-    """Whether the flag, speculation and one of our models meet. Kimi has upstream's RecoverSSM."""
+    """Once the config is validated. Kimi's RecoverSSM sets the same field, and is upstream's."""
     # Upstream's tests pass stand-ins that lack fields.
-    speculation = getattr(vllm_config, "speculative_config", None)
-    if speculation is None or getattr(vllm_config.cache_config, "use_replayssm", False) is not True:
+    field = getattr(getattr(vllm_config, "cache_config", None), "use_kda_recoverssm", False)
+    return field is True and _has_gdn_layers(_target(vllm_config))
+
+
+def will_be_on(vllm_config: "VllmConfig") -> bool:
+    """The same while the config is being made."""
+    flag = getattr(vllm_config.cache_config, "use_replayssm", False) is True
+    return flag and not _is_switched_off(vllm_config) and not _unmet_needs(vllm_config)
+
+
+def select_recoverssm(vllm_config: "VllmConfig") -> bool:
+    """Given --use-replayssm: whether it means RecoverSSM. If not, upstream's checks follow.
+
+    Those also refuse pipeline parallelism, stochastic rounding and other Mamba backends for us.
+    """
+    if (model := _target(vllm_config)) is None:
         return False
-    # A drafter's config shares the target's cache config, so both must get the same answer.
-    model = speculation.target_model_config or vllm_config.model_config
-    return model is not None and model.architecture in ARCHITECTURES
+    if _is_switched_off(vllm_config):
+        logger.info_once("Upstream's ReplaySSM takes --use-replayssm, as %s asks.", SWITCH)
+        return False
+    if not (needs := "; ".join(_unmet_needs(vllm_config))):
+        return True
+    if model.supports_replayssm:
+        logger.info_once("Upstream's ReplaySSM takes --use-replayssm: RecoverSSM needs %s.", needs)
+    elif _has_gdn_layers(model):
+        raise ValueError(
+            f"RecoverSSM for {model.architecture} needs {needs}, and upstream's ReplaySSM does not "
+            "take this model. Change that, or leave out --use-replayssm."
+        )
+    return False
 
 
 def widest_mixed_graph(vllm_config: "VllmConfig") -> int:
@@ -65,16 +84,36 @@ def why_pages_must_be_current(vllm_config: "VllmConfig") -> str | None:
     return None
 
 
-def select_recoverssm(vllm_config: "VllmConfig") -> bool:
-    """Given --use-replayssm and speculation: whether the model is ours. Raises if it cannot run.
-
-    Upstream's validator refuses pipeline parallelism, stochastic rounding and other Mamba backends.
-    """
-    if not is_on(vllm_config):
-        return False
+def _target(vllm_config: "VllmConfig") -> "ModelConfig | None":
+    """A drafter's config shares the target's cache config, so both must get the same answer."""
     speculation = vllm_config.speculative_config
-    model = speculation.target_model_config or vllm_config.model_config
-    text, parallel = model.hf_text_config, vllm_config.parallel_config
+    return (speculation and speculation.target_model_config) or vllm_config.model_config
+
+
+def _has_gdn_layers(model: "ModelConfig | None") -> bool:
+    """By the sizes that the layer reads. Its class decides when the model is built."""
+    sizes = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    return bool(model and model.is_hybrid and all(hasattr(model.hf_text_config, s) for s in sizes))
+
+
+def _is_switched_off(vllm_config: "VllmConfig") -> bool:
+    extra = vllm_config.additional_config
+    value = extra.get("recoverssm", True) if isinstance(extra, dict) else True
+    if not isinstance(value, bool):
+        raise ValueError(
+            f'--additional-config gives "recoverssm" the value {value!r}. It takes true or false.'
+        )
+    return not value
+
+
+def _unmet_needs(vllm_config: "VllmConfig") -> list[str]:
+    speculation, model = vllm_config.speculative_config, _target(vllm_config)
+    if model is None or not _has_gdn_layers(model):
+        return ["Qwen's GDN layers"]
+    if speculation is None:
+        return ["a --speculative-config"]
+    text = model.hf_text_config
+    parallel = speculation.target_parallel_config or vllm_config.parallel_config
     drafts = vllm_config.num_speculative_tokens
     head_sizes = {text.linear_key_head_dim, text.linear_value_head_dim}
     needs = {
@@ -93,9 +132,4 @@ def select_recoverssm(vllm_config: "VllmConfig") -> bool:
         "microbatching (--enable-dbo, --ubatch-size) off": not parallel.use_ubatching,
         "--prefill-context-parallel-size 1": parallel.prefill_context_parallel_size == 1,
     }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise ValueError(
-            f"RecoverSSM for {model.architecture} needs {'; '.join(unmet)}. "
-            "Change that, or leave out --use-replayssm."
-        )
-    return True
+    return [need for need, met in needs.items() if not met]

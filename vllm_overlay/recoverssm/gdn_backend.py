@@ -24,8 +24,6 @@ from vllm_overlay.recoverssm.step import StepMetadata, verified_drafts
 
 @dataclass
 class GDNRecoverSSMMetadata(StepMetadata, GDNAttentionMetadata):
-    batch: CommonAttentionMetadata | None = None
-    verifies: torch.Tensor | None = None  # [rows], beside stock's prefill.
     requests: Requests | None = None
 
 
@@ -38,7 +36,9 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._planner = Planner(self.checkpoint_builder, layer_names, vllm_config, device)
+        self._planner = Planner(kv_cache_spec, layer_names, vllm_config, device)
+        # Stock's build must keep the decode rows from its prefills, also where none has drafts.
+        self.use_spec_decode = True
         self._widest_graph = widest_mixed_graph(vllm_config)
         # Stock grants these two only to its own class: later groups reuse the first one's
         # metadata, and the runner finds every group's running blocks in one launch.
@@ -58,10 +58,10 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
         drafts = verified_drafts(batch, num_decode_draft_tokens_cpu, self._planner.committer.window)
         requests = self._planner.describe(batch, drafts)
         if requests.prefilling and batch.num_actual_tokens > self._widest_graph:
+            if num_accepted_tokens is None:
+                num_accepted_tokens = batch.seq_lens.new_ones(batch.num_reqs)
             stock = super().build(common_prefix_len, batch, num_accepted_tokens, drafts, fast_build)
-            metadata = GDNRecoverSSMMetadata(
-                **vars(stock), verifies=stock.spec_sequence_masks, stock_prefills=True
-            )
+            metadata = GDNRecoverSSMMetadata(**vars(stock), stock_prefills=True)
             metadata.spec_sequence_masks = None
         else:
             lengths = np.diff(batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1])
@@ -76,8 +76,12 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
                 num_spec_decode_tokens=verified,
                 num_actual_tokens=batch.num_actual_tokens,
             )
-        metadata.batch, metadata.requests, metadata.plan = batch, requests, self._planner.plan
+        metadata.requests, metadata.plan = requests, self._planner.plan
         metadata.step = self._planner.step(requests, batch.block_table_tensor, reports_column=True)
+        # In a step with a prefill checkpoint, vLLM builds every group's metadata anew.
+        if (step := metadata.step) and (leader := self._planner.slots.leader_of(step)) is not step:
+            leader.followers.append(step)
+            metadata.follows = True
         return metadata
 
     def update_block_table(
@@ -88,7 +92,7 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
         assert metadata.requests is not None
         step = self._planner.step(metadata.requests, blk_table, reports_column=False)
         if metadata.step and step:
-            metadata.step.followers.append(step)
+            self._planner.slots.leader_of(metadata.step).followers.append(step)
         return replace(metadata, step=step, follows=True, plan=self._planner.plan)
 
 

@@ -3,23 +3,21 @@
 vLLM's config imports this module, so it imports vLLM's layers only when they are asked for.
 """
 
+from copy import copy
 from typing import TYPE_CHECKING
 
 from vllm_overlay.common import graph_sizes
-from vllm_overlay.recoverssm.config import is_on, select_recoverssm
+from vllm_overlay.recoverssm.config import SWITCH, is_on, select_recoverssm, will_be_on
 
 if TYPE_CHECKING:
-    from vllm.config import CacheConfig, VllmConfig
-    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
-    from vllm.models.qwen4_exp.nvidia.ple_layer import Qwen4ExpPLELayer
-    from vllm.v1.attention.backends.short_conv_attn import PleShortConvAttentionBackend
+    from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_states.interface import ModelState
 
 __all__ = ["select_recoverssm"]
 
 
 def cover_mixed_steps(vllm_config: "VllmConfig") -> None:
-    if is_on(vllm_config):
+    if will_be_on(vllm_config):
         graph_sizes.cover_mixed_steps(vllm_config)
 
 
@@ -32,9 +30,14 @@ def stays_out_of_full_graphs(vllm_config: "VllmConfig", max_query_len: int) -> b
     return max_query_len > max_decode_query_len(vllm_config)
 
 
-def page_has_rings(vllm_config: "VllmConfig") -> bool:
-    """Stock's ring decode keeps its rings in the page. RecoverSSM keeps the plain page."""
-    return vllm_config.cache_config.use_replayssm and not is_on(vllm_config)
+def for_page_size(vllm_config: "VllmConfig") -> "VllmConfig":
+    """The config by which a model sizes its page. Upstream's rings lie in it, and ours do not."""
+    if not is_on(vllm_config):
+        return vllm_config
+    plain = copy(vllm_config)
+    plain.cache_config = copy(vllm_config.cache_config)
+    plain.cache_config.use_replayssm = False
+    return plain
 
 
 def model_state_class(stock: "type[ModelState]", vllm_config: "VllmConfig") -> "type[ModelState]":
@@ -45,32 +48,33 @@ def model_state_class(stock: "type[ModelState]", vllm_config: "VllmConfig") -> "
     return with_slots(stock)
 
 
-def gdn_layer_class(vllm_config: "VllmConfig") -> "type[QwenGatedDeltaNetAttention]":
-    if vllm_config.cache_config.use_kda_recoverssm:
-        from vllm_overlay.recoverssm.gdn_layer import RecoverSSMGatedDeltaNet
+def layer_class(stock: type) -> type:
+    """The class to build where a model asks for this one."""
+    from vllm.config import get_current_vllm_config_or_none
 
-        return RecoverSSMGatedDeltaNet
+    if not is_on(get_current_vllm_config_or_none()):
+        return stock
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
-    return QwenGatedDeltaNetAttention
+    from vllm_overlay.recoverssm.gdn_layer import RecoverSSMGatedDeltaNet
+
+    if stock is QwenGatedDeltaNetAttention:
+        return RecoverSSMGatedDeltaNet
+    is_variant = issubclass(stock, QwenGatedDeltaNetAttention)
+    if is_variant and not issubclass(stock, RecoverSSMGatedDeltaNet):
+        raise ValueError(
+            f"RecoverSSM does not take {stock.__name__} layers. Leave out --use-replayssm, or try "
+            f"upstream's ReplaySSM with {SWITCH}."
+        )
+    return stock
 
 
-def ple_layer_class(vllm_config: "VllmConfig") -> "type[Qwen4ExpPLELayer]":
-    if vllm_config.cache_config.use_kda_recoverssm:
+def ple_layer_class(vllm_config: "VllmConfig") -> type:
+    """Qwen4Exp's PLE layer is not pluggable, so its model asks."""
+    if is_on(vllm_config):
         from vllm_overlay.recoverssm.ple_layer import RecoverSSMPLELayer
 
         return RecoverSSMPLELayer
     from vllm.models.qwen4_exp.nvidia.ple_layer import Qwen4ExpPLELayer
 
     return Qwen4ExpPLELayer
-
-
-def ple_backend_class(cache_config: "CacheConfig") -> "type[PleShortConvAttentionBackend]":
-    """The backend of the layer that `ple_layer_class` picks."""
-    if cache_config.use_kda_recoverssm:
-        from vllm_overlay.recoverssm.ple_backend import PleRecoverSSMBackend
-
-        return PleRecoverSSMBackend
-    from vllm.v1.attention.backends.short_conv_attn import PleShortConvAttentionBackend
-
-    return PleShortConvAttentionBackend

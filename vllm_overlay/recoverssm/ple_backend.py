@@ -32,7 +32,7 @@ class PleRecoverSSMMetadataBuilder(PleShortConvAttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._planner = Planner(self.checkpoint_builder, layer_names, vllm_config, device)
+        self._planner = Planner(kv_cache_spec, layer_names, vllm_config, device)
 
     def build(
         self,

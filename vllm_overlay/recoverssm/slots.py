@@ -16,6 +16,7 @@ from vllm_overlay.recoverssm.ops import batch, rings
 
 if TYPE_CHECKING:
     from vllm_overlay.recoverssm.gdn_layer import RecoverSSMGatedDeltaNet
+    from vllm_overlay.recoverssm.step import Step
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -63,6 +64,7 @@ class Slots:
         self._requests = np.zeros((most, batch.COLUMNS), dtype=np.int32)  # By vLLM's index.
         self._slot_of: dict[str, int] = {}
         self._step: np.ndarray | None = None
+        self._leader: Step | None = None
         self._budget = float("inf")
         if (room := _cache_bytes(vllm_config, device)) is not None:
             first = self._layers[0]
@@ -110,13 +112,19 @@ class Slots:
 
     def begin_step(self, indices: np.ndarray, in_prompt: np.ndarray) -> None:
         """A row in its prompt folds everything: a prefill or a connector may read its page next."""
-        self._step = self._requests[indices]
+        self._step, self._leader = self._requests[indices], None
         self._step[in_prompt, batch.INTERVAL] = 1
         self._step[in_prompt, batch.WAITS] = 0
         self._requests[indices, batch.WAITS] = self._step[:, batch.INTERVAL] > 1
 
     def end_step(self) -> None:
-        self._step = None
+        self._step = self._leader = None
+
+    def leader_of(self, step: "Step") -> "Step":
+        """The first GDN group's part in this step. A dummy batch's groups lead themselves."""
+        if self._step is not None:
+            self._leader = self._leader or step
+        return self._leader or step
 
     def rows(self, count: int) -> np.ndarray:
         """A new table for `plan_batch`. A dummy batch has no requests, so nothing waits in it."""
@@ -149,7 +157,12 @@ class Slots:
 
 def _gdn_layers(vllm_config: VllmConfig) -> Sequence["RecoverSSMGatedDeltaNet"]:
     layers = vllm_config.compilation_config.static_forward_context.values()
-    return [layer for layer in layers if hasattr(layer, "allocate_records")]
+    if ours := [layer for layer in layers if hasattr(layer, "allocate_records")]:
+        return ours
+    raise ValueError(
+        f"RecoverSSM needs Qwen's GDN layers, and {vllm_config.model_config.architecture} has "
+        "none. Leave out --use-replayssm."
+    )
 
 
 def _cache_bytes(vllm_config: VllmConfig, device: torch.device) -> float | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+import numpy as np
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
@@ -40,14 +41,15 @@ def verified_drafts(
 ) -> torch.Tensor:
     """vLLM's draft counts on the CPU, with -1 for each row that does not verify.
 
-    Dummy batches can mark a row wider than the records as speculative: it goes to prefill.
+    Dummy batches can mark a row wider than the records as speculative: it goes to prefill. With
+    prefill_skip_draft_verification vLLM gives no counts, but its decode graphs still verify.
     """
+    lengths = np.diff(batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1])
     if drafts is None:
-        return torch.full((batch.num_reqs,), -1, dtype=torch.int32, device="cpu")
-    offsets = batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1]
-    counts = drafts.numpy()[: batch.num_reqs].copy()
-    counts[offsets[1:] - offsets[:-1] > window] = -1
-    return torch.from_numpy(counts)
+        counts = np.where(batch.is_prefilling.numpy()[: batch.num_reqs], -1, lengths - 1)
+    else:
+        counts = drafts.numpy()[: batch.num_reqs]
+    return torch.from_numpy(np.where(lengths > window, -1, counts))
 
 
 class Committer:

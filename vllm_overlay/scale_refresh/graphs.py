@@ -11,7 +11,7 @@ from vllm.distributed import get_tp_group
 from vllm.platforms import current_platform
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-from vllm.v1.worker.gpu.eplb_utils import preserve_serving_state
+from vllm.v1.worker.gpu.warmup import preserve_serving_state
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner

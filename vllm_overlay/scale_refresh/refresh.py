@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from vllm_overlay.common.errors import WeightsError
-from vllm_overlay.scale_refresh.survey import Survey, TensorCopy, read_flat, split_like, survey
+from vllm_overlay.scale_refresh.survey import Survey, TensorCopy, read_values, survey
 
 # A worker looks here to learn that someone else has refreshed its model, or tried to.
 refreshed_models: WeakSet[nn.Module] = WeakSet()
@@ -41,7 +41,11 @@ def refresh_host_scales(model: nn.Module) -> RefreshReport:
     a quantized attention layer whose host copies are incomplete or unknown.
     """
     refreshed_models.add(model)
-    found = checked_survey(model)
+    return refresh_surveyed(checked_survey(model))
+
+
+def refresh_surveyed(found: Survey) -> RefreshReport:
+    """The copies that the survey knows, whatever its faults."""
     maxima = _checked_maxima(found)
 
     changes = []
@@ -69,17 +73,15 @@ def checked_survey(model: nn.Module) -> Survey:
 
 
 def _checked_maxima(found: Survey) -> list[float]:
-    flat = read_flat(found.scales)
-    for position, value in enumerate(flat):
-        if not 0 < value < math.inf:
-            pairs = zip(found.keys, found.scales, strict=True)
-            module, name = [key for key, scale in pairs for _ in range(scale.numel())][position]
-            raise ScaleError(
-                f"{module}.{name} holds {value}, but a scale must be finite and positive. "
-                "Check the source of the weights, and send them again."
-            )
-    per_head = len(flat) > len(found.scales)
-    return list(map(max, split_like(found.scales, flat))) if per_head else flat
+    values = read_values(found.scales)
+    for index, (module, name) in enumerate(found.keys):
+        for value in values[index]:
+            if not (0 < value < math.inf or (value == 0 and index in found.optional)):
+                raise ScaleError(
+                    f"{module}.{name} holds {value}, but a scale must be finite and positive. "
+                    "Check the source of the weights, and send them again."
+                )
+    return [max(scale) or 1.0 for scale in values]
 
 
 def _fill_tensors(copies: list[TensorCopy], maxima: list[float]) -> None:

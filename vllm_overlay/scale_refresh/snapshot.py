@@ -24,8 +24,9 @@ class Snapshot:
     ) -> Self:
         """Checks nothing: dummy weights have a snapshot too."""
         found = survey(model)
-        in_graphs: dict[Key, object] = dict(found.host_only)
-        in_graphs |= {key: getattr(owner, key[1]) for key, owner, _, _ in found.floats}
+        in_graphs: dict[Key, object] = {
+            key: getattr(owner, key[1]) for key, owner, _, _ in found.floats
+        }
         if addresses:  # A trainer may put a new tensor in a scale's place.
             in_graphs |= {
                 key: s.data_ptr() for key, s in zip(found.keys, found.scales, strict=True)

@@ -39,8 +39,8 @@ class Survey:
     tensors: list[TensorCopy] = field(default_factory=list)
     # (owner, name) of what the next forward fills in when it finds None.
     lazy: list[tuple[object, str]] = field(default_factory=list)
-    # Values that only a checkpoint load can set.
-    host_only: dict[Key, float] = field(default_factory=dict)
+    # The scales in which 0 stands for one that the checkpoint lacks. If all are 0, 1 is used.
+    optional: set[int] = field(default_factory=set)
     # Why the refresh cannot vouch for a module.
     faults: list[str] = field(default_factory=list)
 
@@ -59,22 +59,15 @@ def survey(model: nn.Module) -> Survey:
     return found
 
 
-def read_flat(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """The elements of all the tensors, in one copy from the device."""
+def read_values(tensors: Sequence[torch.Tensor]) -> list[list[float]]:
+    """The elements of each tensor, in one copy from the device."""
     devices = set(map(torch.Tensor.get_device, tensors))
     if len(devices) > 1:  # Some are offloaded to the host.
         tensors = [tensor.to(max(devices)) for tensor in tensors]
     with torch.no_grad():
-        return torch._utils._flatten_dense_tensors(tensors).tolist() if tensors else []
-
-
-def split_like(tensors: Sequence[torch.Tensor], flat: list[float]) -> list[list[float]]:
+        flat = torch._utils._flatten_dense_tensors(tensors).tolist() if tensors else []
     ends = accumulate(map(torch.Tensor.numel, tensors), initial=0)
     return [flat[start:end] for start, end in pairwise(ends)]
-
-
-def read_values(tensors: Sequence[torch.Tensor]) -> list[list[float]]:
-    return split_like(tensors, read_flat(tensors))
 
 
 def _marked_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -115,15 +108,17 @@ def _add_module(found: Survey, name: str, module: nn.Module) -> None:
         softmax = _float(module, "scale")
         _add_float(found, (name, "_flashinfer_fp8_bmm1_scale"), module, softmax, (q, kv))
         _add_float(found, (name, "_flashinfer_fp8_bmm2_scale"), module, 1.0, (kv,))
+        if "_draft_ctx_plain" in state:  # Whether that scale is 1.
+            found.lazy.append((module, "_draft_ctx_plain"))
     elif "flint_global_scale" in state:
         scale = _add_scale(found, name, module, "weight_global_scale")
         _add_float(found, (name, "flint_global_scale"), module, 1.0, (scale,))
     elif "l2_activation_scale" in state:
-        if _is_a(module, "Step5MegaMoEExperts"):
+        is_deep_gemm = _is_a(module, "DeepGemmMegaMoEExperts")
+        if not is_deep_gemm or hasattr(module, "w2_input_scale"):  # Only NVFP4 has it there.
             scale = _add_scale(found, name, module, "w2_input_scale")
             _add_float(found, (name, "l2_activation_scale"), module, 1.0, (scale,))
-        else:  # DeepGEMM's is a maximum over the experts of all ranks.
-            found.host_only[name, "l2_activation_scale"] = state["l2_activation_scale"]
+            found.optional |= {scale} if is_deep_gemm else set()
     elif scaled and _is_a(module, "AttentionLayerBase") and not _is_a(module, "MambaBase"):
         if _is_a(module, "InklingAttention"):  # No host copies, but its KV cache depends on these.
             _add_scale(found, name, module, "k_scale")

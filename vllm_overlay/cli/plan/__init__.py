@@ -13,7 +13,7 @@ from vllm_overlay.cli.plan.process import make_plans
 from vllm_overlay.cli.plan.results import Card, Plan, PlanError, Request
 from vllm_overlay.cli.status import FAILED, PASSED
 
-__all__ = ["PlanError", "added_flags", "make_plan", "stock_flags"]
+__all__ = ["PlanError", "added_flags", "make_plan", "planned_stock_flags", "stock_flags"]
 
 HELP = "say which features help a model and what fits on a card, without a GPU or weights"
 
@@ -32,6 +32,11 @@ def added_flags(model: str, flags: Sequence[str], *, card: str | None = None) ->
     if plan.chosen.refusal:
         raise PlanError(report.failure(plan))
     return plan.chosen.added
+
+
+def planned_stock_flags(model: str, flags: Sequence[str], *, card: str | None = None) -> list[str]:
+    """Stock's flags beside these. Only the engine knows what --use-replayssm means for a model."""
+    return make_plan(Request(model, [*flags], offers=False), cards.find(card)).stock_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

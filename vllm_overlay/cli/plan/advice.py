@@ -4,7 +4,14 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM, stock_flags, without
+from vllm_overlay.cli.plan.flags import (
+    FISH,
+    RECOVERSSM,
+    has_replayssm,
+    stock_flags,
+    with_upstreams_ring,
+    without,
+)
 from vllm_overlay.cli.plan.results import (
     Card,
     Finding,
@@ -31,12 +38,14 @@ class Adviser:
     ) -> None:
         """`flags` are the request's, with those of its --config file."""
         self._request, self._attempt = request, attempt
-        self._flags, self._stock_flags = flags, stock_flags(flags)
-        self._stock = attempt(self._stock_flags)
-        if self._stock.refusal and not self._stock.lacks_room:
-            raise PlanError(f"vLLM refuses {request.model}: {self._stock.refusal}")
-        self._given = self._stock if flags == self._stock_flags else attempt(flags)
-        self._outcomes = {tuple(self._stock_flags): self._stock, tuple(flags): self._given}
+        self._flags, plain = flags, stock_flags(flags)
+        stock = attempt(plain)
+        if stock.refusal and not stock.lacks_room:
+            raise PlanError(f"vLLM refuses {request.model}: {stock.refusal}")
+        self._given = stock if flags == plain else attempt(flags)
+        self._outcomes = {tuple(plain): stock, tuple(flags): self._given}
+        self._stock_flags = self._stock_for(flags)
+        self._stock = self._outcome(self._stock_flags)
 
     def plan(self, card: Card, built: Collection[str]) -> Plan:
         ways = {
@@ -59,7 +68,17 @@ class Adviser:
         findings = [_within(chosen.outcome, found) for found in findings]
         offers = [self._offer(chosen, found) for found in findings if found.verdict == "offered"]
         offers = [line for line in offers if not line.refusal]
-        return Plan(self._request, card, self._stock, findings, chosen, offers)
+        return Plan(self._request, card, self._stock_flags, self._stock, findings, chosen, offers)
+
+    def _stock_for(self, flags: list[str]) -> list[str]:
+        """Stock keeps --use-replayssm wherever upstream's ReplaySSM serves these flags."""
+        plain = stock_flags(flags)
+        if has_replayssm(plain) or not has_replayssm(flags):
+            return plain
+        outcome = self._outcome(flags)
+        is_stocks_own = outcome.layers and not outcome.taken_by("recoverssm")
+        ring = [*plain, *RECOVERSSM] if is_stocks_own else with_upstreams_ring(plain)
+        return ring if self._outcome(ring).layers else plain
 
     def _outcome(self, flags: list[str]) -> Outcome:
         """One set of flags that cannot be planned leaves the others' answers standing."""
@@ -85,10 +104,14 @@ class Adviser:
         return line
 
     def _tried(self, feature: str, title: str, flags: list[str], kind: Kind) -> Finding:
-        stock = self._outcome(stock_flags(self._stock_flags + flags))
+        if feature == "recoverssm":  # Without the switch that stock may have been given.
+            alone = without(stock_flags(self._flags), RECOVERSSM) + flags
+            stock = self._outcome(self._stock_for(alone))
+        else:
+            alone, stock = self._stock_flags + flags, self._stock
         # A cache type that the user has named may have options of theirs.
         named = flags == ["--kv-cache-dtype", self._given.cache_dtype]
-        outcome = self._given if named else self._outcome(self._stock_flags + flags)
+        outcome = self._given if named else self._outcome(alone)
         takes, leaves = outcome.taken_by(feature), _left_by(feature, outcome, kind)
         found = Finding(feature, title, flags, "used", "", takes, leaves, outcome, stock)
         # Where stock has no room either, it is not the feature that is at fault.

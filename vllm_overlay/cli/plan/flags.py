@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 RECOVERSSM = ["--use-replayssm"]
 FISH = ["--attention-backend", "FISH_KVCACHE"]
 
+_EXTRA = "--additional-config"
+_SWITCH = re.compile(r"""[."]recoverssm"?\s*[:= ]\s*false""")
 _SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config"}
 _OURS = {
     "--attention-backend": "fish_kvcache|dotcache",
@@ -17,13 +19,15 @@ _OURS = {
 
 
 def stock_flags(flags: Sequence[str]) -> list[str]:
-    """Without speculation --use-replayssm is stock's own, and stays."""
+    """Without speculation, or beside the switch, --use-replayssm is stock's own, and stays."""
     options = [*_options(flags)]
     speculates = any(name.startswith(("--speculative-config", "--spec-")) for name, _ in options)
     compresses = any(
         name == "--kv-cache-dtype" and _is_ours(name, words) for name, words in options
     )
-    dropped = {"--use-replayssm": speculates, "--kv-cache-dtype-skip-layers": compresses}
+    switched = any(name == _EXTRA and _SWITCH.search(" ".join(words)) for name, words in options)
+    dropped = {"--use-replayssm": speculates and not switched}
+    dropped["--kv-cache-dtype-skip-layers"] = compresses
     kept: list[str] = []
     for name, words in options:
         if name == "--speculative-config":
@@ -31,6 +35,23 @@ def stock_flags(flags: Sequence[str]) -> list[str]:
         elif not dropped.get(name):
             kept += _without_ours(name, words) if _is_ours(name, words) else words
     return kept
+
+
+def has_replayssm(flags: Sequence[str]) -> bool:
+    return any(name == RECOVERSSM[0] for name, _ in _options(flags))
+
+
+def with_upstreams_ring(flags: Sequence[str]) -> list[str]:
+    """With --use-replayssm, and the switch that leaves it to upstream's ReplaySSM.
+
+    vLLM joins dotted keys into one object, but lets one object replace another.
+    """
+    given = [words for name, words in _options(flags) if name == _EXTRA]
+    flags = [*without(flags, RECOVERSSM), *RECOVERSSM]
+    if not given or any("." in words[0].partition("=")[0] for words in given):
+        return [*flags, f"{_EXTRA}.recoverssm", "false"]
+    settings = json.loads(given[-1][1] if len(given[-1]) > 1 else given[-1][0].partition("=")[2])
+    return [*without(flags, [_EXTRA]), _EXTRA, json.dumps(settings | {"recoverssm": False})]
 
 
 def without(flags: Sequence[str], added: Sequence[str]) -> list[str]:

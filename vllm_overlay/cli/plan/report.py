@@ -117,11 +117,11 @@ def _spans(numbers: Sequence[int]) -> str:
 
 
 def _capacities(plan: Plan) -> Iterator[str]:
-    rows = [("Stock", plan.stock, plan.stock)]
+    rows = [(_stock_title(plan.stock, plan.stock), plan.stock, plan.stock)]
     for found in plan.findings:
         if found.takes and found.outcome and found.stock:
             if found.stock is not plan.stock:
-                rows.append(("Stock with speculation", found.stock, found.stock))
+                rows.append((_stock_title(found.stock, plan.stock), found.stock, found.stock))
             rows.append((f"  with {found.title}", found.outcome, found.stock))
     rows.sort(key=lambda row: row[2] is not plan.stock)
     if plan.chosen.outcome.capacity not in (None, *(row[1].capacity for row in rows)):
@@ -136,6 +136,11 @@ def _capacities(plan: Plan) -> Iterator[str]:
         f"Requests have {sized.context:,} tokens each, and {sized.max_num_seqs:,} may run at once"
         f"{'' if plan.stock.replicas == 1 else ', in each data-parallel engine'}."
     )
+
+
+def _stock_title(outcome: Outcome, given: Outcome) -> str:
+    extras = ["drafts"] * (outcome.speculates > given.speculates) + ["ReplaySSM"] * outcome.replays
+    return f"Stock with {' and '.join(extras)}" if extras else "Stock"
 
 
 def _cells(ours: Capacity | None, stock: Capacity | None) -> Iterator[str]:

@@ -74,6 +74,7 @@ class Outcome:
     gpus: int = 1
     replicas: int = 1  # Data-parallel engines, each with a cache of its own.
     speculates: bool = False
+    replays: bool = False  # Whether --use-replayssm is on, as upstream's or as ours.
     names_backend: bool = False
     cache_dtype: str = ""
     memory: Memory | None = None  # Of the GPU with the least room.
@@ -118,6 +119,7 @@ class Line:
 class Plan:
     request: Request
     card: Card
+    stock_flags: list[str]
     stock: Outcome
     findings: list[Finding]
     chosen: Line

@@ -105,7 +105,7 @@ def accept(worker: "Worker", verdict: Verdict = _NOTHING) -> None:
 
 def rebuild(worker: "Worker", across_engines: bool, verdict: Verdict) -> str | None:
     """Returns the failure of any rank."""
-    from vllm.v1.worker.gpu.eplb_utils import _remove_all_requests
+    from vllm.v1.worker.gpu.warmup import _remove_all_requests
 
     runner, outcome = worker.model_runner, Verdict()
     with torch.inference_mode(), runner.eplb.suppress():

@@ -18,7 +18,8 @@ SLOT = 0  # The row's entry in `folded`, or -1 if it does not verify.
 BASE, SIZE, INTERVAL = 1, 2, 3  # Its ring.
 WAITS = 4  # Whether records of earlier steps may wait in the ring.
 CHECKPOINT = 5  # Tokens of a prefill after which the prefix cache wants a state, or 0.
-COLUMNS = 6
+CHECKPOINT_BLOCK = 6  # The block that the scheduler has set aside for it, in this cache group.
+COLUMNS = 7
 _CHUNK = tl.constexpr(CHUNK)
 
 
@@ -88,7 +89,7 @@ def _plan_batch_kernel(
     tl.store(prefill_ptr + 2, block, mask=prefills)
     tl.store(prefill_ptr + 3, ((computed > 0) & (block != 0)).to(tl.int32), mask=prefills)
     tl.store(prefill_ptr + 4, checkpoint, mask=prefills)
-    tl.store(prefill_ptr + 5, tl.load(table_ptr - 1, mask=checkpoint > 0, other=0), mask=prefills)
+    tl.store(prefill_ptr + 5, tl.load(request_ptr + 6, mask=prefills, other=0), mask=prefills)
     tl.store(counts_ptr, tl.sum(prefills.to(tl.int32)))
     tl.store(counts_ptr + 1, tl.sum(chunks))
     first_chunk = tl.cumsum(chunks) - chunks

@@ -81,6 +81,7 @@ def _attempt(args: argparse.Namespace, context: int) -> Outcome:
         gpus=parallel.world_size_across_dp,
         replicas=parallel.data_parallel_size,
         speculates=config.speculative_config is not None,
+        replays=config.cache_config.use_replayssm,
         names_backend=bool(named or args.attention_config.backend_per_kind),
         cache_dtype=config.cache_config.cache_dtype,
     )
@@ -104,6 +105,7 @@ def _attempt(args: argparse.Namespace, context: int) -> Outcome:
 def _engine_config(args: argparse.Namespace) -> VllmConfig:
     validate_parsed_serve_args(args)
     args.model, args.skip_tokenizer_init = args.model_tag, True
+    args.reasoning_parser = args.structured_outputs_config.reasoning_parser = ""  # It needs one.
     args.device_ids = None  # They are another machine's.
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
         UsageContext.OPENAI_API_SERVER

@@ -123,7 +123,7 @@ def _run_rank(vllm_config: VllmConfig, rank: int, store: str, pipe: Connection |
         if pipe is None:
             return
         worker = MetaWorker(vllm_config, rank)
-        with without_cuda(vllm_config):
+        with without_cuda():
             while True:
                 method, args, kwargs = pipe.recv()
                 try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -70,13 +71,13 @@ class _WithoutSideStream:
 
 
 @contextmanager
-def without_cuda(vllm_config: VllmConfig) -> Iterator[None]:
+def without_cuda() -> Iterator[None]:
     """Once in a process. Some layers name the device themselves, or ask CUDA for a stream."""
-    layers = [QwenGatedDeltaNetAttention]
-    if vllm_config.cache_config.use_kda_recoverssm:
-        from vllm_overlay.recoverssm.hooks import gdn_layer_class
+    layers = {QwenGatedDeltaNetAttention}
+    if find_spec("vllm_overlay.recoverssm"):
+        from vllm_overlay.recoverssm.hooks import layer_class
 
-        layers.append(gdn_layer_class(vllm_config))
+        layers = {*layers, *map(layer_class, layers)}
     for layer in layers:
         layer.register_oot(type(layer.__name__, (_WithoutSideStream, layer), {}))
     torch._C._ensureCUDADeviceGuardSet()

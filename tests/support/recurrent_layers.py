@@ -1,0 +1,147 @@
+"""A real GDN layer and a PLE conv with their builders, and what they should compute."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
+from vllm.v1.worker.utils import AttentionGroup
+
+from harness import model_folder
+from harness.weights import seed_weights
+from support.configs import batch_of, one_rank, vllm_config
+from vllm_overlay.recoverssm.ops import reference
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, ShortConv, Tokens
+from vllm_overlay.recoverssm.ple_backend import PleRecoverSSMBackend, short_conv
+from vllm_overlay.recoverssm.step import Launches, conv_windows
+
+BLOCK_SIZE, WINDOW, DILATION = 8, 4, 3
+SMALL = {"hidden_size": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SMALL |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+
+
+class PleCache:
+    """All that the builder reads of a PLE layer. The layer itself needs CUDA."""
+
+    def __init__(self):
+        shape = (8, 32, 9 + 3) if mamba_utils.is_conv_state_dim_first() else (8, 9 + 3, 32)
+        self.kv_cache = (torch.zeros(shape, dtype=torch.float16),)
+        self.weights = torch.randn(32, 4).half()
+
+
+def config_for(folder, prefix_caching=True, widest_graph=256, verifies_drafts=True, **arguments):
+    config = vllm_config(
+        model_folder(folder, "qwen3_5", **SMALL),
+        dtype="float16",
+        use_replayssm=True,
+        speculative_config={"method": "ngram", "num_speculative_tokens": WINDOW - 1},
+        enable_prefix_caching=prefix_caching,
+        **arguments,
+    )
+    config.speculative_config.prefill_skip_draft_verification = not verifies_drafts
+    config.cache_config.mamba_ssm_cache_dtype = "float32"
+    # Unlike the spec's, as when another group shrinks it.
+    config.cache_config.block_size = 4
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    config.compilation_config.prefill_cudagraph_capture_token_sizes = [widest_graph]
+    config.compilation_config.max_cudagraph_capture_size = 256
+    return config
+
+
+class Model:
+    """A GDN layer and a PLE conv, each in its cache group."""
+
+    def __init__(self, config, block_size=BLOCK_SIZE):
+        self.config = config
+        with one_rank(config):
+            text = config.model_config.hf_text_config
+            self.gdn = QwenGatedDeltaNetAttention(text, config, "layers.0.gdn")
+            seed_weights(self.gdn)
+            self.spec = replace(self.gdn.get_kv_cache_config(config).spec, block_size=block_size)
+            self.bind()
+            self.ple = config.compilation_config.static_forward_context["ple"] = PleCache()
+            ple_spec = replace(self.spec, mamba_type=MambaAttentionBackendEnum.SHORT_CONV)
+            self.groups = [
+                AttentionGroup(self.gdn.get_attn_backend(), [self.gdn.prefix], self.spec, 0),
+                AttentionGroup(PleRecoverSSMBackend, ["ple"], ple_spec, 1),
+            ]
+            for group in self.groups:
+                group.create_metadata_builders(config, torch.device("cpu"))
+        self.builders = [group.get_metadata_builder() for group in self.groups]
+        self.slots, self.ple_launches = self.gdn.slots, Launches(config)
+
+    def bind(self):
+        self.gdn.bind_kv_cache(torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8))
+
+    def twin(self):
+        """A second GDN layer with the same weights, and the builder of its own group."""
+        with one_rank(self.config):
+            text = self.config.model_config.hf_text_config
+            twin = type(self.gdn)(text, self.config, "layers.1.gdn")
+            twin.load_state_dict(self.gdn.state_dict())
+            twin.bind_kv_cache(torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8))
+            twin.allocate_records(len(self.gdn.records.keys))
+            builder = type(self.builders[0])
+            return twin, builder(self.spec, [twin.prefix], self.config, torch.device("cpu"))
+
+    def build(self, lengths, seq_lens, table, drafts):
+        batch = batch_of(lengths, seq_lens, torch.tensor(table, dtype=torch.int32))
+        batch.is_prefilling = torch.tensor(drafts) < 0
+        # What vLLM passes without prefix caching, and what must not become an offset.
+        stale = torch.full((len(lengths),), 3, dtype=torch.int32)
+        extra = {"num_accepted_tokens": stale, "num_decode_draft_tokens_cpu": torch.tensor(drafts)}
+        return [builder.build(0, batch, **extra) for builder in self.builders]
+
+    def forward(self, metadata, inputs, mode=CUDAGraphMode.NONE):
+        qkv, b, a, gate, ple_input = inputs
+        gdn_out, ple_out = torch.full_like(gate, torch.nan), torch.empty_like(ple_input)
+        conv = ShortConv(self.ple.weights, conv_windows(self.ple), DILATION)
+        by_layer = {self.gdn.prefix: metadata[0]}
+        with set_forward_context(by_layer, self.config, cudagraph_runtime_mode=mode):
+            self.gdn._forward_core_fused_norm(qkv, b, a, gate, gdn_out)
+            short_conv(self.ple_launches, metadata[1], conv, ple_input, ple_out, None)
+        return gdn_out, ple_out
+
+    def commit(self, metadata, sampled):
+        """Returns each row's running column, as vLLM then holds it."""
+        state, rows = RecoverSSMState(), len(sampled)
+        by_layer = {self.gdn.prefix: metadata[0], "ple": metadata[1]}
+        state.record_step(by_layer, [[group] for group in self.groups], for_capture=False)
+        columns, accepted = torch.full((2, rows), -1, dtype=torch.int32)
+        sampled = torch.tensor(sampled, dtype=torch.int32)
+        state.commit_step(
+            sampled, torch.arange(rows), state_indices=columns, num_accepted_tokens=accepted
+        )
+        return columns.tolist()
+
+    def inputs(self, count):
+        heads, channels = len(self.gdn.A_log), len(self.gdn.conv1d.weight)
+        shapes = [(channels,), (heads,), (heads,), (heads, 16), (32,)]
+        return [torch.randn(count, *shape).half() for shape in shapes]
+
+    def expected(self, inputs):
+        """The outputs and GDN states for a request's whole history."""
+
+        def conv(x, weights, dilation):
+            padded = F.pad(x.double().T, (3 * dilation, 0))
+            weights = weights.double().view(-1, 1, 4)
+            return F.silu(F.conv1d(padded, weights, dilation=dilation, groups=len(weights))).T
+
+        qkv, b, a, gate, ple_input = inputs
+        tokens = Tokens(conv(qkv, self.gdn.conv1d.weight, 1), a, b)
+        empty = torch.zeros(self.gdn.get_state_shape()[1], dtype=torch.float64)
+        outputs, states = reference.decode(empty, tokens, Gates(self.gdn.A_log, self.gdn.dt_bias))
+        outputs = reference.gated_norm(outputs, GatedNorm(gate, self.gdn.norm.weight, 1e-6, False))
+        return outputs, conv(ple_input, self.ple.weights, DILATION), states
+
+    def caches(self):
+        return (*self.gdn.kv_cache, *self.ple.kv_cache)
+
+
+def assert_near(actual, expected):
+    assert (actual.double() - expected).norm() < 5e-3 * expected.norm()
