@@ -126,7 +126,7 @@ def upstream_int4(batch: Batch, name: str = "int4_per_token_head") -> Call:
 def kernel_times(shape: Shape, upstream: bool) -> dict[str, float]:
     times = {}
     if shape.head_size <= FLASH_HEAD_SIZE:
-        for name, dtype in (("FA3 bf16", torch.bfloat16), ("FA3 FP8", torch.float8_e4m3fn)):
+        for name, dtype in (("bf16", torch.bfloat16), ("FP8", torch.float8_e4m3fn)):
             batch = Batch(shape, dtype.itemsize, DEVICE)
             times[name] = batch.time_us(batch.flash_attention(batch.dense_cache(dtype)))
     if upstream:

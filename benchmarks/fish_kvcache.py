@@ -1,4 +1,4 @@
-"""FISH_KVCACHE beside FlashAttention 3: decode kernel time, and the engine in each graph mode.
+"""FISH_KVCACHE beside FlashAttention: decode kernel time, and the engine in each graph mode.
 
     python benchmarks/fish_kvcache.py [kernels] [sharing] [engine] [chart]
 
@@ -93,7 +93,7 @@ def measure_shape(shape: Shape, dtype: torch.dtype) -> dict[str, float]:
     megabytes = round(shape.cache_bytes(dtype.itemsize) / 1e6, 1)
     planning = trial.planning_us()
     ours = round(trial.ours_us() + planning / LAYERS, 2)
-    return {"mb": megabytes, "fa3_us": trial.stock_us(), "ours_us": ours, "planning_us": planning}
+    return {"mb": megabytes, "stock_us": trial.stock_us(), "ours_us": ours, "planning_us": planning}
 
 
 def measure_shapes(kinds: dict[str, list[Shape]]) -> list[dict[str, Any]]:
@@ -103,14 +103,14 @@ def measure_shapes(kinds: dict[str, list[Shape]]) -> list[dict[str, Any]]:
             for shape in shapes:
                 row = measure_shape(shape, dtype)
                 rows.append({"shape": shape.name, "kind": kind, "dtype": name, **row})
-                print(*rows[-1].values(), f"{row['fa3_us'] / row['ours_us']:.2f}x", flush=True)
+                print(*rows[-1].values(), f"{row['stock_us'] / row['ours_us']:.2f}x", flush=True)
     return rows
 
 
 def measure_kernels() -> dict[str, Any]:
     rows, ratios = measure_shapes(SHAPES), defaultdict(list)
     for row in rows:
-        ratios[f"{row['dtype']} {row['kind']}"].append(row["fa3_us"] / row["ours_us"])
+        ratios[f"{row['dtype']} {row['kind']}"].append(row["stock_us"] / row["ours_us"])
     means = {name: round(statistics.geometric_mean(each), 3) for name, each in ratios.items()}
     print(means)
     return {"copy_tb_s": round(copy_rate_tb_s(), 2), "geometric_means": means, "rows": rows}
@@ -133,14 +133,14 @@ def measure_engine(
                 )
             )
             for mode in modes
-            for side, backend in (("fa3", "FLASH_ATTN"), ("ours", "FISH_KVCACHE"))
+            for side, backend in (("stock", "FLASH_ATTN"), ("ours", "FISH_KVCACHE"))
         }  # fmt: skip
         for engine in engines.values():
             engine.call(tokens_per_s, 40, 4)
         started()
         rows = []
         for mode, (requests, tokens) in product(modes, ((1, 24), (64, 12))):
-            rates: dict[str, list[float]] = {"fa3": [], "ours": []}
+            rates: dict[str, list[float]] = {"stock": [], "ours": []}
             for side in [*rates] * 3:  # In turns, so that a slow spell of the host hits both.
                 rates[side].append(engines[mode, side].call(tokens_per_s, requests, tokens))
             best = {side: round(max(each)) for side, each in rates.items()}
@@ -156,11 +156,15 @@ def draw(card: str, sections: dict[str, Any], path: Path) -> None:
     rows = [row for row in sections["kernels"]["data"]["rows"] if row["kind"] in ("short", "long")]
     for shift, dtype in ((-0.2, "bf16"), (0.2, "fp8")):
         bars = [row for row in rows if row["dtype"] == dtype]
-        speed_ups = [row["fa3_us"] / row["ours_us"] for row in bars]
+        speed_ups = [row["stock_us"] / row["ours_us"] for row in bars]
         axes.bar([i + shift for i in range(len(bars))], speed_ups, 0.4, label=f"{dtype} cache")
     axes.set_xticks(range(len(bars)), [row["shape"] for row in bars], rotation=45, ha="right")
     axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set(title=f"Decode attention, {card}", xlabel="batch x length", ylabel="speed-up over FA3")
+    axes.set(
+        title=f"Decode attention, {card}",
+        xlabel="batch x length",
+        ylabel="speed-up over FlashAttention",
+    )
     axes.legend()
     figure.savefig(path, dpi=100)
 

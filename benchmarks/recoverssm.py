@@ -1,4 +1,4 @@
-"""RecoverSSM beside stock speculation: kernel time, capacity, graph capture and accuracy.
+"""RecoverSSM beside upstream's ReplaySSM: kernel time, capacity, graph capture and accuracy.
 
     python benchmarks/recoverssm.py [kernels] [engine] [graphs] [accuracy] [chart]
 
@@ -18,7 +18,7 @@ import torch
 
 import serving
 from harness import float32, results
-from harness.engine import Engine
+from harness.engine import UPSTREAMS_RING, Engine
 from vllm_overlay.cli.node import DEVICE
 from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.recoverssm.checks import Sizes, Speculation
@@ -66,8 +66,8 @@ def measure_engine() -> dict[str, Any]:
     with ExitStack() as stack:
         engines = {
             key: {
-                name: stack.enter_context(start(use_replayssm=on, enable_prefix_caching=caching))
-                for name, on in (("stock", False), ("ours", True))
+                name: stack.enter_context(start(**side, enable_prefix_caching=caching))
+                for name, side in (("stock", UPSTREAMS_RING), ("ours", {"use_replayssm": True}))
             }
             for key, caching in (("no_prefix_cache", False), ("prefix_cache", True))
         }

@@ -2,12 +2,14 @@
 
     python benchmarks/serving.py [PART ...]
 
-A part's servers run one after another, and the largest takes 60 GiB of a GPU. The servers and the
-traffic are those of `vllm-graft compare`.
+A part's servers start side by side, which takes up to 76 GiB of a GPU, and are timed one at a time.
+The servers and the traffic are those of `vllm-graft compare`.
 """
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -16,6 +18,7 @@ from typing import Any
 import cpuinfo
 
 from harness import results
+from harness.engine import UPSTREAMS_RING
 from harness.server import Server
 from harness.serving import Conversations, Load, Traffic, measure, warm_up, with_tokenizer
 
@@ -25,6 +28,8 @@ DEFAULTS: dict[str, Any] = {
     "max_num_seqs": 1024,
     "max_num_batched_tokens": 8192,
     "max_model_len": 16384,
+    "gdn_prefill_backend": "flashinfer",
+    "kernel_config": {"enable_jit_warmup": True},
 }
 # What a careful user of stock sets: a graph for every step.
 _SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 1024, 64), *range(1024, 2049, 128)]
@@ -38,7 +43,7 @@ TUNED = {
 class Comparison:
     model: str
     servers: Mapping[str, dict[str, Any]]  # Arguments beyond DEFAULTS.
-    loads: Mapping[Traffic, tuple[str, ...]]  # The servers that each load is sent to.
+    loads: tuple[Traffic, ...]
 
 
 def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[str, Any]:
@@ -47,80 +52,83 @@ def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[s
     return {"speculative_config": speculation, "kv_cache_memory_bytes": int(gib * GIB), **arguments}
 
 
-_DENSE: dict[str, Any] = {"kv_cache_memory_bytes": 7 * GIB}
+def _agents(count: int, tokens_per_client: int) -> Conversations:
+    return Conversations(count, count, 1500, 300, 150, 10, tokens_per_client, shared=6000)
+
+
+_FP8: dict[str, Any] = {"kv_cache_memory_bytes": 6 * GIB, "kv_cache_dtype": "fp8"}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
-_RECOVERSSM = _drafts(3, 3, 21, use_replayssm=True)
+_RECOVERSSM = _drafts(3, 3, 20, use_replayssm=True)
 _LONG: dict[str, Any] = {"kv_cache_memory_bytes": 20 * GIB, "max_num_seqs": 128}
+# A server of ours is named after its feature, and stock's are those in `results.STOCK`.
 COMPARISONS = {
     "recoverssm": Comparison(
         "qwen3_5_4b",
-        {"tuned": _drafts(3, 3, 33, **TUNED), "ours": _RECOVERSSM},
-        {
-            Load(96, 512, 1024, 650): ("tuned", "ours"),
-            Load(32, 1000, 256, 450): ("tuned", "ours"),
-            Load(16, 512, 1024, 1000): ("tuned", "ours"),
-            Load(48, 200, 400, 360, shared=1500): ("tuned", "ours"),
-        },
-    ),
-    "recoverssm_defaults": Comparison(
-        "qwen3_5_4b",
-        {"default": _drafts(3, 3, 45), "ours": _RECOVERSSM},
-        {
-            Load(128, 512, 1024, 600): ("default", "ours"),
-            Load(1, 512, 300, 900, spread=0): ("default", "ours"),
-            Load(1, 8192, 1, 7, spread=0): ("default", "ours"),
-        },
+        {"tuned": _drafts(3, 3, 20, **TUNED, **UPSTREAMS_RING), "RecoverSSM": _RECOVERSSM},
+        (
+            Load(64, 512, 1024, 1500),
+            Load(32, 1000, 256, 1200),
+            _agents(24, 1000),
+            Load(16, 512, 1024, 1500),
+            Load(1, 512, 300, 900, spread=0),
+        ),
     ),
     "recoverssm_ple": Comparison(
         "qwen4_exp",
         {
-            "tuned": _drafts(3, 3, 4, max_num_seqs=64, **TUNED),
-            "ours": _drafts(3, 3, 2, max_num_seqs=64, use_replayssm=True),
+            "tuned": _drafts(3, 3, 2, max_num_seqs=64, **TUNED, **UPSTREAMS_RING),
+            "RecoverSSM": _drafts(3, 3, 2, max_num_seqs=64, use_replayssm=True),
         },
-        {Load(32, 512, 256, 450): ("tuned", "ours")},
+        (Load(32, 512, 256, 900),),
     ),
-    "fish_kvcache": Comparison(
+    "attention": Comparison(
         "qwen3_4b",
         {
-            "default": _DENSE,
-            "tuned": _DENSE | TUNED | {"max_num_seqs": 128},
-            "full": _DENSE | TUNED | {"max_num_seqs": 128, "compilation_config": _FULL},
-            "ours": _DENSE | {"attention_backend": "FISH_KVCACHE"},
+            "tuned": _FP8 | TUNED | {"max_num_seqs": 128},
+            "full": _FP8 | TUNED | {"max_num_seqs": 128, "compilation_config": _FULL},
+            "Fish": _FP8 | {"attention_backend": "FISH_KVCACHE"},
+            "k4v4": _FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
         },
-        {
-            Load(64, 512, 256, 800): ("default", "tuned", "full", "ours"),
-            Load(64, 128, 256, 600, shared=4096): ("default", "tuned", "full", "ours"),
-        },
+        (Load(64, 512, 256, 800), _agents(16, 600), Load(64, 128, 256, 600, shared=4096)),
     ),
     # 20 GiB hold 291,000 tokens in FP8 and 548,000 in k4v4. Each load needs about 400,000.
     "dotcache": Comparison(
         "qwen3_4b",
         {
-            "FP8": _LONG | TUNED | {"kv_cache_dtype": "fp8"},
-            "ours": _LONG | {"kv_cache_dtype": "dotcache_k4v4", "max_num_batched_tokens": 2048},
+            "tuned": _LONG | TUNED | {"kv_cache_dtype": "fp8"},
+            "k4v4": _LONG | {"kv_cache_dtype": "dotcache_k4v4", "max_num_batched_tokens": 2048},
         },
-        {
-            Load(48, 8000, 1024, 900): ("FP8", "ours"),
-            Conversations(32, 96, 2500, 100, 200, 10, 700): ("FP8", "ours"),
-        },
+        (Load(48, 8000, 1024, 900), Conversations(32, 96, 2500, 100, 200, 10, 700)),
     ),
 }
 
 
-def compare(comparison: Comparison) -> dict[str, Any]:
-    rows: dict[Traffic, list[dict[str, Any]]] = {load: [] for load in comparison.loads}
+@contextmanager
+def started(comparison: Comparison) -> Iterator[dict[str, Server]]:
     common: dict[str, Any] = DEFAULTS | {"skip_tokenizer_init": False}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         model = with_tokenizer(comparison.model, Path(folder))
-        for name, arguments in comparison.servers.items():
-            with Server(model, **common | arguments) as server:
-                warm_up(server)
-                for load in (load for load, names in comparison.loads.items() if name in names):
-                    row = {"load": load.name, "server": name, **measure(server, load)}
-                    rows[load].append(row | {"cache_tokens": server.cache_tokens()})
-                    print(rows[load][-1], flush=True)
-    by_load = [row for group in rows.values() for row in group]
-    return {"model": comparison.model, "processor": _processor(), "rows": by_load}
+        yield {
+            name: stack.enter_context(Server(model, **common | arguments))
+            for name, arguments in comparison.servers.items()
+        }
+
+
+def timed(comparison: Comparison, servers: Mapping[str, Server]) -> dict[str, Any]:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(warm_up, servers.values()))
+    rows = []
+    for load in comparison.loads:
+        for name, server in servers.items():
+            row = {"load": load.name, "server": name, **measure(server, load)}
+            rows.append(row | {"cache_tokens": server.cache_tokens()})
+            print(rows[-1], flush=True)
+    return {"model": comparison.model, "processor": _processor(), "rows": rows}
+
+
+def compare(comparison: Comparison) -> dict[str, Any]:
+    with started(comparison) as servers:
+        return timed(comparison, servers)
 
 
 @cache

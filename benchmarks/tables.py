@@ -102,7 +102,7 @@ def fish_sharing() -> str:
     shapes: dict[str, list[str]] = {}
     for row in rows:
         cells = shapes.setdefault(row["shape"] + " †" * (row["kind"] == "unseen"), [])
-        cells += [f"{row['ours_us']:.0f}", f"{row['fa3_us'] / row['ours_us']:.2f}x"]
+        cells += [f"{row['ours_us']:.0f}", f"{row['stock_us'] / row['ours_us']:.2f}x"]
     heading = ["Rows, shared + own tokens", "bf16, µs", "Against FA3", "FP8, µs", "Against FA3"]
     return f"{table(heading, ([shape, *cells] for shape, cells in shapes.items()))}\n\n{where}"
 
@@ -119,7 +119,7 @@ def fish_kernels() -> str:
         rows.append([f"{count} {label} shapes, geometric mean", *means])
     worst, rates = [], []
     for group in by_dtype.values():
-        ratio, shape = min((row["fa3_us"] / row["ours_us"], row["shape"]) for row in group)
+        ratio, shape = min((row["stock_us"] / row["ours_us"], row["shape"]) for row in group)
         worst.append(f"{ratio:.2f}x ({shape})")
         rate, shape = min((r["mb"] / r["ours_us"], r["shape"]) for r in group if r["mb"] > 250)
         rates.append(f"{rate / data['copy_tb_s']:.0%} ({shape})")
@@ -133,7 +133,7 @@ def fish_engine() -> str:
     modes: dict[str, list[str]] = {}
     for row in rows:
         cells = modes.setdefault(row["mode"], [f"`{row['mode']}`"])
-        cells += [f"{row['ours']:,}", f"{row['ours'] / row['fa3']:.2f}x"]
+        cells += [f"{row['ours']:,}", f"{row['ours'] / row['stock']:.2f}x"]
     heading = ["`cudagraph_mode`"]
     for count in dict.fromkeys(row["requests"] for row in rows):
         heading += [f"Tokens a second, batch {count}", "Against FA3"]
@@ -144,7 +144,7 @@ def dotcache_speed() -> str:
     kernels, _ = _measured("dotcache", "kernels")
     engines, where = _measured("dotcache", "engine")
     # Each cache's heading, and its names among the kernels and the engines.
-    caches = {"bf16": ("FA3 bf16", "auto"), "FP8": ("FA3 FP8", "fp8")}
+    caches = {"bf16": ("bf16", "auto"), "FP8": ("FP8", "fp8")}
     others = ("int4_per_token_head", "turboquant_4bit_nc", "dotcache_k4v4", "dotcache_k8v4")
     caches |= {f"`{name.removeprefix('dotcache_')}`": (name, name) for name in others}
 
@@ -173,7 +173,7 @@ def dotcache_kernels() -> str:
         cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
         cells += [queries, f"{us['dotcache_k4v4']:.0f}"]
         for ours, stock in (("k4v4", "bf16"), ("k4v4", "FP8"), ("k8v4", "FP8")):
-            time = us.get(f"FA3 {stock}")  # FlashAttention 3 has no head size 512.
+            time = us.get(stock)  # FlashAttention 3 has no head size 512.
             cells.append(f"{time / us[f'dotcache_{ours}']:.2f}x" if time else "")
         rows.append(cells)
     heading = ["Rows x tokens", "Heads", "Queries a row", "`k4v4`, µs", "Against bf16"]

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness import model_folder
 from harness.decoding import Answer, Distance, counter, distance, generate, random_prompts
-from harness.engine import Engine
+from harness.engine import UPSTREAMS_RING, Engine
 
 MODEL_NAMES = {"qwen3_5": "Qwen3.5", "qwen4_exp": "Qwen4Exp"}
 # With so few tokens, n-gram drafts are found at almost every step.
@@ -66,7 +66,7 @@ class Gaps:
 
 
 def speculation_gaps(model: str, parent: Path) -> Gaps:
-    """How far stock speculation and RecoverSSM each are from float32, on a GPU."""
+    """How far upstream's ReplaySSM and RecoverSSM each are from float32, on a GPU."""
     folder = model_folder(parent, model, vocab_size=VOCABULARY)
     exact = Float32Model(folder, torch.device("cuda"))
     # More requests than rows, and prompts in chunks, so that prefills join running batches.
@@ -76,8 +76,8 @@ def speculation_gaps(model: str, parent: Path) -> Gaps:
     prompts = random_prompts(lengths, vocabulary=VOCABULARY)
     with ExitStack() as stack:
         engines = [
-            stack.enter_context(Engine(folder, use_replayssm=on, **arguments))
-            for on in (False, True)
+            stack.enter_context(Engine(folder, **arguments | side))
+            for side in (UPSTREAMS_RING, {"use_replayssm": True})
         ]
         for engine in engines:
             engine.submit(generate, prompts, 192)

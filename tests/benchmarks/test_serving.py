@@ -125,16 +125,15 @@ def test_upstreams_client_measures_a_server(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_comparison_sends_each_load_to_the_servers_that_it_names(tmp_path, monkeypatch):
+def test_a_comparison_sends_each_load_to_each_server(tmp_path, monkeypatch):
     small, arguments = together.prepare(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     model = model_folder(tmp_path, small, vocab_size=4096)
     arguments |= {"max_model_len": 32, "use_replayssm": True}
     first, second = Load(2, 8, 3, 9), Load(1, 9, 3, 9)
     servers = {"large": arguments, "small": arguments | {"num_gpu_blocks_override": 20}}
-    loads = {first: ("large", "small"), second: ("small",)}
-    rows = serving.compare(serving.Comparison(model, servers, loads))["rows"]
+    rows = serving.compare(serving.Comparison(model, servers, (first, second)))["rows"]
     found = [(row["load"], row["server"]) for row in rows]
-    assert found == [(first.name, "large"), (first.name, "small"), (second.name, "small")]
-    assert rows[0]["cache_tokens"] != rows[1]["cache_tokens"] == rows[2]["cache_tokens"]
+    assert found == [(load.name, name) for load in (first, second) for name in servers]
+    assert rows[0]["cache_tokens"] != rows[1]["cache_tokens"] == rows[3]["cache_tokens"]
     assert all(row["tokens_per_s"] > 0 for row in rows)

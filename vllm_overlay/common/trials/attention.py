@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from vllm_overlay.common import gpu
 from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
 
@@ -119,14 +118,21 @@ class Batch:
         return round(time_us(calls * -(-8 // len(calls))), 2)
 
     def flash_attention(self, cache: torch.Tensor) -> Callable[[torch.Tensor], object]:
-        """Version 3 on Hopper, as under FULL graphs with its schedule made beforehand; else 2."""
+        """The version that vLLM chooses, as under FULL graphs, with any schedule made before."""
+        from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
         from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
         shape, query = self.shape, self.query.to(cache.dtype)
         options: dict[str, Any] = {"cu_seqlens_q": self.query_start_loc, "causal": True}
         options |= {"max_seqlen_q": shape.queries, "max_seqlen_k": max(shape.lengths)}
         options["window_size"] = (shape.window - 1, 0) if shape.window else (-1, -1)
-        if gpu.capability() == 90:
+        version = get_flash_attn_version(
+            head_size=shape.head_size, has_sinks=shape.sinks, requires_softcap=shape.soft_cap > 0,
+            fp8_kv_cache=cache.dtype.itemsize == 1,
+        )  # fmt: skip
+        if version == 4:
+            options |= {"max_seqlen_k": MAX_LENGTH, "fa_version": 4, "s_aux": self.sinks}
+        elif version == 3:
             options |= {"max_seqlen_k": MAX_LENGTH, "num_splits": FA3_SPLITS}
             metadata = get_scheduler_metadata(
                 batch_size=len(shape.lengths),
