@@ -145,26 +145,31 @@ def _merge_rows(
 ) -> tl.tensor:  # fmt: skip
     """The outputs [rows, D] for these places of a first slot. A slot has PLACES of them.
 
-    With rows before parts, the warps divide the rows, and no sum crosses threads.
+    Each part is a tensor of its own, so that in any layout no sum crosses threads.
     """
     BLOCK_S: tl.constexpr = (ELEMENTS + places.shape[0] * D - 1) // (places.shape[0] * D)
     largest = tl.full([places.shape[0], 1], LOWEST, tl.float32)
     total = tl.zeros([places.shape[0], 1], tl.float32)
     output = tl.zeros([places.shape[0], D], tl.float32)
     for start in range(0, parts, BLOCK_S):
-        part = start + tl.arange(0, BLOCK_S)[None, :, None]
-        place, exists = places[:, None, None] + part * PLACES, live[:, None, None] & (part < parts)
-        # Other programs wrote these, so they must not come from this SM's cache.
-        partial_ptrs = partials_ptr + place * D + tl.arange(0, D)[None, None, :]
-        partial = tl.load(partial_ptrs, mask=exists, other=0.0, cache_modifier=".cg")
-        log_sum = tl.load(
-            log_sums_ptr + place, mask=exists, other=float("-inf"), cache_modifier=".cg"
-        )
-        new_largest = tl.maximum(largest, tl.max(log_sum, axis=1))
-        weight, fade = tl.exp2(log_sum - new_largest[:, None, :]), tl.exp2(largest - new_largest)
-        output = output * fade + tl.sum(weight * partial, axis=1)
-        total = total * fade + tl.sum(weight, axis=1)
-        largest = new_largest
+        # Triton would take an annotation for a constant's.
+        partials = ()  # type: tuple[tl.tensor, ...]
+        log_sums = partials
+        new_largest = largest
+        for i in tl.static_range(BLOCK_S):
+            place = places[:, None] + (start + i) * PLACES
+            exists = live[:, None] & (start + i < parts)
+            # Other programs wrote these, so they must not come from this SM's cache.
+            partial_ptrs = partials_ptr + place * D + tl.arange(0, D)[None, :]
+            partials += (tl.load(partial_ptrs, exists, 0.0, cache_modifier=".cg"),)
+            log_sum = tl.load(log_sums_ptr + place, exists, float("-inf"), cache_modifier=".cg")
+            log_sums += (log_sum,)
+            new_largest = tl.maximum(new_largest, log_sum)
+        fade, largest = tl.exp2(largest - new_largest), new_largest
+        output, total = output * fade, total * fade
+        for i in tl.static_range(BLOCK_S):
+            weight = tl.exp2(log_sums[i] - largest)
+            output, total = output + weight * partials[i], total + weight
     return output / tl.maximum(total, 1e-30)
 
 
