@@ -30,6 +30,7 @@ DEFAULTS: dict[str, Any] = {
     "max_model_len": 16384,
     "gdn_prefill_backend": "flashinfer",
     "kernel_config": {"enable_jit_warmup": True},
+    "jit_monitor_verbose": True,
 }
 # What a careful user of stock sets: a graph for every step.
 _SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 1024, 64), *range(1024, 2049, 128)]
@@ -58,28 +59,18 @@ def _agents(count: int, tokens_per_client: int) -> Conversations:
 
 _FP8: dict[str, Any] = {"kv_cache_memory_bytes": 6 * GIB, "kv_cache_dtype": "fp8"}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
-_RECOVERSSM = _drafts(3, 3, 20, use_replayssm=True)
-_LONG: dict[str, Any] = {"kv_cache_memory_bytes": 20 * GIB, "max_num_seqs": 128}
+_RECOVERSSM = _drafts(3, 3, 16, use_replayssm=True)
 # A server of ours is named after its feature, and stock's are those in `results.STOCK`.
 COMPARISONS = {
     "recoverssm": Comparison(
         "qwen3_5_4b",
-        {"tuned": _drafts(3, 3, 20, **TUNED, **UPSTREAMS_RING), "RecoverSSM": _RECOVERSSM},
+        {"tuned": _drafts(3, 3, 16, **TUNED, **UPSTREAMS_RING), "RecoverSSM": _RECOVERSSM},
         (
-            Load(64, 512, 1024, 1500),
-            Load(32, 1000, 256, 1200),
-            _agents(24, 1000),
-            Load(16, 512, 1024, 1500),
+            Load(64, 512, 1024, 1200),
+            Load(32, 1000, 256, 1000),
+            _agents(24, 900),
             Load(1, 512, 300, 900, spread=0),
         ),
-    ),
-    "recoverssm_ple": Comparison(
-        "qwen4_exp",
-        {
-            "tuned": _drafts(3, 3, 2, max_num_seqs=64, **TUNED, **UPSTREAMS_RING),
-            "RecoverSSM": _drafts(3, 3, 2, max_num_seqs=64, use_replayssm=True),
-        },
-        (Load(32, 512, 256, 900),),
     ),
     "attention": Comparison(
         "qwen3_4b",
@@ -89,16 +80,13 @@ COMPARISONS = {
             "Fish": _FP8 | {"attention_backend": "FISH_KVCACHE"},
             "k4v4": _FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
         },
-        (Load(64, 512, 256, 800), _agents(16, 600), Load(64, 128, 256, 600, shared=4096)),
-    ),
-    # 20 GiB hold 291,000 tokens in FP8 and 548,000 in k4v4. Each load needs about 400,000.
-    "dotcache": Comparison(
-        "qwen3_4b",
-        {
-            "tuned": _LONG | TUNED | {"kv_cache_dtype": "fp8"},
-            "k4v4": _LONG | {"kv_cache_dtype": "dotcache_k4v4", "max_num_batched_tokens": 2048},
-        },
-        (Load(48, 8000, 1024, 900), Conversations(32, 96, 2500, 100, 200, 10, 700)),
+        (
+            Load(64, 512, 256, 800),
+            _agents(16, 500),
+            Load(64, 128, 256, 500, shared=4096),
+            # It needs 132,000 tokens. 6 GiB hold 87,000 in FP8 and 164,000 in k4v4.
+            Load(16, 8000, 512, 500),
+        ),
     ),
 }
 
@@ -114,13 +102,26 @@ def started(comparison: Comparison) -> Iterator[dict[str, Server]]:
         }
 
 
+def _without_compiling(server: Server, load: Traffic) -> dict[str, float]:
+    """FlashAttention 4 compiles some kernels at their first use. Such a run is repeated."""
+
+    def compiled() -> int:
+        return server.log.read_text(errors="replace").count("compilation during inference")
+
+    for seed in range(3):
+        before, figures = compiled(), measure(server, load, seed)
+        if compiled() == before:
+            return figures
+    raise server.failure(f"compiled kernels in each of three runs of {load.name}")
+
+
 def timed(comparison: Comparison, servers: Mapping[str, Server]) -> dict[str, Any]:
     with ThreadPoolExecutor() as pool:
         list(pool.map(warm_up, servers.values()))
     rows = []
     for load in comparison.loads:
         for name, server in servers.items():
-            row = {"load": load.name, "server": name, **measure(server, load)}
+            row = {"load": load.name, "server": name, **_without_compiling(server, load)}
             rows.append(row | {"cache_tokens": server.cache_tokens()})
             print(rows[-1], flush=True)
     return {"model": comparison.model, "processor": _processor(), "rows": rows}
