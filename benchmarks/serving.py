@@ -2,13 +2,12 @@
 
     python benchmarks/serving.py [PART ...]
 
-A part's servers start side by side, which takes up to 76 GiB of a GPU, and are timed one at a time.
+A part's servers start side by side, which takes up to 72 GiB of a GPU, and are timed one at a time.
 The servers and the traffic are those of `vllm-graft compare`.
 """
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -35,6 +34,7 @@ DEFAULTS: dict[str, Any] = {
 # What a careful user of stock sets: a graph for every step.
 _SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 1024, 64), *range(1024, 2049, 128)]
 TUNED = {
+    "max_num_seqs": 128,
     "max_num_batched_tokens": 2048,
     "compilation_config": {"prefill_cudagraph_capture_token_sizes": _SIZES},
 }
@@ -59,24 +59,25 @@ def _agents(count: int, tokens_per_client: int) -> Conversations:
 
 _FP8: dict[str, Any] = {"kv_cache_memory_bytes": 6 * GIB, "kv_cache_dtype": "fp8"}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
-_RECOVERSSM = _drafts(3, 3, 16, use_replayssm=True)
+_RECOVERSSM = _drafts(3, 3, 21, use_replayssm=True)
 # A server of ours is named after its feature, and stock's are those in `results.STOCK`.
 COMPARISONS = {
     "recoverssm": Comparison(
         "qwen3_5_4b",
-        {"tuned": _drafts(3, 3, 16, **TUNED, **UPSTREAMS_RING), "RecoverSSM": _RECOVERSSM},
+        {"tuned": _drafts(3, 3, 21, **TUNED, **UPSTREAMS_RING), "RecoverSSM": _RECOVERSSM},
         (
             Load(64, 512, 1024, 1200),
             Load(32, 1000, 256, 1000),
             _agents(24, 900),
+            Load(16, 512, 1024, 1200),
             Load(1, 512, 300, 900, spread=0),
         ),
     ),
     "attention": Comparison(
         "qwen3_4b",
         {
-            "tuned": _FP8 | TUNED | {"max_num_seqs": 128},
-            "full": _FP8 | TUNED | {"max_num_seqs": 128, "compilation_config": _FULL},
+            "tuned": _FP8 | TUNED,
+            "full": _FP8 | TUNED | {"compilation_config": _FULL},
             "Fish": _FP8 | {"attention_backend": "FISH_KVCACHE"},
             "k4v4": _FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
         },
@@ -116,8 +117,8 @@ def _without_compiling(server: Server, load: Traffic) -> dict[str, float]:
 
 
 def timed(comparison: Comparison, servers: Mapping[str, Server]) -> dict[str, Any]:
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(warm_up, servers.values()))
+    for server in servers.values():
+        warm_up(server)
     rows = []
     for load in comparison.loads:
         for name, server in servers.items():

@@ -62,6 +62,11 @@ def test_decode_compiles_soundly(variant):
     assert kernel.stack_bytes == 0
 
 
+def test_four_programs_of_the_wide_8_bit_kernel_fit_on_an_sm():
+    kernels = compile_launches(launch, 90, (256, 8, 1), 8, 64, True)
+    assert [kernel.programs_per_sm for kernel in kernels if "decode" in kernel.name] == [4]
+
+
 def test_an_address_from_a_loaded_register_is_noticed():
     code = """
         /*0000*/ UMOV UR4, 0x40 ;

@@ -158,6 +158,20 @@ def test_compiles_without_spills(capability):
         assert ("griddepcontrol" in kernel.ptx) == (capability >= 90 and not plans)
 
 
+def launch_one_wave(heads, rows):
+    case = Case(geometry := Geometry(*heads, 1), BF16, Ragged([8], [1], 64, "cpu"))
+    tuning = choose(geometry, 2, rows, H100, block_size=64)
+    case.run(replace(plan_for(case, True, sharing=True), tuning=tuning))
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "per_sm"), [((32, 8, 128), 64, 4), ((16, 2, 256), 80, 2)]
+)
+def test_a_batch_that_is_tuned_for_one_wave_fits_in_it(heads, rows, per_sm):
+    (kernel,) = (k for k in compile_launches(launch_one_wave, 90, heads, rows) if "fish" in k.name)
+    assert kernel.programs_per_sm >= per_sm
+
+
 def launch_starved():
     case = Case(geometry := Geometry(32, 8, 128, 1), BF16, Ragged([8], [1], 64, "cpu"))
     tuning = replace(choose(geometry, 2, 2, GpuLimits(132, SHARED_MEMORY[90])), registers=32)

@@ -33,6 +33,11 @@ class Compiled:
     ptx: str
     spills_in_loops: int  # Loads and stores of local memory.
 
+    @property
+    def programs_per_sm(self):
+        """As far as Hopper's shared memory goes. The driver keeps 1 KiB of it for each."""
+        return (SHARED_MEMORY[90] + 1024) // (self.shared_bytes + 1024)
+
 
 def compile_launches(launch, capability, *arguments):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

@@ -148,8 +148,8 @@ class Batch:
             one = torch.ones((), device=self.device).expand(len(shape.lengths), shape.kv_heads)
             options |= {"fa_version": 3, "scheduler_metadata": metadata, "s_aux": self.sinks}
             options |= {"q_descale": one, "k_descale": one, "v_descale": one}
-        elif shape.sinks:
-            raise NotImplementedError("FlashAttention 2 has no sinks")
+        elif version is None or shape.sinks:
+            raise NotImplementedError(f"no FlashAttention on this GPU takes {shape.name}")
         options["softcap"] = shape.soft_cap
         keys, values = cache.transpose(1, 2).split(shape.head_size, dim=-1)
         return lambda table: flash_attn_varlen_func(

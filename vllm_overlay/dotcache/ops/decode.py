@@ -48,6 +48,8 @@ def _dotcache_decode_kernel(
     tl.static_assert(TILE % tiles.TILE.value == 0, "Items must start at whole tiles.")
     # With so little work for each byte, six programs hide the latency better than a deep pipeline.
     SHALLOW: tl.constexpr = KEY_BITS == 8 and D == 128 and ROWS <= 8
+    # A team's queries lie in shared memory: with a third stage, an SM would hold a program less.
+    SHALLOW_TEAM: tl.constexpr = KEY_BITS == 8 and (D == 128 or D == 256) and ROWS <= 8
     unit = tl.program_id(0)
     kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
     # Its load of the first block brings that part of the table into this SM's cache.
@@ -73,8 +75,8 @@ def _dotcache_decode_kernel(
             team_ptrs = query_ptr + tokens * query_row_stride + heads * query_head_stride
             outputs, log_sums = read_codes.attend(
                 (team_ptrs, exist, 0, end), run, head_ptr, cache_block_stride, gain_ptr, means,
-                scale, D, GROUP, KEY_BITS, BLOCK_SIZE, SOFT_CAP, TEAM_STAGES - SHALLOW, WARPS,
-                ON_GPU, False,
+                scale, D, GROUP, KEY_BITS, BLOCK_SIZE, SOFT_CAP, TEAM_STAGES - SHALLOW_TEAM,
+                WARPS, ON_GPU, False,
             )  # fmt: skip
             first_member, members, part, _parts = _load_work(items_ptr)
             row, tokens, heads, first_slots, exist = split_schedule.team_rows(

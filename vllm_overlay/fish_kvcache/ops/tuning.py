@@ -25,6 +25,18 @@ def choose(
     geometry: Geometry, element_size: int, rows: int, gpu: GpuLimits, *, block_size: int = 0
 ) -> Tuning:
     """With the cache's block size, rows may share their prefixes."""
+    tuning = _with_teams(geometry, element_size, rows, gpu, block_size)
+    # Hopper's matrix unit takes a 16-bit tile of 64 tokens, and holds one more in shared memory.
+    # Where two stages were to save that memory, three of half the size do.
+    narrow = gpu.hopper and element_size == 2 and geometry.unit_rows <= 8
+    if narrow and (tuning.rule.tile, tuning.stages) == (64, 2):
+        return replace(tuning, rule=replace(tuning.rule, tile=32), stages=3)
+    return tuning
+
+
+def _with_teams(
+    geometry: Geometry, element_size: int, rows: int, gpu: GpuLimits, block_size: int
+) -> Tuning:
     tuning = _for_rows_alone(geometry, element_size, rows, gpu)
     # Teams are part of the same kernel. They get little more shared memory than a row has, and few
     # enough registers that a batch without teams keeps as many programs on each SM.
@@ -63,7 +75,7 @@ def _resident(geometry: Geometry, tile_bytes: int, stages: int, gpu: GpuLimits) 
 def _for_rows_alone(geometry: Geometry, element_size: int, rows: int, gpu: GpuLimits) -> Tuning:
     sms, shared_bytes = gpu.sms, gpu.shared_bytes
     token_bytes = 2 * geometry.head_size * element_size
-    # With more than 8 query rows, Hopper's matrix unit holds one more tile in shared memory.
+    # Hopper's matrix unit holds a tile of every stage in shared memory.
     tile = next((n for n in (64, 32) if 3 * n * token_bytes + 24 * _KIB <= shared_bytes), 16)
     tile_bytes, programs = tile * token_bytes, rows * geometry.units
     fills_sm = tile_bytes * (2 if geometry.unit_rows <= 8 else 3) > shared_bytes // 2
