@@ -27,11 +27,18 @@ def choose(
     """With the cache's block size, rows may share their prefixes."""
     tuning = _with_teams(geometry, element_size, rows, gpu, block_size)
     # Hopper's matrix unit takes a 16-bit tile of 64 tokens, and holds one more in shared memory.
-    # Where two stages were to save that memory, three of half the size do.
-    narrow = gpu.hopper and element_size == 2 and geometry.unit_rows <= 8
-    if narrow and (tuning.rule.tile, tuning.stages) == (64, 2):
+    # Where a wave then does not fit, three stages of half the size take the place of two.
+    if _needs_half_tiles(geometry, element_size, rows, tuning, gpu):
         return replace(tuning, rule=replace(tuning.rule, tile=32), stages=3)
     return tuning
+
+
+def _needs_half_tiles(
+    geometry: Geometry, element_size: int, rows: int, tuning: Tuning, gpu: GpuLimits
+) -> bool:
+    shallow = (tuning.rule.tile, tuning.stages, element_size) == (64, 2, 2)
+    crowded = geometry.head_size > 128 or rows * geometry.units > 3 * gpu.sms
+    return gpu.hopper and shallow and crowded and geometry.unit_rows <= 8
 
 
 def _with_teams(
@@ -53,7 +60,8 @@ def _with_teams(
     team = team_rows // (geometry.group * geometry.queries)
     if not block_size or team < 2 or geometry.window:  # A window moves past what is shared.
         return tuning
-    per_sm = 3 if resident == 4 and rows > 32 else min(resident, 2)
+    four = resident == 4 and (tuning.stages == 3 or rows * geometry.units > 3 * gpu.sms)
+    per_sm = 3 if four and rows > 32 else min(resident, 2)
     items = 1 if tuning.merge_apart else most_items(geometry, gpu, per_sm)
     saving = _LEAST_SAVED_ELEMENTS * min(max(rows, 8), 64) // (token * geometry.kv_heads)
     sharing = SharingRule(block_size, team, items, shortest=256, least_saving=saving)
