@@ -202,7 +202,7 @@ def test_a_failed_build_keeps_the_last_wheel(small):
     small.write("VERSION", "2.0.0+graft.1\n")
     assert "0 pins" in small.error_of("build")
     small.write("VERSION", "1.0.0\n")
-    assert "0.35.0+graft.1" in small.error_of("build")
+    assert "0.36.0+graft.1" in small.error_of("build")
     assert list(wheel.parent.iterdir()) == [wheel]
 
 

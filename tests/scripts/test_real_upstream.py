@@ -198,6 +198,28 @@ def test_a_dry_run_to_the_release_before(tmp_path):
             assert applies(patch, target) == (outcome["status"] == "clean"), patch.name
 
 
+@pytest.mark.slow
+def test_the_dry_run_from_0_35_to_0_36_names_what_that_upgrade_broke(tmp_path):
+    """It needs the commit of the last release for 0.35.0, and so a clone with history."""
+    checkout = Checkout.real(tmp_path / "graft")
+    for folder in ("patches", "vllm_overlay"):
+        shutil.rmtree(checkout.root / folder)
+    paths = ("VERSION", "patches", "vllm_overlay", "tests", "harness", "benchmarks")
+    archive = subprocess.check_output(["git", "archive", "f35a295", *paths], cwd=Project().root)
+    subprocess.run(["tar", "-x"], input=archive, cwd=checkout.root, check=True)
+
+    findings = checkout.report("rebase", "0.36.0", "--dry-run")["findings"]
+    assert {(finding["kind"], finding["name"].rpartition(".")[2]) for finding in findings} >= {
+        ("new-field", "mamba_prefill_checkpoints"),
+        ("field", "cudagraph_mode"),
+        ("moved-line", "patch"),
+        ("gone", "get_kv_cache_configs"),
+        ("obsolete", "_pending_l1_scales"),
+        ("requirements", "txt"),
+    }
+    assert len(findings) < 30
+
+
 def applies(patch, stock):
     with suppress(GraftError):
         apply_series(stock, [patch])

@@ -10,6 +10,7 @@ import griffe
 
 from graft_tool.errors import GraftError
 from graft_tool.files import decode
+from graft_tool.forking import in_a_fork
 from graft_tool.names.api import OUTSIDE, Api
 from graft_tool.names.compare import Comparison, look_up
 from graft_tool.names.fields import new_fields
@@ -31,33 +32,45 @@ def scan(old: PatchedSource, new: PatchedSource, unmerged: Collection[str] = ())
     if faults := list(_syntax_faults(new)):
         return faults
     try:
-        uses = uses_in(new_api, _our_files(new))
-        names = frozenset(use.reference.name for use in uses if _sets_name(use))
-        if unmerged:
-            # Such a hook exists only in the old release, as do the types of what it passes to us.
-            uses = [use for use in uses if use.place.patch not in unmerged]
-            typed = {_spot(use) for use in uses if use.reference.owner}
-            earlier = (use for use in uses_in(old_api, _our_files(old)) if _spot(use) not in typed)
-            uses += [use for use in earlier if use.place.patch in (None, *unmerged)]
-            uses = [_past_import(use, unmerged, old_api, old) for use in uses]
-        comparison = Comparison(old_api, new_api, names)
-        found = [
-            (finding, use.place)
-            for use in uses
-            for finding in comparison.judge(use)
-            if not _is_added_by(unmerged, use, old_api, old)
-        ]
-        if new is not old:
-            found += new_fields(old_api, new_api, uses)
-            found += _broken_tests(new, comparison)
-        found += _host_copies(old, new)
-        found += broken_importers(new, Api(new.patched, new.words))
+        with in_a_fork(lambda: list(_elsewhere(old, new, old_api, new_api))) as elsewhere:
+            found = _in_our_files(old, new, old_api, new_api, unmerged) + elsewhere()
     except SyntaxError as error:
         raise GraftError(
             f"Python {sys.version.split()[0]} cannot read upstream's {error.filename}: "
             f"{error.msg}. Set PYTHON to a version that this release supports."
         ) from None
     return _grouped([pair for pair in found if not _is_for_absent_feature(*pair, new_api)])
+
+
+def _in_our_files(
+    old: PatchedSource, new: PatchedSource, old_api: Api, new_api: Api, unmerged: Collection[str]
+) -> list[tuple[Finding, Place]]:
+    uses = uses_in(new_api, _our_files(new))
+    names = frozenset(use.reference.name for use in uses if _sets_name(use))
+    if unmerged:
+        # Such a hook exists only in the old release, as do the types of what it passes to us.
+        uses = [use for use in uses if use.place.patch not in unmerged]
+        typed = {_spot(use) for use in uses if use.reference.owner}
+        earlier = (use for use in uses_in(old_api, _our_files(old)) if _spot(use) not in typed)
+        uses += [use for use in earlier if use.place.patch in (None, *unmerged)]
+        uses = [_past_import(use, unmerged, old_api, old) for use in uses]
+    comparison = Comparison(old_api, new_api, names)
+    found = [
+        (finding, use.place)
+        for use in uses
+        for finding in comparison.judge(use)
+        if not _is_added_by(unmerged, use, old_api, old)
+    ]
+    return found if new is old else [*found, *new_fields(old_api, new_api, uses)]
+
+
+def _elsewhere(
+    old: PatchedSource, new: PatchedSource, old_api: Api, new_api: Api
+) -> Iterator[tuple[Finding, Place]]:
+    if new is not old:
+        yield from _broken_tests(new, Comparison(old_api, new_api, frozenset()))
+    yield from _host_copies(old, new)
+    yield from broken_importers(new, Api(new.patched, new.words))
 
 
 def _is_for_absent_feature(finding: Finding, place: Place, api: Api) -> bool:

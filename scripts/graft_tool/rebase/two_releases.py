@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from graft_tool.errors import GraftError
+from graft_tool.forking import in_a_fork
 from graft_tool.git import Git
 from graft_tool.names.check import check_names
 from graft_tool.names.findings import Finding, by_harm
@@ -118,14 +119,16 @@ class Upgrade:
         new = source(self.target, [*self._new_beneath, *carried])
         conflicting = {outcome.patch for outcome in outcomes if outcome.conflicts}
         unmerged = {outcome.patch for outcome in outcomes if outcome.status is Status.CONFLICTING}
-        return by_harm(
-            [
-                *check_names(self.downloads, old, new, unmerged),
+
+        def besides_names() -> list[Finding]:
+            return [
                 *moved_lines(patches, conflicting, old, new),
                 *lost_lines(patches, carried, conflicting - unmerged, new),
                 *changed_dependencies(old.stock.files, new.stock.files),
             ]
-        )
+
+        with in_a_fork(besides_names) as others:
+            return by_harm(check_names(self.downloads, old, new, unmerged) + others())
 
     def dry_run(self, remembered_in: Path | None) -> Report:
         """In a repository of its own, which may read the resolutions that a tree remembers."""

@@ -44,7 +44,7 @@ class Version:
     def read(cls, path: Path) -> Self:
         text = " ".join(filter(None, map(without_comment, read_lines(path))))
         if not (match := _VERSION.fullmatch(text)):
-            raise GraftError(f"{path} holds {text!r}. Write one version, as in 0.35.0+graft.1.")
+            raise GraftError(f"{path} holds {text!r}. Write one version, as in 0.36.0+graft.1.")
         return cls(match[1], int(match[2]))
 
 
