@@ -21,7 +21,7 @@ import tables
 from harness.results import NotMeasuredError
 
 ROOT = Path(__file__).parents[1]
-_ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh", "serving")
+_ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh")
 _ANYWHERE = ("tooling", "dotcache_quality", "dotcache_windows", "plan", "self_check")
 _MODULES = (
     headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check,
@@ -55,7 +55,7 @@ def _commands(measure: bool) -> list[list[str]]:
         print("No GPU here: its figures are not measured again.", flush=True)
     commands = [[name, *gpu_parts] for name in _ON_GPU]
     if not gpu_parts:
-        commands += [["dotcache_turns"], ["compare_example"]]
+        commands += [["serving"], ["dotcache_turns"], ["compare_example"]]
     if measure:
         return [*commands, *([name] for name in _ANYWHERE)]
     return [*commands, ["dotcache_quality", "--chart"]]

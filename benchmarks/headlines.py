@@ -1,62 +1,39 @@
 """The README's figures: served tokens a second beside stock's best server, and capacity."""
 
-from contextlib import suppress
-from dataclasses import dataclass
+import re
 from pathlib import Path
 
-from harness.results import RESULTS, NotMeasuredError, beside_best, newest
+from harness.results import RESULTS, Served, beside_best, newest
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
-# For each feature, parts of serving.py and how many of their first loads the README shows.
+# For each feature: its part of serving.py, its server, and how many of the first loads are shown.
 _PARTS = {
-    "RecoverSSM, 3 drafts": {"recoverssm": 3, "recoverssm_defaults": 1},
-    "Fish kvcache": {"fish_kvcache": 2},
-    "DotCache k4v4": {"dotcache": 2},
+    "RecoverSSM, 3 drafts": ("recoverssm", "RecoverSSM", 3),
+    "Fish kvcache on FP8": ("attention", "Fish", 4),
+    "DotCache `k4v4`": ("attention", "k4v4", 4),
 }
 
 
-@dataclass(frozen=True)
-class Served:
-    load: str
-    server: str  # The fastest of stock's.
-    stock: float
-    ours: float
-    card: str
-
-
-def _served(part: str) -> list[Served]:
+def _served(feature: str) -> tuple[str, dict[str, Served]]:
+    """The card, and the pair of servers under each load."""
+    part, server, count = _PARTS[feature]
     card, section = newest("serving", part)
-    return [
-        Served(load, server, stock, ours, card.split()[1])
-        for load, (ours, stock, server) in beside_best(section).items()
-    ]
-
-
-def _by_feature() -> dict[str, list[Served]]:
-    features: dict[str, list[Served]] = {}
-    for feature, parts in _PARTS.items():
-        for part, count in parts.items():
-            with suppress(NotMeasuredError):
-                rows = _served(part)[:count]
-                features.setdefault(feature, []).extend(rows)
-    return features
-
-
-def ratios() -> dict[str, dict[str, float]]:
-    return {f: {r.load: r.ours / r.stock for r in rows} for f, rows in _by_feature().items()}
+    pairs = [pair for pair in beside_best(section["data"]["rows"]) if pair.ours["server"] == server]
+    agents = r"clients, \d+ conversations.*"
+    return card.split()[1], {re.sub(agents, "agents", p.ours["load"]): p for p in pairs[:count]}
 
 
 def headlines() -> str:
-    rows = [
-        [
-            *(feature * (index == 0), row.load, f"{row.stock:,.0f} ({row.server})"),
-            *(f"{row.ours:,.0f}", f"**{row.ours / row.stock:.2f}x**", row.card),
-        ]
-        for feature, group in _by_feature().items()
-        for index, row in enumerate(group)
-    ]
-    return table(["Feature", "Traffic", "Stock's tokens a second", "Ours", "Gain", "Card"], rows)
+    rows = []
+    for feature in _PARTS:
+        card, pairs = _served(feature)
+        for index, (load, pair) in enumerate(pairs.items()):
+            rates = (f"{row['tokens_per_s']:,.0f}" for row in (pair.stock, pair.ours))
+            gains = f"**{pair.gain:.2f}x**", f"{pair.gain_in_gpu_time:.2f}x"
+            rows.append([feature * (index == 0), load, *rates, *gains, card])
+    heading = ["Feature", "Traffic", "Stock's tokens a second", "Ours", "Gain"]
+    return table([*heading, "Gain in GPU time a token", "Card"], rows)
 
 
 def headline_costs() -> str:
@@ -68,7 +45,8 @@ def headline_costs() -> str:
     )
     update = newest("scale_refresh", "calls")[1]["data"]["settle_s"]
     return (
-        f"- RecoverSSM fits {ours / stock:.2f}x the requests in the same memory, with 3 drafts.\n"
+        f"- RecoverSSM fits {ours / stock:.2f}x the requests of upstream's ring in the same "
+        "memory, with 3 drafts.\n"
         f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`.\n"
         f"- A weight update that changes scales costs {update:.1f} s on a 4B model, "
         "with its graph capture."
@@ -81,10 +59,16 @@ BLOCKS = (headlines, headline_costs)
 def draw(path: Path = CHART) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(9, 2.8), layout="constrained")
-    for feature, group in ratios().items():
-        bars = axes.barh(list(group), list(group.values()), label=feature)
+    figure, axes = pyplot.subplots(figsize=(9, 3.6), layout="constrained")
+    loads: list[str] = []
+    for feature in _PARTS:
+        pairs = _served(feature)[1]
+        places = range(len(loads), len(loads) + len(pairs))
+        gains = [pair.gain for pair in pairs.values()]
+        bars = axes.barh(places, gains, label=feature.replace("`", ""))
         axes.bar_label(bars, fmt="%.2fx", padding=3)
+        loads += pairs
+    axes.set_yticks(range(len(loads)), loads)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.1)

@@ -1,12 +1,11 @@
-"""RecoverSSM beside upstream's ReplaySSM: kernel time, capacity, graph capture and accuracy.
+"""RecoverSSM beside upstream's ReplaySSM: kernel time, capacity and accuracy.
 
-    python benchmarks/recoverssm.py [kernels] [engine] [graphs] [accuracy] [chart]
+    python benchmarks/recoverssm.py [kernels] [engine] [accuracy] [chart]
 
 All but chart need a GPU and update the data file; chart draws from it. benchmarks/serving.py has
 the tokens a second.
 """
 
-import re
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import serving
 from harness import float32, results
 from harness.engine import UPSTREAMS_RING, Engine
 from vllm_overlay.cli.node import DEVICE
@@ -28,7 +26,6 @@ if TYPE_CHECKING:
 
 GIB = 2**30
 ACCEPTED = {1: 1.85, 3: 3.0, 7: 4.2}  # Mean tokens a step, by the number of drafts.
-_CAPTURE = re.compile(r"Graph capturing finished in (\d+) secs, took ([\d.]+) GiB")
 
 
 def measure_kernels() -> dict[str, Any]:
@@ -79,26 +76,6 @@ def measure_engine() -> dict[str, Any]:
     return data
 
 
-def measure_graphs() -> dict[str, dict[str, float]]:
-    """As vLLM logs the capture. Its memory is the whole card's, so nothing else may use the GPU."""
-    comparison, data = serving.COMPARISONS["recoverssm_defaults"], {}
-    with ExitStack() as stack:
-        # Each one's first start compiles its kernels, and its second counts.
-        engines = [
-            (name, Engine(comparison.model, lazy=True, **serving.DEFAULTS | arguments))
-            for name, arguments in [*comparison.servers.items()] * 2
-        ]
-        for _, engine in engines:
-            stack.enter_context(engine)
-        for name, engine in engines:
-            engine.call(capacity)
-            engine.close()
-            ((seconds, gib),) = _CAPTURE.findall(engine.log.read_text(errors="replace"))
-            data[name] = {"seconds": float(seconds), "gib": float(gib)}
-            print(name, data[name], flush=True)
-    return data
-
-
 def measure_accuracy() -> list[dict[str, Any]]:
     rows = []
     for model, label in float32.MODEL_NAMES.items():
@@ -124,5 +101,5 @@ def draw(card: str, sections: dict[str, Any], path: Path) -> None:
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[], Any]] = {"kernels": measure_kernels, "engine": measure_engine}
-    parts |= {"graphs": measure_graphs, "accuracy": measure_accuracy}
+    parts |= {"accuracy": measure_accuracy}
     results.main("recoverssm", __doc__, parts, draw, drawn=["kernels"])

@@ -139,23 +139,6 @@ def _processor() -> str:
     return f"{info['brand_raw']}, {info['hz_advertised'][0] / 1e9:.1f} GHz, {info['count']} cores"
 
 
-def draw(card: str, sections: dict[str, Any], path: Path) -> None:
-    from matplotlib import pyplot
-
-    ratios = {
-        f"{name}: {load}": ours / stock
-        for name, section in sections.items()
-        for load, (ours, stock, _) in results.beside_best(section).items()
-    }
-    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.3 * len(ratios)), layout="constrained")
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2fx", padding=3)
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set(title=card, xlabel="tokens a second, times stock's")
-    figure.savefig(path, dpi=100)
-
-
 if __name__ == "__main__":
     parts = {name: partial(compare, comparison) for name, comparison in COMPARISONS.items()}
-    results.main("serving", __doc__, parts, draw, drawn=["recoverssm"])
+    results.main("serving", __doc__, parts)

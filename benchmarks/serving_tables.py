@@ -1,30 +1,46 @@
-"""Serving figures for loads that outgrow a cache, from the data file of serving.py."""
+"""Each feature's serving table, from the data file of serving.py."""
 
+from harness.results import STOCK, Served, beside_best, gpu_us_a_token
 from tables import _measured, table
 
 _COLUMNS = {
+    "gpu_busy": ("GPU busy", ".0%"),
     "first_token_ms": ("First token, ms", ",.0f"),
-    "token_ms": ("Later token, ms", ".1f"),
+    "p99_gap_ms": ("p99 gap, ms", ".0f"),
     "decoding": ("Decoding at once", ".0f"),
-    "prefix_hit_rate": ("Prefix hits", ".0%"),
-    "preemptions": ("Preemptions", ".0f"),
-    "steady_s": ("Steady, s", ".0f"),
 }
 
 
-def dotcache_serving() -> str:
-    data, where = _measured("serving", "dotcache")
-    ours = {row["load"]: row["tokens_per_s"] for row in data["rows"] if row["server"] == "ours"}
-    heading = ["Load", "Server", "Tokens a second", "Ours, times that"]
-    rows, last = [], None
-    for row in data["rows"]:
-        load, rate, stock = row["load"], row["tokens_per_s"], row["server"] != "ours"
-        cells = [load * (load != last), row["server"] if stock else "`k4v4`", f"{rate:,.0f}"]
-        cells += [f"{ours[load] / rate:.2f}x" * stock]
-        rows.append(cells + [format(row[key], form) for key, (_, form) in _COLUMNS.items()])
-        last = load
+def _served(part: str, ours: str) -> str:
+    data, where = _measured("serving", part)
+    rows = []
+    for own in (each.ours for each in beside_best(data["rows"]) if each.ours["server"] == ours):
+        stock = [r for r in data["rows"] if r["load"] == own["load"] and r["server"] in STOCK]
+        for row in (*stock, own):
+            pair, is_stock = Served(own, row), row is not own
+            rows.append(
+                [
+                    *(row["load"] * (row is stock[0]), "stock, " * is_stock + row["server"]),
+                    *(f"{row['tokens_per_s']:,.0f}", f"{pair.gain:.2f}x" * is_stock),
+                    *(f"{gpu_us_a_token(row):,.0f}", f"{pair.gain_in_gpu_time:.2f}x" * is_stock),
+                    *(format(row[key], form) for key, (_, form) in _COLUMNS.items()),
+                ]
+            )
+    heading = ["Load", "Server", "Tokens a second", "Our gain", "GPU time a token, µs", "Our gain"]
     heading += [label for label, _ in _COLUMNS.values()]
     return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
 
 
-BLOCKS = (dotcache_serving,)
+def recoverssm_serving() -> str:
+    return _served("recoverssm", "RecoverSSM")
+
+
+def fish_serving() -> str:
+    return _served("attention", "Fish")
+
+
+def dotcache_serving() -> str:
+    return _served("attention", "k4v4")
+
+
+BLOCKS = (recoverssm_serving, fish_serving, dotcache_serving)

@@ -16,43 +16,14 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _measured(name: str, section: str) -> tuple[Any, str]:
     """A section's data, and a sentence on what it was measured on."""
     card, result = newest(name, section)
-    torch, triton = (result["versions"][package].split("+")[0] for package in ("torch", "triton"))
-    return result["data"], f"{card}, torch {torch}, Triton {triton}."
-
-
-def served(part: str) -> str:
-    """A part of benchmarks/serving.py, a row for each load and server."""
-    data, where = _measured("serving", part)
-    ours = {row["load"]: row["tokens_per_s"] for row in data["rows"] if row["server"] == "ours"}
-    heading = ["Load", "Server", "Tokens a second", "Ours, times that", "First token, ms"]
-    heading += ["Mean gap, ms", "p99 gap, ms", "GPU busy"]
-    forms = {"first_token_ms": ".0f", "mean_gap_ms": ".1f", "p99_gap_ms": ".1f", "gpu_busy": ".0%"}
-    rows, last = [], None
-    for row in data["rows"]:
-        load, rate, stock = row["load"], row["tokens_per_s"], row["server"] != "ours"
-        cells = [load * (load != last), "stock, " * stock + row["server"], f"{rate:,.0f}"]
-        cells += [f"{ours[load] / rate:.2f}x" * stock]
-        rows.append(cells + [format(row[k], form) if k in row else "" for k, form in forms.items()])
-        last = load
-    return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
+    vllm, torch, triton = (result["versions"][p].split("+")[0] for p in ("vllm", "torch", "triton"))
+    return result["data"], f"{card}, vLLM {vllm}, torch {torch}, Triton {triton}."
 
 
 def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
     """Ours pays for the most records that its cache may have."""
     stock, ours = (engines[n]["requests"] / engines[n]["cache_gib"] for n in ("stock", "ours"))
     return stock, ours / (1 + BUDGET)
-
-
-def recoverssm_serving() -> str:
-    return served("recoverssm")
-
-
-def recoverssm_defaults() -> str:
-    return served("recoverssm_defaults")
-
-
-def recoverssm_ple() -> str:
-    return served("recoverssm_ple")
 
 
 def recoverssm_kernels() -> str:
@@ -78,23 +49,10 @@ def recoverssm_engine() -> str:
     return f"{table(['Prefix caching', 'Stock', 'Ours', 'Ratio'], rows)}\n\n{where}"
 
 
-def recoverssm_graphs() -> str:
-    data, where = _measured("recoverssm", "graphs")
-    labels = {"default": "Stock's default graphs", "ours": "Ours"}
-    rows = [
-        [labels[name], f"{row['seconds']:.0f}", f"{row['gib']:.2f}"] for name, row in data.items()
-    ]
-    return f"{table(['Capture at start-up', 'Seconds', 'GiB'], rows)}\n\n{where}"
-
-
 def recoverssm_accuracy() -> str:
     data, where = _measured("recoverssm", "accuracy")
     rows = [[row["model"], *(f"{row[by]['mean']:.4f}" for by in ("stock", "ours"))] for row in data]
     return f"{table(['Mean logprob gap from float32', 'Stock', 'Ours'], rows)}\n\n{where}"
-
-
-def fish_serving() -> str:
-    return served("fish_kvcache")
 
 
 def fish_sharing() -> str:
@@ -103,7 +61,7 @@ def fish_sharing() -> str:
     for row in rows:
         cells = shapes.setdefault(row["shape"] + " †" * (row["kind"] == "unseen"), [])
         cells += [f"{row['ours_us']:.0f}", f"{row['stock_us'] / row['ours_us']:.2f}x"]
-    heading = ["Rows, shared + own tokens", "bf16, µs", "Against FA3", "FP8, µs", "Against FA3"]
+    heading = ["Rows, shared + own tokens", "bf16, µs", "Against FA3", "FP8, µs", "Against FA4"]
     return f"{table(heading, ([shape, *cells] for shape, cells in shapes.items()))}\n\n{where}"
 
 
@@ -125,7 +83,7 @@ def fish_kernels() -> str:
         rates.append(f"{rate / data['copy_tb_s']:.0%} ({shape})")
     rows.append([f"The worst of all {len(by_dtype['bf16'])}", *worst])
     rows.append([f"Least share of the {data['copy_tb_s']} TB/s copy rate, over 250 MB", *rates])
-    return f"{table(['Against FA3 with the same cache type', 'bf16', 'FP8'], rows)}\n\n{where}"
+    return f"{table(['', 'bf16, against FA3', 'FP8, against FA4'], rows)}\n\n{where}"
 
 
 def fish_engine() -> str:
@@ -231,15 +189,7 @@ def dry_runs() -> str:
 
 
 BLOCKS = (
-    *(
-        recoverssm_serving,
-        recoverssm_defaults,
-        recoverssm_ple,
-        recoverssm_kernels,
-        recoverssm_engine,
-        recoverssm_graphs,
-        recoverssm_accuracy,
-    ),
-    *(fish_serving, fish_sharing, fish_kernels, fish_engine),
+    *(recoverssm_kernels, recoverssm_engine, recoverssm_accuracy),
+    *(fish_sharing, fish_kernels, fish_engine),
     *(dotcache_speed, dotcache_kernels, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )

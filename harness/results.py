@@ -4,10 +4,12 @@ import argparse
 import gc
 import json
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).resolve().parents[1] / "benchmarks" / "results"
+STOCK = ("tuned", "full")  # The names of stock's servers in a serving benchmark.
 
 
 class NotMeasuredError(LookupError):
@@ -31,16 +33,33 @@ def newest(name: str, section: str) -> tuple[str, dict[str, Any]]:
     raise NotMeasuredError(f"`benchmarks/results/{name}.json` has no `{section}` figures yet.")
 
 
-def beside_best(section: dict[str, Any]) -> dict[str, tuple[float, float, str]]:
-    """For each load of a serving section: our tokens a second, stock's most, and that server."""
-    loads: dict[str, dict[str, float]] = {}
-    for row in section["data"]["rows"]:
-        loads.setdefault(row["load"], {})[row["server"]] = row["tokens_per_s"]
-    found = {}
-    for name, rates in loads.items():
-        ours, best = rates.pop("ours"), max(rates, key=rates.__getitem__)
-        found[name] = ours, rates[best], best
-    return found
+@dataclass(frozen=True)
+class Served:
+    """One of our servers under one load, and the fastest of stock's."""
+
+    ours: dict[str, Any]
+    stock: dict[str, Any]
+
+    @property
+    def gain(self) -> float:
+        return self.ours["tokens_per_s"] / self.stock["tokens_per_s"]
+
+    @property
+    def gain_in_gpu_time(self) -> float:
+        return gpu_us_a_token(self.stock) / gpu_us_a_token(self.ours)
+
+
+def gpu_us_a_token(row: dict[str, Any]) -> float:
+    """Unlike the rate, it does not count the time in which the GPU waits for the host."""
+    return 1e6 * row["gpu_busy"] / row["tokens_per_s"]
+
+
+def beside_best(rows: list[dict[str, Any]]) -> list[Served]:
+    def best(load: str) -> dict[str, Any]:
+        stock = (row for row in rows if row["load"] == load and row["server"] in STOCK)
+        return max(stock, key=lambda row: row["tokens_per_s"])
+
+    return [Served(row, best(row["load"])) for row in rows if row["server"] not in STOCK]
 
 
 def save(path: Path, section: str, data: Any) -> None:
@@ -59,7 +78,7 @@ def main(
     name: str,
     description: str | None,
     sections: Mapping[str, Callable[[], Any]],
-    draw: Callable[[str, dict[str, Any], Path], None],
+    draw: Callable[[str, dict[str, Any], Path], None] | None = None,
     drawn: Collection[str] = (),
 ) -> None:
     """A benchmark's command line: measure the named sections, then draw one chart a GPU.
@@ -67,7 +86,7 @@ def main(
     A chart needs the sections in `drawn`, by default all.
     """
     needed = set(drawn or sections)
-    parts = [*sections, "chart"]
+    parts = [*sections, *["chart"] * bool(draw)]
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -87,6 +106,7 @@ def main(
             gc.collect()
             torch.cuda.empty_cache()  # The next part's engines may need the whole card.
             continue
+        assert draw
         complete = {card: data for card, data in load(path).items() if data.keys() >= needed}
         if not complete:
             parser.error(

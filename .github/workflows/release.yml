@@ -1,4 +1,4 @@
-# On a tag such as v0.35.0+graft.1: pushes the images, and makes a release with the wheels.
+# On a tag such as v0.36.0+graft.1: pushes the images, and makes a release with the wheels.
 name: release
 on:
   push:
