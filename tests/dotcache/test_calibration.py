@@ -19,6 +19,7 @@ from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer
 from harness.weights import seed_weights
 from support.configs import one_rank
 from vllm_overlay.cli import dotcache as command
+from vllm_overlay.cli.main import main
 from vllm_overlay.common import metrics
 from vllm_overlay.dotcache.calibration import measuring
 from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration, LayerStatistics
@@ -319,5 +320,6 @@ def test_the_command_reads_only_the_text_that_it_uses(tmp_path, capsys):
     assert sample.startswith("line\nword") and len(sample) == 2**17
     for encoding in ("utf-16", "cp1252"):
         text.write_text("caf\xe9 " * 300, encoding)
-        assert command.main(["calibrate", "m", "--out", f"{tmp_path}/f", "--text", str(text)]) == 1
+        arguments = ["calibrate", "m", "--out", f"{tmp_path}/f", "--text", str(text)]
+        assert main(["dotcache", *arguments]) == 1
         assert f"{text} is not UTF-8 text" in capsys.readouterr().err

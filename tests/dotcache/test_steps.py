@@ -17,6 +17,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import fa_utils
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.utils import AttentionGroup
 
 from support import cpu_kernels
@@ -161,7 +162,7 @@ def test_whole_steps_are_captured_unless_the_user_chose(configure, arguments, mo
     config = configure(**arguments)
     groups = [group_of(config, index)[1] for index in (0, 1)]
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # A GPU's default.
-    graphs.choose_graph_mode(config, [groups], AttentionCGSupport.ALWAYS)
+    graphs.choose_graph_mode(config, [groups], AttentionCGSupport.ALWAYS, DefaultModelState)
     assert config.compilation_config.cudagraph_mode.name == mode
 
 

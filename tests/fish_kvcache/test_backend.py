@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.utils import AttentionGroup
 
 from harness import model_folder
@@ -254,7 +255,9 @@ def test_whole_steps_are_captured_unless_the_user_chose(make_group, asked, suppo
     )
     compilation = group.config.compilation_config
     compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # The default on a GPU.
-    graphs.choose_graph_mode(group.config, [[group.group]], AttentionCGSupport[support])
+    graphs.choose_graph_mode(
+        group.config, [[group.group]], AttentionCGSupport[support], DefaultModelState
+    )
     assert compilation.cudagraph_mode.name == mode
 
 

@@ -191,6 +191,6 @@ def launch_batches(*sizes):
 
 
 def test_the_first_batch_compiles_for_every_size():
-    first, later = (compile_launches(launch_batches, 90, *n) for n in ([128], [128, 1, 20, 40]))
-    assert [kernel.name for kernel in first].count("_fish_decode_kernel") == 3
+    first, later = (compile_launches(launch_batches, 90, *n) for n in ([128], [128, 1, 20, 40, 64]))
+    assert [kernel.name for kernel in first].count("_fish_decode_kernel") == 4
     assert first == later

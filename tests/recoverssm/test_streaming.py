@@ -2,40 +2,24 @@
 
 import pytest
 
-from harness.decoding import Answer, distance, random_prompts, rescore
+from harness.decoding import distance, random_prompts, rescore
 from harness.engine import Engine
 from support import together
+from support.weight_updates import stream
 
 pytestmark = pytest.mark.slow
 
 
 def gap_of_the_second_turn(llm, turns, tokens, may_wait):
-    from vllm import SamplingParams
-
-    engine, context = llm.llm_engine, []
-    options = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=8)
+    context, session = [], f"session-{may_wait}"
     slots = llm.collective_rpc(lambda worker: worker.model_runner.model_state.slots)[0]
     add = type(slots).add
     if may_wait:  # As if the worker did not know that the request streams.
         slots.add = lambda *args, **_: add(slots, *args, may_wait=True)
     for turn in turns:
-        request = engine.input_processor.process_inputs(
-            f"session-{may_wait}",
-            {"prompt_token_ids": turn},
-            options,
-            ("generate",),
-            resumable=True,
-        )
-        engine.engine_core.add_request(request)
-        answer, done, context = Answer([], []), False, context + turn
-        while not done:
-            for output in engine.engine_core.get_output().outputs:
-                answer.tokens.extend(output.new_token_ids)
-                ids, values = output.new_logprobs[:2]
-                answer.logprobs.extend(map(dict, map(zip, ids.tolist(), values.tolist())))
-                done = output.finish_reason is not None
-        prompt, context = context, context + answer.tokens[:-1]
-    engine.engine_core.abort_requests([request.request_id])
+        prompt, answer = context + turn, stream(llm, turn, tokens, session)
+        context = prompt + answer.tokens[:-1]
+    llm.llm_engine.engine_core.abort_requests([session])
     return distance(rescore(llm, [prompt], [answer]), [answer])
 
 

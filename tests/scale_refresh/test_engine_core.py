@@ -84,7 +84,7 @@ def is_refused(llm):
     return (request.outputs[0].finish_reason, list(request.outputs[0].token_ids)) == ("error", [])
 
 
-def test_the_cache_stays_until_a_scale_changes(engine, checkpoints):
+def test_the_cache_stays_until_something_changes(engine, checkpoints):
     cached_tokens(engine)
     engine.call(updates.reload, checkpoints["per_head"])
     assert engine.call(updates.rpc, "refresh_host_scales") == [[]]
@@ -101,18 +101,6 @@ def test_a_reload_that_changes_scales_empties_the_cache(engine):
     engine.call(updates.rpc, "reload_parameter", name=name, value=0.5)
     assert engine.call(updates.rpc, "k_scales")[0][0] == 0.5
     assert cached_tokens(engine) == 0
-
-
-@pytest.mark.slow
-def test_an_update_warns_that_a_connectors_files_stay(engine, checkpoints, tmp_path):
-    transfer = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    transfer["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
-    arguments = ON_CPU | {"distributed_executor_backend": "uni", "kv_transfer_config": transfer}
-    with Engine(checkpoints["per_head"], environment=LOCAL, **arguments) as connected:
-        for each, warns in ((engine, False), (connected, True)):
-            each.call(updates.set_scale, "_v_scale", 0.5, layer=0, head=0)
-            log = each.log.read_text()
-            assert "Emptied the KV cache" in log and ("new cache_salt" in log) == warns
 
 
 def test_the_engine_notices_a_refresh_made_by_hand(engine):
@@ -263,30 +251,41 @@ def test_discarded_parameters_are_no_update(engine, checkpoints):
     assert (k_scales(engine), heard(engine)) == ([0.04, 0.06], [[0]])
 
 
-def test_a_cache_that_cannot_be_emptied_stops_service_and_no_listener_runs(engine):
+def test_a_block_that_a_transfer_holds_does_not_stop_an_update(engine):
     def hold_a_block(llm):
-        """As a KV transfer does."""
         pool = core(llm).scheduler.kv_cache_manager.block_pool
         llm.held = pool, pool.get_new_blocks(1)
 
+    cached_tokens(engine)
     engine.call(hold_a_block)
     engine.call(updates.rpc, "nudge_weight", layer=1)
-    with pytest.raises(EngineError, match="could not be emptied"):
-        one_token(engine)
+    assert (cached_tokens(engine), engine.call(is_ready), heard(engine)) == (0, True, [[0]])
     engine.call(lambda llm: llm.held[0].free_blocks(llm.held[1]))
-    assert heard(engine) == [[]]
-    engine.call(lambda llm: core(llm).resume_scheduler())
-    assert (engine.call(is_ready), heard(engine)) == (True, [[0]])
 
 
-def test_a_new_tensor_in_a_scales_place_counts_as_a_change(engine):
-    def rebind(model):
-        layer = model.model.layers[0].self_attn.attn
-        layer._k_scale = layer._k_scale.clone()
+def test_an_idle_streaming_session_goes_on_with_the_new_weights(engine, checkpoints):
+    def two_turns(llm, new):
+        first = updates.stream(llm, [2, 3, 4], tokens=2)
+        updates.reload(llm, new)
+        second = updates.stream(llm, [5], tokens=1)
+        llm.llm_engine.engine_core.abort_requests([updates.SESSION])
+        return second, generate(llm, [[2, 3, 4, first.tokens[0], 5]], 1)[0]
 
-    cached_tokens(engine)
-    engine.call(lambda llm: llm.apply_model(rebind))
-    assert cached_tokens(engine) == 0
+    streamed, fresh = engine.call(two_turns, checkpoints["retrained"])
+    assert (streamed.tokens, streamed.logprobs) == (fresh.tokens, fresh.logprobs)
+
+
+@pytest.mark.parametrize(("scales_change", "preemptions"), [(False, 0), (True, 1)])
+def test_a_pause_that_keeps_the_cache_keeps_what_can_be_read(engine, scales_change, preemptions):
+    def update(llm):
+        core(llm).pause_scheduler("keep", clear_cache=False)
+        updates.rpc(llm, "nudge_weight", layer=0)
+        updates.set_scale(llm, "_v_scale" if scales_change else "_q_scale", 0.5)
+        core(llm).resume_scheduler()
+        llm.preemptions = [r.num_preemptions for r in core(llm).scheduler.requests.values()]
+
+    assert engine.call(updates.decode_across, [[2, 3]], 3, update)[1] == ["length"]
+    assert engine.call(lambda llm: llm.preemptions) == [preemptions]
 
 
 def test_with_no_listener_the_step_is_upstreams(engine):

@@ -1,17 +1,21 @@
 """`refresh_host_scales` on vLLM's real layers."""
 
+import itertools
 import math
+import pkgutil
 import re
+from pathlib import Path
 
 import pytest
 import torch
+import vllm
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.fp8_models import attention_layers, host_scales, load_model, overwrite
-from vllm_overlay.scale_refresh import ScaleChange, ScaleError, refresh_host_scales
+from vllm_overlay.scale_refresh import ScaleChange, ScaleError, finish_receive, refresh_host_scales
 from vllm_overlay.scale_refresh.draft import follow_target_scales
-from vllm_overlay.scale_refresh.snapshot import Snapshot
+from vllm_overlay.scale_refresh.snapshot import PLAIN_MODELS, Snapshot
 
 LAST = "model.layers.1.self_attn.attn"
 
@@ -201,12 +205,63 @@ def test_inkling_has_device_scales_only():
     assert Snapshot.take(model) != before
 
 
+@pytest.mark.parametrize(
+    ("impl", "version", "captures"),
+    [
+        ("triton_attn.TritonAttentionImpl", None, [False, False]),
+        ("flash_attn.FlashAttentionImpl", 3, [False, False]),
+        ("flash_attn.FlashAttentionImpl", 4, [True, False]),
+        ("flashinfer.FlashInferImpl", None, [True, True]),
+    ],
+)
+def test_graphs_hold_only_the_scales_that_a_backend_reads_on_the_host(
+    model, impl, version, captures
+):
+    layer, snapshots = attention_layers(model)[-1], []
+    kind = pkgutil.resolve_name(f"vllm.v1.attention.backends.{impl}")
+    layer.impl = kind.__new__(kind)
+    layer.impl.vllm_flash_attn_version = version
+    for scale in (1, 0.5, 0.25):
+        layer._k_scale.fill_(scale)
+        refresh_host_scales(model)
+        snapshots.append(Snapshot.take(model))
+    assert [a.in_graphs != b.in_graphs for a, b in itertools.pairwise(snapshots)] == captures
+    assert snapshots[1].of_pages != snapshots[2].of_pages
+
+
+def test_a_new_tensor_in_a_scales_place_needs_new_graphs(model):
+    layer, before = attention_layers(model)[-1], Snapshot.take(model, addresses=True)
+    old, layer._k_scale = layer._k_scale, layer._k_scale.clone()
+    after = Snapshot.take(model, addresses=True)
+    assert after.in_graphs != before.in_graphs and after.on_device == before.on_device
+    assert old.data_ptr() in before.in_graphs.values()
+
+
+def test_no_plain_model_reads_a_host_scale_itself():
+    root = Path(vllm.__file__).parents[1]
+    files = [f for name in PLAIN_MODELS for f in root.glob(f"{name.replace('.', '/')}**/*.py")]
+    assert len(files) > 100
+    assert [f for f in files if re.search(r"_[qkv]_scale_(float|cpu)", f.read_text())] == []
+
+
 def test_flint_global_scale():
     from vllm.model_executor.layers.linear import RowParallelLinear
 
     model, layer = bare(RowParallelLinear, {"weight_global_scale": 0.25}, flint_global_scale=1.0)
     refresh_host_scales(model)
     assert layer.flint_global_scale == 0.25
+
+
+def test_a_flint_whose_logit_scale_never_came_is_refused():
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+    from vllm.models.flint.model import FlintForCausalLM
+
+    _, flint = bare(FlintForCausalLM, {}, gguf_path="flint.gguf")
+    _, flint.logits_processor = bare(LogitsProcessor, {}, scale=1.0)
+    with pytest.raises(ScaleError, match="Load this model from its file"):
+        finish_receive(flint)
+    list(flint._apply_dequantized_scales([("lm_head.weight_scale_2", torch.tensor(0.5))]))
+    assert not finish_receive(flint).changed
 
 
 def test_step5_activation_scale():

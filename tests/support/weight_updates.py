@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from harness.decoding import _greedy
+from harness.decoding import Answer, _greedy
 from harness.weights import WorkerExtension, seed_weights
 
 ENGINE_ARGUMENTS = {
@@ -35,6 +35,7 @@ ON_CPU = ENGINE_ARGUMENTS | {
     "compilation_config": {"custom_ops": ["none"]},
 }
 HEARD = "The listener has heard of new weights."
+SESSION = "session"
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
@@ -228,3 +229,21 @@ def decode_across(llm, prompts, tokens, update, *arguments):
         latest |= {output.request_id: output.outputs[0] for output in engine.step()}
     outputs = [latest[str(index)] for index in range(len(prompts))]
     return [list(output.token_ids) for output in outputs], [o.finish_reason for o in outputs]
+
+
+def stream(llm, turn, tokens, session=SESSION):
+    """A turn of a streaming session, which then waits for the next."""
+    engine, answer, done = llm.llm_engine, Answer([], []), False
+    request = engine.input_processor.process_inputs(
+        session, {"prompt_token_ids": turn}, _greedy(tokens, logprobs=8), ("generate",),
+        resumable=True,
+    )  # fmt: skip
+    engine.engine_core.add_request(request)
+    while not done:
+        step = engine.engine_core.get_output()
+        for index, output in enumerate(step.outputs):
+            answer.tokens.extend(output.new_token_ids)
+            ids, values = step.packed_logprobs.slice_request(index, len(output.new_token_ids))[:2]
+            answer.logprobs.extend(map(dict, map(zip, ids.tolist(), values.tolist())))
+            done = output.finish_reason is not None
+    return answer

@@ -12,6 +12,7 @@ from vllm.config.compilation import CompilationConfig, CUDAGraphMode
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 
+from vllm_overlay.common import connectors
 from vllm_overlay.common.graph_sizes import cover_mixed_steps
 
 if TYPE_CHECKING:
@@ -37,7 +38,10 @@ def capture_mixed_steps(vllm_config: "VllmConfig") -> None:
 
 
 def choose_graph_mode(
-    vllm_config: "VllmConfig", groups: "list[list[AttentionGroup]]", support: "AttentionCGSupport"
+    vllm_config: "VllmConfig",
+    groups: "list[list[AttentionGroup]]",
+    support: "AttentionCGSupport",
+    model_state: type,
 ) -> None:
     """A piecewise graph leaves each layer's attention to the host, which then sets the pace."""
     compilation = vllm_config.compilation_config
@@ -49,8 +53,26 @@ def choose_graph_mode(
         and support == type(support).ALWAYS
         and all(type(builder) in stock or _captures_any_batch(builder) for builder in builders)
     ):
+        if reason := _work_on_the_host(vllm_config, model_state):
+            logger.info_once("Steps with a prefill get piecewise graphs, because %s.", reason)
+            return
         logger.info_once("Every layer can be captured beside a prefill: cudagraph_mode is FULL.")
         compilation.cudagraph_mode = CUDAGraphMode.FULL
+
+
+def _work_on_the_host(vllm_config: "VllmConfig", model_state: type) -> str | None:
+    """vLLM counts on Python running in a prefill's forward pass, and a full graph skips it."""
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+    model = vllm_config.model_config
+    for name, _ in connectors.configured(vllm_config):
+        if name not in connectors.WITHOUT_LAYER_HOOKS:
+            return f"{name} may load or save blocks layer by layer"
+    if model.supports_multimodal_inputs or model.is_mm_prefix_lm:
+        return "the host lays out images and other media, unless --language-model-only is set"
+    if model_state is not DefaultModelState:
+        return f"{model_state.__name__} may prepare a prefill in its own way"
+    return None
 
 
 def _captures_any_batch(builder: "AttentionMetadataBuilder") -> bool:

@@ -1,5 +1,6 @@
 """DotCache's options, which layers it takes, and what it refuses at start-up."""
 
+import hashlib
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,6 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType, max_decode_query_len
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from vllm_overlay.common import connectors
 from vllm_overlay.dotcache.ops.format import HEAD_SIZES, KEY_BITS
 
 if TYPE_CHECKING:
@@ -41,19 +43,30 @@ class Options:
 
     calibration: Path | None = None
     shadow: bool = False
+    calibration_sha256: str | None = None
 
     @classmethod
     def of(cls, vllm_config: "VllmConfig") -> Self:
         extra = getattr(vllm_config, "additional_config", {})  # Upstream's tests may leave it out.
         given = extra.get("dotcache", {}) if isinstance(extra, dict) else {}
-        types = {"calibration": str, "shadow": bool}
+        types = {"calibration": str, "shadow": bool, "calibration_sha256": str}
         if not (isinstance(given, dict) and all(type(v) is types.get(k) for k, v in given.items())):
             raise ValueError(
                 f'--additional-config gives "dotcache" the value {given!r}. It takes an object '
-                'with "calibration" (a path) and "shadow" (true or false), both optional.'
+                'with "calibration" (a path), "calibration_sha256" and "shadow" (true or false), '
+                "all optional."
             )
         path = given.get("calibration")
-        return cls(None if path is None else Path(path).expanduser(), given.get("shadow", False))
+        file = None if path is None else Path(path).expanduser()
+        return cls(file, given.get("shadow", False), given.get("calibration_sha256"))
+
+    def file_digest(self) -> str:
+        assert self.calibration is not None
+        return hashlib.sha256(self.calibration.read_bytes()).hexdigest()
+
+    def page_format(self) -> str:
+        """Engines can read each other's pages only if this is the same."""
+        return f"{self.file_digest()} shadow={self.shadow}"
 
 
 def is_on(vllm_config: "VllmConfig") -> bool:
@@ -195,4 +208,25 @@ def _check_engine(
     if unmet := [need for need, met in needs.items() if not met]:
         raise ValueError(
             f"DotCache needs {'; '.join(unmet)}. Change that, or use another cache type."
+        )
+    _check_pinned_file(vllm_config, options)
+
+
+def _check_pinned_file(vllm_config: "VllmConfig", options: Options) -> None:
+    """Where a connector cannot tell one file's pages from another's, the user vouches for one."""
+    blind = [
+        name
+        for name, extra in connectors.configured(vllm_config)
+        if name not in (*connectors.NIXL, *connectors.LOCAL)
+        and not connectors.is_keyed_by_block_hash(name, extra)
+    ]
+    if options.calibration is None or not (blind or options.calibration_sha256):
+        return
+    if (found := options.file_digest()) != options.calibration_sha256:
+        raise ValueError(
+            f"DotCache needs a pin of its calibration file, {options.calibration}. "
+            f"{blind[0] if blind else 'A connector'} can serve pages that were written with "
+            "another, which give wrong answers. Give every engine on it this file, and a store "
+            f'that holds no older pages. Then add "calibration_sha256": "{found}" to DotCache\'s '
+            "options."
         )

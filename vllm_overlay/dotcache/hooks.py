@@ -3,7 +3,6 @@
 vLLM's cache config imports this while it loads, so each hook imports what it needs when it runs.
 """
 
-import hashlib
 from typing import TYPE_CHECKING
 
 from vllm_overlay.dotcache.dtypes import is_ours, register_dtypes
@@ -33,6 +32,7 @@ __all__ = [
     "keep_exact",
     "layer_cache_dtype",
     "most_splits",
+    "name_pages",
     "note_step",
     "ours_first",
     "register_dtypes",
@@ -93,6 +93,15 @@ def exact_cache_dtype(cache_dtype: str) -> str:
     return "auto" if cache_dtype in KEY_BITS else cache_dtype
 
 
+def name_pages(vllm_config: "VllmConfig") -> None:
+    """In the engine's process. The name joins the hash of each block that may leave the engine."""
+    from vllm_overlay.common.weights.identity import set_page_format
+    from vllm_overlay.dotcache.config import Options, is_on, must_agree
+
+    if vllm_config.kv_transfer_config and is_on(vllm_config) and must_agree(vllm_config):
+        set_page_format(vllm_config, Options.of(vllm_config).page_format())
+
+
 def fix_statistics(worker: "Worker") -> None:
     """Before any request's page is written. From then on they follow the weights."""
     from vllm_overlay.dotcache.config import is_on
@@ -110,7 +119,4 @@ def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
 
     if not is_on(vllm_config):
         return {}
-    options = Options.of(vllm_config)
-    assert options.calibration is not None  # NIXL without one was refused.
-    digest = hashlib.sha256(options.calibration.read_bytes()).hexdigest()
-    return {"dotcache": f"{digest} shadow={options.shadow}"}
+    return {"dotcache": Options.of(vllm_config).page_format()}  # NIXL without a file was refused.

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.common import metrics, weights
 from vllm_overlay.dotcache.calibration.following import Calibrator
-from vllm_overlay.dotcache.config import refuse_layer
+from vllm_overlay.dotcache.config import must_agree, refuse_layer
 from vllm_overlay.dotcache.layers import Layer, layers_of
 from vllm_overlay.dotcache.shadow.backend import Measurements, ShadowImpl
 
@@ -24,10 +24,12 @@ def set_up(worker: Worker) -> None:
     if getattr(worker, "dotcache_is_set_up", False):
         return  # A later warm-up, with pages alive.
     parallel, layers = worker.vllm_config.parallel_config, check_layers(worker)
-    follow = partial(_follow_weights, Calibrator(worker.vllm_config, layers))
-    follow(worker)
-    if not parallel.enable_elastic_ep:  # Its workers come and go, and all keep the file's.
-        weights.listen(worker, follow)
+    calibrator = Calibrator(worker.vllm_config, layers)
+    _follow_weights(calibrator, worker)
+    if not must_agree(worker.vllm_config):
+        weights.listen(worker, partial(_follow_weights, calibrator))
+    elif not parallel.enable_elastic_ep:  # Its workers come and go, and all keep the file's.
+        weights.check_with(worker, lambda worker: calibrator.check(worker, layers_of(worker)))
     worker.dotcache_is_set_up = True
     if layers:
         source = partial(_samples, [weakref.ref(layer.attention) for layer in layers])

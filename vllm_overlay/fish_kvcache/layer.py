@@ -1,5 +1,8 @@
 """One attention layer's side of the fast path, whichever kernel runs its prefills."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
@@ -19,10 +22,11 @@ class FastPath:
         self.reason, self.window = layer_reason(impl, vllm_config), impl.sliding_window[0] + 1
         if self.reason is not None and self.reason.concerns_decode:
             refuse_if_required(self.reason.value)
+        self._reserve_scratch: Callable[[], None] | None = None
         if self.reason is None and vllm_config is not None:
-            # Made with the weights, so that memory profiling counts it.
             queries = max_decode_query_len(vllm_config)
-            reserve_scratch(
+            self._reserve_scratch = partial(
+                reserve_scratch,
                 Geometry(impl.num_heads, impl.num_kv_heads, impl.head_size, queries, self.window),
                 element_size=1 if impl.kv_cache_dtype.startswith("fp8") else 2,
                 most_rows=vllm_config.scheduler_config.max_num_seqs,
@@ -32,6 +36,9 @@ class FastPath:
 
     def plan_in(self, metadata: object) -> Plan | None:
         """Ready to run. A profiling run has no metadata."""
+        if metadata is None and self._reserve_scratch:
+            # Profiling counts it now. With the weights, one engine's sleep would take it from all.
+            self._reserve_scratch()
         if (step := getattr(metadata, "step", None)) is None:
             return None
         step.prepare()

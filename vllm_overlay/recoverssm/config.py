@@ -6,6 +6,7 @@ import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from vllm_overlay.common import connectors
 from vllm_overlay.recoverssm.ops.tensors import HEAD_SIZES, MAX_WINDOW
 
 if TYPE_CHECKING:
@@ -19,10 +20,7 @@ METHODS = (
     *("eagle", "eagle3", "dflash", "dspark", "draft_model"),
 )
 # These read a request's state only at a block boundary or at the end of its prompt.
-_BOUNDARY_CONNECTORS = (
-    *("OffloadingConnector", "SimpleCPUOffloadConnector"),
-    *("NixlConnector", "NixlPullConnector", "NixlPushConnector"),
-)
+_BOUNDARY_CONNECTORS = (*connectors.OFFLOADING, *connectors.NIXL)
 
 
 def is_on(vllm_config: "VllmConfig") -> bool:
@@ -70,16 +68,8 @@ def widest_mixed_graph(vllm_config: "VllmConfig") -> int:
 
 def why_pages_must_be_current(vllm_config: "VllmConfig") -> str | None:
     """The reason, if something may read a request's running state between two folds."""
-    if (transfer := vllm_config.kv_transfer_config) is None or not transfer.kv_connector:
-        return None
-    connectors = [(transfer.kv_connector, transfer.kv_connector_extra_config)]
-    for name, options in connectors:
-        if name == "MultiConnector":
-            connectors += [
-                (inner.get("kv_connector"), inner.get("kv_connector_extra_config") or {})
-                for inner in options.get("connectors", ())
-            ]
-        elif name not in _BOUNDARY_CONNECTORS or options.get("bidirectional_kv_xfer"):
+    for name, options in connectors.configured(vllm_config):
+        if name not in _BOUNDARY_CONNECTORS or options.get("bidirectional_kv_xfer"):
             return f"{name} may send a request's running state"
     return None
 

@@ -13,6 +13,8 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.warmup import preserve_serving_state
 
+from vllm_overlay.scale_refresh.adapters import adapters_set_aside
+
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu_worker import Worker
@@ -36,8 +38,6 @@ def recapture(worker: "Worker") -> None:
     if runner.model_state.supports_mm_inputs:
         runner.model_state.encoder_runner.clear()
     gc.unfreeze()  # The old graphs were frozen with the rest of the start-up heap.
-    # Each capture runs on a new stream, and each stream keeps a workspace of tens of MiB.
-    torch._C._cuda_clearCublasWorkspaces()
 
     # PyTorch refuses to capture into a pool whose graphs have all gone.
     worker.elastic_ep_executor._switch_to_fresh_graph_pool()
@@ -50,7 +50,12 @@ def recapture(worker: "Worker") -> None:
     if all_reduce := getattr(get_tp_group().device_communicator, "ca_comm", None):
         all_reduce._capture_registered = False
 
-    with torch.inference_mode(), runner.eplb.suppress(), preserve_serving_state(runner):
+    with (
+        torch.inference_mode(),
+        runner.eplb.suppress(),
+        preserve_serving_state(runner),
+        adapters_set_aside(runner),
+    ):
         runner.capture_model()
     freeze_gc_heap()
 

@@ -58,20 +58,24 @@ class ScaleListener(Listener):
             stale_graphs = self._has_stale_graphs(worker)
         except ScaleError as error:
             self.updated = True
-            return Verdict(str(error), stale_cache=True, stale_graphs=_uses_graphs(worker))
+            return Verdict(str(error), stale_scales=True)
         finally:
             refreshed_models.difference_update(models(worker))
-        stale_cache = self._seen != self._served
-        self.updated |= stale_cache
-        return Verdict(None, stale_cache, stale_graphs and _uses_graphs(worker))
+        stale_scales = self._seen != self._served
+        stale_pages = [new.of_pages for new in self._seen] != [old.of_pages for old in self._served]
+        self.updated |= stale_scales
+        return Verdict(None, stale_scales, stale_pages, stale_graphs and _uses_graphs(worker))
+
+    def fingerprint(self) -> object:
+        return [snapshot.on_device for snapshot in self._seen]
 
     def accept(self, worker: "Worker", verdict: Verdict) -> None:
-        if verdict.stale_cache and verdict.stale_graphs:
+        if verdict.stale_scales and verdict.stale_graphs:
             from vllm_overlay.scale_refresh import graphs  # Too heavy for the engine's process.
 
             graphs.release(worker)  # At once, so that no delay of the capture lets an old one run.
-        if verdict.stale_cache or self.updated:
-            _REFRESHES.add(1, "changed" if verdict.stale_cache else "unchanged")
+        if verdict.stale_scales or self.updated:
+            _REFRESHES.add(1, "changed" if verdict.stale_scales else "unchanged")
         self._served, self.updated = self._seen, False
 
     def rebuild(self, worker: "Worker", verdict: Verdict) -> None:
@@ -110,13 +114,12 @@ class ScaleListener(Listener):
         self._seen = seen
 
     def _has_stale_graphs(self, worker: "Worker") -> bool:
-        stale = [new.in_graphs for new in self._seen] != [old.in_graphs for old in self._served]
-        if stale and worker.vllm_config.kernel_config.monokernel:
+        if self._seen != self._served and worker.vllm_config.kernel_config.monokernel:
             raise ScaleError(
                 "A scale has changed, but specialized decode (--monokernel) builds its kernels on "
                 "the scales of start-up. Send those scales again, or restart with the new weights."
             )
-        return stale
+        return [new.in_graphs for new in self._seen] != [old.in_graphs for old in self._served]
 
 
 def _uses_graphs(worker: "Worker") -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from vllm_overlay.scale_refresh.refresh import RefreshReport, refresh_host_scales
+from vllm_overlay.scale_refresh.refresh import RefreshReport, ScaleError, refresh_host_scales
 from vllm_overlay.scale_refresh.survey import survey
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def finish_receive(model: nn.Module) -> RefreshReport:
     from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
     from vllm.model_executor.utils import weights_already_processed
 
+    _check_logit_scale(model)
     report = refresh_host_scales(model)  # Bad scales stop us before anything is derived.
     # The hook of an attention layer with no quantization method resets its scales to 1.
     received = [(scale, scale.clone()) for scale in survey(model).scales]
@@ -60,6 +61,15 @@ def finish_receive(model: nn.Module) -> RefreshReport:
         tensor.copy_(values)
     refresh_host_scales(model)
     return report
+
+
+def _check_logit_scale(model: nn.Module) -> None:
+    is_flint = type(model).__module__.startswith("vllm.models.flint.")
+    if is_flint and getattr(model, "gguf_path", None) and model.logits_processor.scale == 1:
+        raise ScaleError(
+            "Flint keeps a GGUF file's logit scale in no tensor, so a transfer of tensors cannot "
+            "bring it. Load this model from its file."
+        )
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

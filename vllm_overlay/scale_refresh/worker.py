@@ -106,7 +106,7 @@ def check_ready(worker: "Worker", scheduler_output: "SchedulerOutput") -> None:
     if not (has_news(worker) and scheduler_output.total_num_scheduled_tokens):
         return
     verdict: Verdict = worker._scale_listener.look(worker)
-    if verdict.stale_cache:
+    if verdict.stale_scales:
         raise ScaleError(
             verdict.failure
             or "The scales have changed, but the KV cache and the CUDA graphs have not followed. "

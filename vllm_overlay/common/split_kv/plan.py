@@ -119,6 +119,10 @@ class Planner:
         device: torch.device,
     ) -> None:
         tunings = {rows: choose(rows) for rows in range(1, most_rows + 1)}
+        if not gpu.gpu_limits(device).hopper:
+            # A row that merges in the kernel waits for its team, which must have started. Hopper
+            # is tested to start programs in the grid's order; CUDA does not promise it.
+            tunings = {n: replace(t, merge_apart=True) if t.team else t for n, t in tunings.items()}
         items = max(tuning.rule.most_items(rows) for rows, tuning in tunings.items())
         slots = max(tuning.rule.most_slots(rows) for rows, tuning in tunings.items())
         sharing = any(tuning.team for tuning in tunings.values())

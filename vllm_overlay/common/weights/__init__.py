@@ -1,16 +1,17 @@
 """The event "the weights were replaced": features listen on each worker, and the engine tells them.
 
-`listen` is for features. The other functions are the hooks that upstream's engine and worker call.
+`listen` and `check_with` are for features. The others are upstream's hooks.
 """
 
 from vllm_overlay.common.errors import WeightsError
-from vllm_overlay.common.weights.contents import listen
+from vllm_overlay.common.weights.contents import check_with, listen
 from vllm_overlay.common.weights.engine import (
     before_cache_reset,
     before_resume,
     check_serving,
     guard_steps,
     meet_peers,
+    salt_request,
     watches_rpcs,
 )
 from vllm_overlay.common.weights.worker import after_wake_up, before_sleep
@@ -22,8 +23,10 @@ __all__ = [
     "before_resume",
     "before_sleep",
     "check_serving",
+    "check_with",
     "guard_steps",
     "listen",
     "meet_peers",
+    "salt_request",
     "watches_rpcs",
 ]

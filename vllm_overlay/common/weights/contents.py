@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from vllm_overlay.common.weights.listener import Listener, Verdict
-from vllm_overlay.common.weights.worker import add_listener, models
+from vllm_overlay.common.weights.worker import add_listener, digest_of_all_ranks, listeners, models
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -20,34 +20,65 @@ if TYPE_CHECKING:
 _RUN_WORDS = 256
 
 
-def listen(worker: "Worker", callback: Callable[["Worker"], None]) -> None:
+Callback = Callable[["Worker"], None]
+
+
+def listen(worker: "Worker", callback: Callback) -> None:
     """Have `callback(worker)` run after each change of the target's or the draft's parameters.
 
     Call this on every rank, during its start-up. All ranks then run the callback together, with
-    the KV cache awake and empty, so it may run the model. If it raises, the engine refuses
-    requests with that message, and tries again after the next RPC or resume.
+    the KV cache awake and no request in it, so it may run the model and overwrite any block. If it
+    raises, the engine refuses requests with that message, and tries again after the next RPC or
+    resume.
     """
-    add_listener(worker, _Contents(worker, callback))
+    _listener(worker).callbacks.append(callback)
+
+
+def check_with(worker: "Worker", callback: Callback) -> None:
+    """The same for one that only reads the weights. The cache may be asleep, and keeps its use."""
+    _listener(worker).checks.append(callback)
+
+
+def start_listening(worker: "Worker", at_start_up: bool) -> str | None:
+    """An RPC. Returns the weights' digest, or None where they are not watched from the start."""
+    _listener(worker, sums_now=at_start_up)
+    return digest_of_all_ranks(worker)
+
+
+def _listener(worker: "Worker", sums_now: bool = True) -> "_Contents":
+    for listener in listeners(worker):
+        if isinstance(listener, _Contents):
+            return listener
+    add_listener(worker, new := _Contents(_of_worker(worker) if sums_now else None))
+    return new
 
 
 class _Contents(Listener):
-    def __init__(self, worker: "Worker", callback: Callable[["Worker"], None]) -> None:
-        self._callback = callback
-        self._accepted = self._seen = _of_worker(worker)
+    def __init__(self, sums: list[int] | None) -> None:
+        self.callbacks: list[Callback] = []
+        self.checks: list[Callback] = []
+        self._accepted = self._seen = sums
         self._discarded: list[int] | None = None
 
     def look(self, worker: "Worker") -> Verdict:
         if (now := _of_worker(worker)) == self._discarded:
             return Verdict(blocked=True)  # The real weights are still to come.
         self._seen, self._discarded = now, None
-        return Verdict(stale_weights=now != self._accepted)
+        if now == self._accepted:
+            return Verdict()
+        for check in self.checks:
+            check(worker)
+        return Verdict(stale_weights=bool(self.callbacks))
 
     def accept(self, worker: "Worker", verdict: Verdict) -> None:
         self._accepted = self._seen
 
+    def fingerprint(self) -> object:
+        return self._seen if self._discarded is None else None
+
     def rebuild(self, worker: "Worker", verdict: Verdict) -> None:
-        if verdict.stale_weights:
-            self._callback(worker)
+        for callback in self.callbacks if verdict.stale_weights else ():
+            callback(worker)
 
     def after_discard(self, worker: "Worker") -> None:
         now = _of_worker(worker)
@@ -76,4 +107,7 @@ def _storages(tensors: Iterable[torch.Tensor]) -> Iterator[torch.UntypedStorage]
 
 
 def _of_worker(worker: "Worker") -> list[int]:
-    return checksums(tensor for model in models(worker) for tensor in model.parameters())
+    """Load balancing moves experts with no update, so they are left out where it is on."""
+    moves = worker.vllm_config.parallel_config.enable_eplb
+    named = (each for model in models(worker) for each in model.named_parameters())
+    return checksums(tensor for name, tensor in named if not (moves and ".experts." in name))

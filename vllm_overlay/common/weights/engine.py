@@ -2,7 +2,8 @@
 
 Any RPC may write weights, and so may anyone at all while the engine is paused. An RPC only leaves
 the engine in doubt, which costs nothing. The doubt is settled at the next resume or step, or at
-once after a call that is known to end an update. An engine with no listener has no `Watch`.
+once after a call that is known to end an update. An engine with no listener has no `Watch` until
+its first such update.
 """
 
 import functools
@@ -12,15 +13,19 @@ from typing import TYPE_CHECKING, Any
 from vllm.logger import init_logger
 
 from vllm_overlay.common.errors import WeightsError
-from vllm_overlay.common.weights import worker
+from vllm_overlay.common.weights import contents, worker
+from vllm_overlay.common.weights.identity import Identity, add_salt
 from vllm_overlay.common.weights.watch import Step, Watch
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core import DPEngineCoreProc, EngineCore
     from vllm.v1.engine.core_client import EngineCoreClient
+    from vllm.v1.request import Request
 
 logger = init_logger("vllm." + __name__)
 
+_UPDATES = ("reload_weights", "finish_weight_update")
+_OWN_CALLS = (*_UPDATES, "start_weight_update", "start_draft_weight_update", "refresh_host_scales")
 _READINESS_PROBE = "has_incomplete_weight_update"
 # After one rank has raised, the others may be waiting for it in a collective, for ever.
 _PATIENCE_S = 30
@@ -36,8 +41,15 @@ def guard_steps(engine: "EngineCore", step: Step) -> Step:
     # Upstream's tests start engines on fake executors.
     if not (isinstance(executor, Executor) and any(executor.collective_rpc(worker.is_listening))):
         return step
-    watch = engine._weight_watch = Watch(engine, step)
+    first_weights = executor.collective_rpc(contents.start_listening, args=(True,))[0]
+    watch = engine._weight_watch = Watch(engine, step, first_weights)
     return watch.step
+
+
+def salt_request(engine: "EngineCore", request: "Request") -> None:
+    """Before the scheduler gets it."""
+    watch = _watch(engine)
+    add_salt(request, (watch.cache.identity if watch else _first_identity(engine)).salt)
 
 
 def watches_rpcs(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +62,7 @@ def watches_rpcs(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         send = functools.partial(collective_rpc, engine, method, timeout, args, kwargs)
-        if (watch := _watch(engine)) is None:
+        if (watch := _watch(engine) or _watch_from_now(engine, method)) is None:
             return send()
         if method == _READINESS_PROBE:
             if watch.failure:  # A load balancer sends no request that would show the recovery.
@@ -67,6 +79,8 @@ def watches_rpcs(collective_rpc: Callable[..., Any]) -> Callable[..., Any]:
         except Exception:
             _pass_over_late_errors(engine)
             raise
+        if method in _UPDATES:
+            watch.note_update()
         if _ends_an_update(method, args, kwargs or {}):
             watch.settle_after_update()
             watch.check()
@@ -92,6 +106,7 @@ def meet_peers(engine: "DPEngineCoreProc", has_requests: bool) -> bool:
     """All lockstep engines pass here after the same step. Requests may arrive meanwhile."""
     if (
         (watch := _watch(engine))
+        and watch.in_lockstep
         and (engine.step_counter == 1 or engine.step_counter % _meeting_steps(engine) == 0)
         and not engine.enable_fault_tolerance  # A peer may be gone.
     ):
@@ -134,6 +149,22 @@ def _pass_over_late_errors(engine: "EngineCore") -> None:
             return
         except Exception as error:
             logger.debug("Another rank failed too: %r", error)
+
+
+def _watch_from_now(engine: "EngineCore", method: object) -> Watch | None:
+    from vllm.v1.executor.abstract import Executor
+
+    if method not in _OWN_CALLS or not isinstance(engine.model_executor, Executor):
+        return None
+    engine.model_executor.collective_rpc(contents.start_listening, args=(False,))
+    watch = engine._weight_watch = Watch(engine, engine.step_fn, None)
+    engine.step_fn = watch.step
+    return watch
+
+
+def _first_identity(engine: "EngineCore") -> Identity:
+    config = getattr(engine, "vllm_config", None)  # Upstream's tests leave it out.
+    return Identity.at_start_up(config) if config else Identity()
 
 
 def _watch(engine: "EngineCore") -> Watch | None:

@@ -13,9 +13,10 @@ class Verdict:
     """What the updates so far ask of the engine."""
 
     failure: str | None = None
-    stale_cache: bool = False
+    stale_scales: bool = False
+    stale_pages: bool = False  # Their bytes would now be read with another scale.
     stale_graphs: bool = False
-    # What was measured on the old weights must be measured again, on an empty cache.
+    # What was measured on the old weights must be measured again.
     stale_weights: bool = False
     # The model cannot run now: some of its memory is asleep, or an update is under way.
     blocked: bool = False
@@ -24,7 +25,8 @@ class Verdict:
     def merge(cls, verdicts: list["Verdict"]) -> Self:
         return cls(
             next((verdict.failure for verdict in verdicts if verdict.failure), None),
-            any(verdict.stale_cache for verdict in verdicts),
+            any(verdict.stale_scales for verdict in verdicts),
+            any(verdict.stale_pages for verdict in verdicts),
             any(verdict.stale_graphs for verdict in verdicts),
             any(verdict.stale_weights for verdict in verdicts),
             any(verdict.blocked for verdict in verdicts),
@@ -40,7 +42,11 @@ class Listener(ABC):
 
     @abstractmethod
     def accept(self, worker: "Worker", verdict: Verdict) -> None:
-        """The weights of the last look will be served. A stale cache has been emptied."""
+        """The weights of the last look will be served. The cache has their identity."""
+
+    @abstractmethod
+    def fingerprint(self) -> object:
+        """Of what the last look saw, by its `repr`. None if that was no weights."""
 
     @abstractmethod
     def rebuild(self, worker: "Worker", verdict: Verdict) -> None:

@@ -1,16 +1,10 @@
-"""An engine's part in an update: it asks its workers, empties the cache, and refuses requests.
-
-An update is settled in three stages, each of which waits until it can be done:
-    look     the workers compare their weights with those they have served;
-    accept   with no step in flight, a stale cache is emptied and stale graphs are dropped;
-    rebuild  with all memory awake and all ranks ready, the listeners may run the model.
-A forward may come before the last stage only where lockstep or traffic delays it.
-"""
+"""An engine's part in an update, as one state machine. `State` has the transitions."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +16,8 @@ from vllm.v1.request import RequestStatus
 
 from vllm_overlay.common.errors import WeightsError
 from vllm_overlay.common.weights import worker
+from vllm_overlay.common.weights.cache import Cache
+from vllm_overlay.common.weights.identity import Identity, unique
 from vllm_overlay.common.weights.listener import Verdict
 
 if TYPE_CHECKING:
@@ -37,28 +33,57 @@ Step = Callable[[], tuple[Outputs | None, bool]]
 QUIET_STEPS = 32
 
 
-class Watch:
-    def __init__(self, engine: "EngineCore", step: Step) -> None:
-        self._engine, self._step = engine, step
-        # Data-parallel engines of an MoE model get RPCs one by one, but run each forward together.
-        self._in_lockstep = hasattr(engine, "dp_group")
-        # As under torchrun: one program drives a data-parallel engine on each rank.
-        parallel = engine.vllm_config.parallel_config
-        self.is_one_of_many = parallel.data_parallel_size > 1 and not hasattr(engine, "input_queue")
-        self._is_launched = parallel.distributed_executor_backend == "external_launcher"
+class State(Enum):
+    """Any call that may have written weights leads to IN_DOUBT, from every state."""
 
-        self._busy = False  # Whether a step has anything to do here. It is all that serving reads.
-        self._in_doubt = False
+    # Steps are upstream's.
+    SERVING = auto()
+    # The workers look at their weights before the next forward. Then: any of the next four.
+    IN_DOUBT = auto()
+    # Requests end with an error.
+    FAILED = auto()
+    # Some layers have no weights yet. Requests wait.
+    HALF_LOADED = auto()
+    # The weights are asleep, lost or being sent. What requests write, no others find.
+    UNKNOWN = auto()
+    # The step in flight ends, and then the cache gets the new identity. Then: PENDING.
+    SWITCHING = auto()
+    # Requests are served rightly, while a capture, a measurement or an old load is still to
+    # come. Then: SERVING, or FAILED.
+    PENDING = auto()
+
+
+class Watch:
+    def __init__(self, engine: "EngineCore", step: Step, digest: str | None) -> None:
+        """With no `digest` of the first weights, this engine has no listener that rebuilds."""
+        self._engine, self._step, self.cache = engine, step, Cache(engine)
+        parallel, rebuilds = engine.vllm_config.parallel_config, digest is not None
+        # Data-parallel engines of an MoE model get RPCs one by one, but run each forward together.
+        self._lends_experts = hasattr(engine, "dp_group")
+        self.in_lockstep = rebuilds and self._lends_experts
+        # As under torchrun: one program drives a data-parallel engine on each rank.
+        self._has_own_loop = hasattr(engine, "input_queue")
+        self.is_one_of_many = (
+            rebuilds and parallel.data_parallel_size > 1 and not self._has_own_loop
+        )
+        self._is_launched = (
+            rebuilds and parallel.distributed_executor_backend == "external_launcher"
+        )
+
+        self.state = State.SERVING
         self._due = Verdict()
-        self._accepted = True
-        # A rebuild that failed. The next look makes it due again, and only its success ends that.
-        self._unbuilt = Verdict()
+        self._seen = digest  # At the last look that found weights.
+        self._never_updated_from = digest
+        self._experts = ""  # Stands for what the digest leaves out.
+        self._keep = False  # The caller has paused, and left its requests their blocks.
+        self._is_isolated = False
+        self._failed_rebuild: str | None = None
         self._announced: str | None = None
         self._steps_to_wait = 0
 
     @property
     def failure(self) -> str | None:
-        reason = self._due.failure or self._unbuilt.failure
+        reason = self._due.failure or self._failed_rebuild
         return reason and f"{reason} The engine refuses requests until a weight update succeeds."
 
     def check(self) -> None:
@@ -66,43 +91,55 @@ class Watch:
             raise WeightsError(self.failure)
 
     def doubt(self) -> None:
-        self._in_doubt = self._busy = True
+        self.state = State.IN_DOUBT
         self._steps_to_wait = QUIET_STEPS if self._engine.scheduler.has_unfinished_requests() else 0
+
+    def note_update(self) -> None:
+        """Engines that take the same update then agree, whatever each began with."""
+        self._never_updated_from = None
+        if self._engine.vllm_config.parallel_config.enable_eplb:
+            self._experts = unique()
 
     def share_doubt(self) -> None:
         """Under torchrun each rank has an engine, and an RPC may have gone to only one."""
         idle = self._is_launched and not self._engine.scheduler.has_unfinished_requests()
-        if idle and self._ask(worker.on_any_rank, self._in_doubt):
+        if idle and self._ask(worker.on_any_rank, self.state is State.IN_DOUBT):
             self.doubt()
 
     def step(self) -> tuple[Outputs | None, bool]:
-        if not (self._busy and self._will_run_the_model()):
+        if self.state is State.SERVING or not self._will_run_the_model():
             return self._step()
         self._steps_to_wait = max(0, self._steps_to_wait - 1)
         self._settle(together=False, ready=True)
-        if self._has_step_in_flight() and (self.failure or self._waits_for_that_step()):
+        # In the caller's own process, nobody could finish the update while a request waits.
+        waits = self.state is State.HALF_LOADED and self._has_own_loop
+        if waits or (self._has_step_in_flight() and self._waits_for_that_step()):
             with self._scheduling_nothing():
                 return self._step()
-        if self.failure and (outputs := self.end_requests()):
+        if self.failure and (outputs := self._end_requests()):
             return outputs, False
+        is_unknown = self.state is State.UNKNOWN and not self._is_isolated
+        if is_unknown and self._engine.scheduler.has_unfinished_requests():
+            self.cache.switch_to(replace(self.cache.identity, weights=unique()), keep=True)
+            self._is_isolated, self._never_updated_from = True, None
         if self._due.stale_graphs and not self.failure:
             logger.warning_once(
                 "The scales changed while this engine was not paused. It runs without CUDA graphs "
                 "until it can capture them. Pause for an update, and resume, to avoid this."
             )
+        self.cache.discard_stale_loads()
         return self._step()
 
     def settle_alone(self) -> None:
-        if self._busy:
-            self._settle(together=False, ready=not self._engine.is_scheduler_paused())
+        self._settle(together=False, ready=not self._engine.is_scheduler_paused())
 
     def settle_after_update(self) -> None:
         self._steps_to_wait = 0
         self._settle(self.is_one_of_many, ready=not self._engine.is_scheduler_paused())
 
     def settle_at_resume(self) -> None:
-        self._in_doubt, self._steps_to_wait = True, 0
-        if self._in_lockstep:
+        self.state, self._steps_to_wait = State.IN_DOUBT, 0
+        if self.in_lockstep:
             self.settle_with_peers(ready=True)
         else:
             self._settle(self.is_one_of_many, ready=True)
@@ -112,10 +149,12 @@ class Watch:
         engine = self._engine
         self._settle(together=False, ready=False)
         ready = ready and self._can_run() and engine.deferred_step is None
-        mine = [self._due.stale_graphs, self._due.stale_weights, not ready]
+        due = Verdict() if self.state is State.FAILED else self._due
+        mine = [due.stale_graphs, due.stale_weights, self._has_kept_blocks(), not ready]
         flags = torch.tensor(mine, dtype=torch.int32, device="cpu")
         torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX, group=engine.dp_group)
-        stale_graphs, stale_weights, someone_cannot = map(bool, flags.tolist())
+        stale_graphs, stale_weights, someone_keeps, someone_cannot = map(bool, flags.tolist())
+        stale_weights &= not someone_keeps
         if someone_cannot or not (stale_graphs or stale_weights):
             return
         while self._has_step_in_flight():
@@ -123,9 +162,101 @@ class Watch:
                 engine._process_engine_step()
         self._settle(together=False, ready=False)
         self._rebuild(Verdict(stale_graphs=stale_graphs, stale_weights=stale_weights), False)
-        self._conclude()
+        self.state = State.FAILED if self.failure else State.PENDING
+        self._settle(together=False, ready=False)
 
-    def end_requests(self) -> Outputs:
+    def _settle(self, together: bool, ready: bool) -> None:
+        """Go as far as is possible now. `together`: all engines of one program are in this call."""
+        if self.state is State.IN_DOUBT:
+            self.state = self._look(together)
+        if self.state is State.SWITCHING:
+            self.state = self._switch()
+        if self.state is State.PENDING:
+            self.state = self._catch_up(together, ready)
+        if (failure := self.failure) != self._announced:
+            if failure:
+                logger.error("%s", failure)
+            self._ask(worker.refuse, failure)
+            self._announced = failure
+
+    def _look(self, together: bool) -> State:
+        # Engines that are together must all rebuild or all wait.
+        due = replace(self._due, blocked=together and self._has_step_in_flight())
+        self._due, digest = self._ask(worker.report, together, due)
+        if self._due.failure:
+            return State.HALF_LOADED if self._due.failure == worker.HALF_LOADED else State.FAILED
+        if digest is None:
+            return State.FAILED if self.failure else State.UNKNOWN
+        self._seen, self._is_isolated = digest, False
+        if digest != self._never_updated_from:
+            self._never_updated_from = None
+        if self._identity() != self.cache.identity:
+            readable = not (self._due.stale_pages or self._due.stale_graphs)
+            self._keep = readable and self._engine.is_scheduler_paused()
+        return State.SWITCHING
+
+    def _switch(self) -> State:
+        if (identity := self._identity()) != self.cache.identity:
+            if self._has_step_in_flight() and not self._keep:
+                return State.SWITCHING
+            self.cache.switch_to(identity, keep=self._keep)
+        self._ask(worker.accept, self._due)
+        self._due = replace(self._due, stale_scales=False, stale_pages=False)
+        return State.PENDING
+
+    def _catch_up(self, together: bool, ready: bool) -> State:
+        ready = ready and not self._has_step_in_flight() and (together or not self._has_peers())
+        if ready and (work := self._work_for_now()):
+            self._rebuild(work, together)
+            if self.failure:
+                return State.FAILED
+        if self._due.stale_graphs or self._due.stale_weights or self.cache.has_stale_loads():
+            return State.PENDING
+        return State.SERVING
+
+    def _rebuild(self, work: Verdict, together: bool) -> None:
+        """What fails stays due, and is tried again after the next look."""
+        if work.stale_weights:  # Measuring overwrites blocks, and changes how pages are read.
+            identity = self.cache.identity
+            self.cache.switch_to(
+                replace(identity, measurements=identity.measurements + 1), keep=False
+            )
+        else:
+            self.cache.preempt_all()  # A capture takes their places in the workers.
+        self._failed_rebuild = self._ask(worker.rebuild, together, work)
+        done = not self._failed_rebuild
+        self._due = replace(
+            self._due,
+            stale_graphs=not done if work.stale_graphs else self._due.stale_graphs,
+            stale_weights=not done if work.stale_weights else self._due.stale_weights,
+        )
+
+    def _identity(self) -> Identity:
+        weights = "" if self._never_updated_from else f"{self._seen}{self._experts}"
+        return replace(self.cache.identity, weights=weights)
+
+    def _work_for_now(self) -> Verdict | None:
+        """Old statistics cost only accuracy, so a measurement gives way to kept and loading blocks.
+
+        Engines with peers must all decide alike, and so do not look at their own blocks.
+        """
+        graphs, measure = self._due.stale_graphs, self._due.stale_weights
+        if not self._failed_rebuild:
+            graphs &= not self._steps_to_wait
+            measure &= self._has_peers() or not (self._has_kept_blocks() or self.cache.is_loading())
+        if self._can_run() and (graphs or measure):
+            return Verdict(stale_graphs=graphs, stale_weights=measure)
+        return None
+
+    def _has_kept_blocks(self) -> bool:
+        return self._keep and self.cache.is_in_use()
+
+    def _waits_for_that_step(self) -> bool:
+        if self.state is State.PENDING and not self.failure:
+            return bool(not self._has_peers() and self._work_for_now())
+        return self.state not in (State.SERVING, State.UNKNOWN)
+
+    def _end_requests(self) -> Outputs:
         error = RequestError(code="stale_scales", message=self.failure, retryable=True)
         outputs: Outputs = defaultdict(EngineCoreOutputs)
         for request in self._engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED):
@@ -135,87 +266,8 @@ class Watch:
             theirs.finished_requests = {name, *(theirs.finished_requests or ())}
         return dict(outputs)
 
-    def _settle(self, together: bool, ready: bool) -> None:
-        """Go as far as is possible now. `together`: all engines of one program are in this call."""
-        if self._in_doubt:
-            self._look(together)
-        in_flight = self._has_step_in_flight()
-        if not (self._accepted or self._due.failure or (in_flight and self._due.stale_cache)):
-            self._accept()
-        ready = ready and not in_flight and (together or not self._has_peers())
-        if ready and (work := self._work_for_now()):
-            self._rebuild(work, together)
-        self._conclude()
-
-    def _look(self, together: bool) -> None:
-        # Engines that are together must all rebuild or all wait.
-        blocked = together and self._has_step_in_flight()
-        due = Verdict.merge([self._due, replace(self._unbuilt, failure=None)])
-        self._due = self._ask(worker.report, together, replace(due, blocked=blocked))
-        self._in_doubt = self._accepted = False
-
-    def _accept(self) -> None:
-        if self._due.stale_cache and (failure := self._empty_cache()):
-            self._due = replace(self._due, failure=failure)
-            return
-        self._ask(worker.accept, self._due)
-        self._due, self._accepted = replace(self._due, stale_cache=False), True
-
-    def _rebuild(self, work: Verdict, together: bool) -> None:
-        scheduler, failure = self._engine.scheduler, None
-        if work.stale_weights:
-            failure = self._empty_cache()
-        elif scheduler.get_request_counts()[0]:  # A capture takes their places in the workers.
-            self._empty_cache(connector=False)  # Even where it fails, it has preempted them.
-        if failure is None or self._has_peers():  # Those would wait for these workers.
-            failure = self._ask(worker.rebuild, together, work) or failure
-        if failure:
-            self._unbuilt = Verdict.merge([replace(work, failure=failure), self._unbuilt])
-        elif work.stale_weights or not self._unbuilt.stale_weights:
-            self._unbuilt = Verdict()
-        stale_graphs = self._due.stale_graphs and not work.stale_graphs
-        self._due = replace(self._due, stale_graphs=stale_graphs, stale_weights=False)
-
-    def _conclude(self) -> None:
-        failure, due = self.failure, self._due
-        if failure != self._announced:
-            if failure:
-                logger.error("%s", failure)
-            self._ask(worker.refuse, failure)
-            self._announced = failure
-        self._busy = bool(failure or not self._accepted or due.stale_graphs or due.stale_weights)
-
-    def _work_for_now(self) -> Verdict | None:
-        stale_graphs = self._due.stale_graphs and not self._steps_to_wait
-        if self._can_run() and (stale_graphs or self._due.stale_weights):
-            return Verdict(stale_graphs=stale_graphs, stale_weights=self._due.stale_weights)
-        return None
-
-    def _empty_cache(self, connector: bool = True) -> str | None:
-        """Running requests go back to the queue and are computed again. Returns what went wrong."""
-        try:
-            if self._engine.scheduler.reset_prefix_cache(True, reset_connector=connector):
-                logger.info("Emptied the KV cache after a weight update.")
-                if connector and self._engine.scheduler.get_kv_connector():
-                    logger.warning_once(
-                        "vLLM does not empty a KV connector's disk or network storage, and blocks "
-                        "from the old weights can come back from there as hits. If you use such "
-                        "storage, give requests a new cache_salt after each update."
-                    )
-                return None
-            cause = "The KV connector kept its cache."
-        except RuntimeError as error:
-            cause = str(error)
-        return (
-            f"The weights have changed, but the KV cache could not be emptied. {cause} "
-            "Let KV transfers end, then pause and resume the engine."
-        )
-
-    def _waits_for_that_step(self) -> bool:
-        return self._due.stale_cache or bool(not self._has_peers() and self._work_for_now())
-
     def _has_peers(self) -> bool:
-        return self._in_lockstep or self.is_one_of_many
+        return self.in_lockstep or self.is_one_of_many
 
     def _can_run(self) -> bool:
         return not (
@@ -224,7 +276,7 @@ class Watch:
 
     def _will_run_the_model(self) -> bool:
         """A lockstep engine with no request still lends its experts to its peers."""
-        lends = self._in_lockstep and self._engine.engines_running
+        lends = self._lends_experts and self._engine.engines_running
         return bool(lends or self._engine.scheduler.has_unfinished_requests())
 
     def _has_step_in_flight(self) -> bool:
@@ -235,12 +287,12 @@ class Watch:
     def _scheduling_nothing(self) -> Iterator[None]:
         """A step then only collects what is in flight."""
         scheduler = self._engine.scheduler
-        before = scheduler.pause_state
-        scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        # Not by its setter, which logs a line.
+        before, scheduler._pause_state = scheduler.pause_state, PauseState.PAUSED_ALL
         try:
             yield
         finally:
-            scheduler.set_pause_state(before)
+            scheduler._pause_state = before
 
     def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
         return self._engine.model_executor.collective_rpc(function, args=arguments)[0]

@@ -4,13 +4,14 @@ A failure goes back as a verdict, never as an exception, so that the ranks stay 
 """
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import nn
 from vllm.distributed import get_dp_group, get_pcp_group, get_pp_group, get_tp_group
 from vllm.logger import init_logger
 
+from vllm_overlay.common.weights.identity import digest
 from vllm_overlay.common.weights.listener import Listener, Verdict
 
 if TYPE_CHECKING:
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 logger = init_logger("vllm." + __name__)
 
 ASLEEP = 'The weights are asleep. Call wake_up(tags=["weights"]) first.'
+HALF_LOADED = "A weight update is unfinished: some layers wait for finalize_layerwise_reload."
 # Our entry in Worker._incomplete_weight_updates, which the readiness probe reads.
 _INCOMPLETE = "refused"
-_NOTHING = Verdict()
+_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -33,8 +35,11 @@ class _State:
 
 
 def add_listener(worker: "Worker", listener: Listener) -> None:
-    state = worker._weight_listeners = _state(worker)
-    state.listeners.append(listener)
+    _state(worker).listeners.append(listener)
+
+
+def listeners(worker: "Worker") -> list[Listener]:
+    return _state(worker).listeners
 
 
 def models(worker: "Worker") -> list[nn.Module]:
@@ -65,14 +70,21 @@ def weights_are_asleep(worker: "Worker") -> bool:
     return "weights" in _state(worker).asleep
 
 
-def look(worker: "Worker", due: Verdict = _NOTHING) -> Verdict:
+def digest_of_all_ranks(worker: "Worker", is_known: bool = True) -> str | None:
+    """Of this engine's weights, at the last look. Every rank must call this."""
+    prints = [listener.fingerprint() for listener in _state(worker).listeners]
+    own = digest(prints) if is_known and None not in prints else None
+    digests = _gathered(own, across_engines=False)
+    return None if None in digests else digest(digests)
+
+
+def _look(worker: "Worker", due: Verdict) -> Verdict:
     """This rank's verdict, on top of what is due. Only a look at the weights ends a failure."""
     state = _state(worker)
-    if weights_are_asleep(worker) or getattr(worker, "_weight_update_active", False):
+    if _is_out_of_sight(worker):
         return replace(due, blocked=True)
     if _is_half_loaded(worker):
-        failure = "A weight update is unfinished: some layers wait for finalize_layerwise_reload."
-        return replace(due, failure=due.failure or failure)
+        return replace(due, failure=due.failure or HALF_LOADED)
     verdicts = [replace(due, failure=None), Verdict(blocked=bool(state.asleep))]
     for listener in state.listeners:
         try:
@@ -82,6 +94,10 @@ def look(worker: "Worker", due: Verdict = _NOTHING) -> Verdict:
     return Verdict.merge(verdicts)
 
 
+def _is_out_of_sight(worker: "Worker") -> bool:
+    return weights_are_asleep(worker) or getattr(worker, "_weight_update_active", False)
+
+
 # The engine sends the rest as RPCs.
 
 
@@ -89,16 +105,17 @@ def is_listening(worker: "Worker") -> bool:
     return bool(_state(worker).listeners)
 
 
-def report(worker: "Worker", across_engines: bool, due: Verdict = _NOTHING) -> Verdict:
-    """The verdict of all ranks, the same on each."""
-    return _agree(look(worker, due), across_engines)
+def report(worker: "Worker", across_engines: bool, due: Verdict) -> tuple[Verdict, str | None]:
+    """The verdict of all ranks and the weights' digest, the same on each."""
+    verdict = _agree(_look(worker, due), across_engines)
+    return verdict, digest_of_all_ranks(worker, not _is_out_of_sight(worker))
 
 
 def on_any_rank(worker: "Worker", here: bool) -> bool:
     return _agree(Verdict(blocked=here), across_engines=False).blocked
 
 
-def accept(worker: "Worker", verdict: Verdict = _NOTHING) -> None:
+def accept(worker: "Worker", verdict: Verdict) -> None:
     for listener in _state(worker).listeners:
         listener.accept(worker, verdict)
 
@@ -137,13 +154,17 @@ def _is_half_loaded(worker: "Worker") -> bool:
 
 
 def _agree(verdict: Verdict, across_engines: bool) -> Verdict:
-    groups = [get_tp_group(), get_pcp_group(), get_pp_group()]
+    return Verdict.merge(_gathered(verdict, across_engines))
+
+
+def _gathered(value: _Value, across_engines: bool) -> list[_Value]:
+    groups, values = [get_tp_group(), get_pcp_group(), get_pp_group()], [value]
     for group in [*groups, get_dp_group()] if across_engines else groups:
         if group.world_size > 1:
-            verdicts = [verdict] * group.world_size
-            torch.distributed.all_gather_object(verdicts, verdict, group=group.cpu_group)
-            verdict = Verdict.merge(verdicts)
-    return verdict
+            parts = [values] * group.world_size
+            torch.distributed.all_gather_object(parts, values, group=group.cpu_group)
+            values = [each for part in parts for each in part]
+    return values
 
 
 def _failed(error: Exception) -> Verdict:
@@ -152,5 +173,8 @@ def _failed(error: Exception) -> Verdict:
 
 
 def _state(worker: "Worker") -> _State:
+    worker = vars(worker).get("worker", worker)  # A function that is sent gets vLLM's wrapper.
     state = getattr(worker, "_weight_listeners", None)  # Upstream's tests use mocks for workers.
-    return state if isinstance(state, _State) else _State()
+    if not isinstance(state, _State):
+        state = worker._weight_listeners = _State()
+    return state

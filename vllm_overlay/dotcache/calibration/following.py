@@ -76,6 +76,13 @@ class Calibrator:
         self._is_start_up = False
         return ", ".join(f"{count} layers {origin}" for origin, count in origins.items())
 
+    @torch.inference_mode()
+    def check(self, worker: Worker, layers: Sequence[Layer]) -> None:
+        """For new weights in an engine that keeps the file's statistics."""
+        self._check_file(worker.vllm_config, layers)
+        for layer in layers:
+            self._from_file(layer)
+
     def _check_file(self, vllm_config: VllmConfig, layers: Sequence[Layer]) -> None:
         """Against a layer's first real weights. Training may take later ones away from it."""
         if self._file is None or self._path is None:

@@ -1,0 +1,58 @@
+"""What wrote a block, as part of its hash: so no tier of the cache can serve another's blocks.
+
+It joins each request's `cache_salt`, which is in the first block's hash and so in all that follow.
+"""
+
+import hashlib
+import uuid
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+_PAGE_FORMAT = "graft_page_format"  # On the cache config.
+_SUFFIX = "graft_salt_suffix"  # On a request.
+
+
+@dataclass(frozen=True)
+class Identity:
+    """With no part set, the hashes are stock's."""
+
+    page_format: str = ""  # What else a page depends on, if other engines may read it.
+    weights: str = ""  # Their digest, once they have been updated.
+    measurements: int = 0  # How often this engine has measured statistics again.
+
+    @classmethod
+    def at_start_up(cls, vllm_config: "VllmConfig") -> "Identity":
+        return cls(vars(vllm_config.cache_config).get(_PAGE_FORMAT, ""))
+
+    @cached_property
+    def salt(self) -> str:
+        return digest(astuple(self)) if self != Identity() else ""
+
+
+def set_page_format(vllm_config: "VllmConfig", name: str) -> None:
+    """While the config is made. Only engines that give the same name share blocks."""
+    vars(vllm_config.cache_config)[_PAGE_FORMAT] = name
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+def unique() -> str:
+    """For blocks that no one may find again."""
+    return uuid.uuid4().hex
+
+
+def add_salt(request: "Request", salt: str) -> None:
+    """In place of the one that it was given before. The user's own salt stays in front."""
+    old, new = vars(request).get(_SUFFIX, ""), salt and f"+{salt}"
+    if new != old:
+        request.cache_salt = (request.cache_salt or "").removesuffix(old) + new
+        vars(request)[_SUFFIX] = new
+        request.block_hashes.clear()  # Connectors hold this list.
+        request.update_block_hashes()
