@@ -144,6 +144,8 @@ def update_in_many_calls(llm: "LLM") -> dict[str, float]:
     resume = core.resume_scheduler
     look = statistics.median(seconds(resume) for _ in range(5))
     checksum = statistics.median(seconds(lambda: checksums(model.parameters())) for _ in range(5))
+    send(core.collective_rpc)
+    first = seconds(resume)  # The scales leave 1, for which FlashAttention 4 had no tensor.
     captures = compilation_counter.num_gpu_runner_capture_triggers
     senders = [partial(send, owner.collective_rpc) for owner in (core.model_executor, core)]
     turns = [[seconds(sender) for sender in senders] for _ in range(5)]
@@ -152,7 +154,8 @@ def update_in_many_calls(llm: "LLM") -> dict[str, float]:
         "calls": CALLS,
         "stock_us": round(stock / CALLS * 1e6, 1),
         "ours_us": round(ours / CALLS * 1e6, 1),
-        "settle_s": round(seconds(resume), 2),
+        "first_s": round(first, 2),
+        "settle_s": round(seconds(resume), 3),
         "captures": compilation_counter.num_gpu_runner_capture_triggers - captures,
         "look_ms": round(look * 1e3, 1),
         "checksum_ms": round(checksum * 1e3, 1),

@@ -276,6 +276,19 @@ def more(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("card", ["A100-80GB", "H200", "B200"])
+def test_dotcache_beside_windows_whose_backend_has_only_large_blocks(tmp_path, card):
+    """Gemma 4 31B's heads. With images, a B200's backend has no block of under 64 tokens."""
+    text = {"num_attention_heads": 32, "num_key_value_heads": 16, "num_hidden_layers": 6}
+    text |= {"num_global_key_value_heads": 4, "attention_k_eq_v": True}
+    text |= {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
+    settings = {"text_config": text, "vision_config": {"num_hidden_layers": 1}}
+    model = Family("gemma4", "Gemma4ForConditionalGeneration", settings).save(tmp_path)
+    (plan,) = planned(card, plan=ask(model, "--max-model-len 32768", offers=True)).values()
+    assert names(finding(plan, "DotCache").layers) == [5]
+
+
+@pytest.mark.slow
 class TestMore:
     def test_weights(self, more):
         """Llama 3 8B has 8,030,261,248 parameters, 2 x 128256 x 4096 of them outside its layers."""

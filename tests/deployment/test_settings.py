@@ -103,7 +103,7 @@ def host_offload(deployment):
 
 
 def new_scales(deployment):
-    """Blocks that were written under the old ones, on the GPU or the host, must be dropped."""
+    """Blocks that were written under the old ones, in any tier, must not be found."""
     prompts = follow_ups(deployment, 4)
     deployment.first.call(rpc, "write_scales", 1 / 16)
     deployment.first.call(rpc, "refresh_host_scales")
@@ -155,8 +155,7 @@ def checks_of(case):
         host_offload: case.connected or case.offloaded,
         second_engine: case.connected or case.compiled,
         transfer: case.connected,
-        # vLLM never clears a connector's files.
-        new_scales: case.features.has("fp8") and not case.connected,
+        new_scales: case.features.has("fp8"),
         sleep: True,
     }
     return [check for check in applies if applies[check]]

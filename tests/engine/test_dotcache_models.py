@@ -67,14 +67,6 @@ def without_following(llm, path):
         reload(llm, path)
 
 
-def write_file(llm, path):
-    from vllm_overlay.dotcache.calibration.measuring import join_ranks, measure_rank
-
-    llm.reset_prefix_cache()
-    shards = llm.collective_rpc(measure_rank, args=(CALIBRATION,))
-    join_ranks(llm.llm_engine.vllm_config, shards).save(path)
-
-
 def layers_alive_after_shutdown(llm):
     core = llm.llm_engine.engine_core
     context = llm.llm_engine.vllm_config.compilation_config.static_forward_context
@@ -88,7 +80,7 @@ def test_weights_that_follow_a_dummy_load(start, tmp_path):
     real, other = (Checkpoint(tmp_path, "qwen2", seed, **QWEN2) for seed in (0, 1))
     file = tmp_path / "model.dotcache"
     with start(real.path) as direct, start(real.path, load_format="dummy") as late:
-        direct.call(write_file, file)
+        direct.call(dotcache_models.write_calibration, file, CALIBRATION)
         options = {"dotcache": {"calibration": str(file)}}
         with start(real.path, load_format="dummy", additional_config=options) as with_file:
             (wanted,) = direct.call(bases)

@@ -1,12 +1,14 @@
 """Rows that share prefixes get the reference's answers."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from support.dense_decode import BF16, FP8, FP16, Case, plan_for, with_each_merge
 from support.paged import Ragged, seeds
+from vllm_overlay.common import gpu
 from vllm_overlay.common.split_kv.schedule import Geometry
 from vllm_overlay.fish_kvcache.ops.tuning import make_planner
 
@@ -85,3 +87,11 @@ def test_one_graph_serves_groups_that_come_and_go(device, rows):
         case.check()
         once = {"none": 0, "all": rows - -(-rows // 16), "pairs": rows // 2}
         assert kind == "random" or saved.item() - before == 50 * 2048 * once[kind]
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_a_row_waits_for_its_team_only_on_hopper(monkeypatch, hopper):
+    monkeypatch.setattr(gpu, "gpu_limits", lambda _: replace(gpu.H100, hopper=hopper))
+    planner = make_planner(Geometry(32, 8, 128, 1), 2, 256, torch.device("cpu"), block_size=16)
+    tunings = [planner.plan_of(rows).tuning for rows in range(1, 257)]
+    assert any(tuning.team and not tuning.merge_apart for tuning in tunings) == hopper

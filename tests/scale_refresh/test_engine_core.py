@@ -204,6 +204,18 @@ def test_no_request_runs_in_the_middle_of_a_layerwise_update(engine, checkpoints
     assert k_scales(engine) == [0.2, 0.3]
 
 
+def test_a_servers_requests_wait_for_the_end_of_a_layerwise_update(engine, checkpoints):
+    def update(llm, new):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(core(llm)._weight_watch, "_has_own_loop", True)  # As a server's has.
+            updates.rpc(llm, "load_layerwise", checkpoint=new, end=False)
+            assert [llm.llm_engine.step() for _ in range(3)] == [[]] * 3
+            updates.rpc(llm, "load_layerwise", checkpoint=new, names=[], begin=False)
+
+    ended = engine.call(updates.decode_across, [[2, 3]], 2, update, checkpoints["retrained"])[1]
+    assert ended == ["length"]
+
+
 def test_listeners_hear_of_any_change_and_of_nothing_else(engine, checkpoints):
     def change_nothing(llm):
         updates.reload(llm, checkpoints["per_head"])

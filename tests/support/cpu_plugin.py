@@ -54,7 +54,8 @@ def adapt():
     torch.Tensor.is_xpu = True  # Two of GDN's launchers assert that it is some accelerator.
     gdn.fla_chunk_gated_delta_rule = cpu_kernels.chunk_gated_delta_rule
     gdn.causal_conv1d_update = causal_conv1d.causal_conv1d_update = cpu_kernels.triton_conv()
-    for name, module in (("Qwen3_5ForCausalLM", "model"), ("Qwen3_5MTP", "mtp")):
+    for name in ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5MTP"):
+        module = "mtp" if name.endswith("MTP") else "model"
         ModelRegistry.register_model(name, f"vllm.models.qwen3_5.nvidia.{module}:{name}")
     SamplingParams.for_sampler_warmup = SamplingParams  # The interpreter cannot run top-k.
     registry._run_in_subprocess = lambda inspect: inspect()  # Saves importing vLLM once more.

@@ -17,6 +17,7 @@ ON_GPU = torch.cuda.is_available()
 _SMALL = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 _SMALL |= {"bos_token_id": 1, "eos_token_id": 1, "pad_token_id": 0, "tie_word_embeddings": False}
+_MEAN_PER_HEAD = {"sinks": 4, "A_log": -2, "dt_bias": -1}
 _ON_GPU = {"max_model_len": 2048, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**28}
 _ON_CPU = cpu_plugin.ENGINE_ARGUMENTS | {
     "worker_cls": "support.dotcache_worker.QuickWorker",
@@ -28,38 +29,45 @@ _ON_CPU = cpu_plugin.ENGINE_ARGUMENTS | {
 }
 
 
-def start(model, folder, **arguments):
-    """Loads the model's own weights. `folder` takes the CPU's plugin."""
+def start(model, folder, kind=Engine, site=None, environment=None, **arguments):
+    """Loads the model's own weights. `folder` takes the CPU's plugin; `site` has another vLLM."""
     defaults = {"kv_cache_dtype": "dotcache_k4v4", "load_format": "auto"}
-    if ON_GPU:
-        return Engine(model, **defaults | _ON_GPU | arguments)
-    if not any(folder.glob("cpu_plugin*")):
-        cpu_plugin.install(folder)
-    path = os.pathsep.join([str(folder), *sys.path])
-    environment = cpu_plugin.ENVIRONMENT | {"PYTHONPATH": path}
-    # The quality benchmark starts engines too, and has no conftest.py to set these.
-    environment |= {
-        "TRITON_INTERPRET": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-        "VLLM_TARGET_DEVICE": "cpu",
-    }
-    return Engine(model, environment=environment, **defaults | _ON_CPU | arguments)
+    path = os.pathsep.join(map(str, [*filter(None, [site]), folder, *sys.path]))
+    variables = {"PYTHONPATH": path}
+    if not ON_GPU:
+        if not any(folder.glob("cpu_plugin*")):
+            cpu_plugin.install(folder)
+        # The quality benchmark starts engines too, and has no conftest.py to set these.
+        variables |= cpu_plugin.ENVIRONMENT | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+        variables["VLLM_TARGET_DEVICE"] = "cpu"
+    defaults |= _ON_GPU if ON_GPU else _ON_CPU
+    return kind(model, environment=variables | (environment or {}), **defaults | arguments)
+
+
+def write_calibration(llm, path, prompts):
+    from vllm_overlay.dotcache.calibration.measuring import join_ranks, measure_rank
+
+    llm.reset_prefix_cache()
+    shards = llm.collective_rpc(measure_rank, args=(prompts,))
+    join_ranks(llm.llm_engine.vllm_config, shards).save(path)
 
 
 class Checkpoint:
     """Seeded weights. Any key bias is near 100 in the slowest RoPE pairs, as in Qwen2.5."""
+
+    AUTO = AutoModelForCausalLM
 
     @torch.no_grad()
     def __init__(self, folder, family, seed=0, **changes):
         torch.manual_seed(seed)
         config = self.configure(family, _SMALL | changes)
         text = config.get_text_config()
-        self.model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        self.model = self.AUTO.from_config(config, attn_implementation="eager").eval()
         for name, weight in self.model.named_parameters():
             if name.endswith("k_proj.bias"):
                 weight.view(-1, 2, text.head_dim // 2)[..., -4:].normal_(std=100)
-            elif name.endswith("sinks"):
-                weight.normal_(mean=4)
+            elif (mean := _MEAN_PER_HEAD.get(name.rpartition(".")[2])) is not None:
+                weight.normal_(mean=mean)
             elif "q_norm" in name and family == "gemma4_text":
                 weight.fill_(len(weight) ** -0.5)  # It does not scale its scores.
             elif "norm" in name:

@@ -72,6 +72,12 @@ class Writer(WorkerExtension):
         self.write_scale("_k_scale", scale)
         self.write_scale("_v_scale", 2 * scale)
 
+    def replace_scale_tensors(self):
+        """As `process_weights_after_loading` may. Every graph then holds an old address."""
+        for layer in self.get_model().modules():
+            if hasattr(layer, "_k_scale"):
+                layer._k_scale = layer._k_scale.clone()
+
     def refresh_model_directly(self):
         from vllm_overlay.scale_refresh import refresh_host_scales
 
@@ -241,6 +247,8 @@ def stream(llm, turn, tokens, session=SESSION):
     engine.engine_core.add_request(request)
     while not done:
         step = engine.engine_core.get_output()
+        if engine.logger_manager and step.scheduler_stats:
+            engine.logger_manager.record(step.scheduler_stats, None)
         for index, output in enumerate(step.outputs):
             answer.tokens.extend(output.new_token_ids)
             ids, values = step.packed_logprobs.slice_request(index, len(output.new_token_ids))[:2]

@@ -94,6 +94,6 @@ def test_then_an_update_that_changes_the_scales(engines):
     assert changes and fresh[0].cached_tokens == 0
     assert gap_to_dense(engines, prompts, fresh) < ROUNDING["fp8"]
     assert stale_gap > 10 * ROUNDING["fp8"]
-    assert fish.call(updates.rpc, "captures") == [captures + ON_GPU]
+    assert fish.call(updates.rpc, "captures") == [captures]  # Fish reads its scales on the device.
     assert fish.call(counter, "vllm:scale_refreshes") == 2
     assert not late_kernels(fish.log) & our_kernels()

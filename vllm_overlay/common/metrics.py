@@ -6,10 +6,15 @@ Upstream's core imports this module, so it imports nothing heavy.
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from vllm import envs
+from vllm.logger import init_logger
+
 if TYPE_CHECKING:
     from vllm.v1.metrics.loggers import PrometheusStatLogger
     from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.metrics.utils import PromMetric
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 class Sample(NamedTuple):
@@ -28,6 +33,11 @@ _sources: list[Callable[[], Iterable[Sample]]] = []
 
 def add_source(source: Callable[[], Iterable[Sample]]) -> None:
     """The worker calls it after each step. It must not wait for the GPU."""
+    if envs.VLLM_USE_RUST_FRONTEND is not False:  # None leaves the choice to vLLM.
+        logger.warning_once(
+            "vLLM's Rust front end does not show Graft's metrics, since it has a fixed list. "
+            "For them, set VLLM_USE_RUST_FRONTEND=0."
+        )
     if source not in _sources:
         _sources.append(source)
 

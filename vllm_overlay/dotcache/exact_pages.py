@@ -10,6 +10,7 @@ from dataclasses import replace
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.attention import _largest_kernel_block_within
+from vllm.utils.math_utils import round_up
 from vllm.v1.core.kv_cache_planning import can_share_block_table
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
@@ -26,11 +27,20 @@ def fitted(
         name: layer.spec for name, layer in layers.items() if type(layer.spec) is AttentionSpec
     }
     ours = [s.page_size_bytes for s in specs.values() if s.kv_quant_mode == KVQuantMode.CUSTOM]
-    one_table = vllm_config.scheduler_config.disable_hybrid_kv_cache_manager
-    if not ours or one_table or can_share_block_table(dict(layers)):
+    if not ours:
         return {}
     cache, changed = vllm_config.cache_config, {}
     page = max(*ours, cache.skip_page_size_padded or 0, cache.mamba_page_size_padded or 0)
+    padded = {name: spec for name, spec in specs.items() if spec.page_size_padded}
+    # A window's backend may have no block that fits the page which vLLM chose.
+    if (largest := max((s.unpadded_page_size_bytes for s in padded.values()), default=0)) > page:
+        page = round_up(largest, max(ours))
+        for name, spec in padded.items():
+            specs[name] = replace(spec, page_size_padded=page)
+            changed[name] = replace(layers[name], spec=specs[name])
+    one_table = vllm_config.scheduler_config.disable_hybrid_kv_cache_manager
+    if one_table or can_share_block_table({**layers, **changed}):
+        return changed
     for name, spec in specs.items():
         if spec.page_size_bytes > page:
             token = spec.real_page_size_bytes // spec.block_size
