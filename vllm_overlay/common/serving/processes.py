@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from vllm_overlay.common.serving.redaction import Redact, RedactingPipe
+
 # Input ends when the parent does, however it ends. In a group of its own, a child would live on.
 _WATCHER = ["sh", "-c", "read _; kill -9 0"]
 
@@ -24,19 +26,25 @@ class ProcessGroup:
         arguments: Sequence[str],
         environment: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
+        redact: Redact | None = None,
     ) -> None:
         self._watcher = subprocess.Popen(_WATCHER, stdin=subprocess.PIPE, process_group=0)
         self.log = log
         with log.open("wb") as file:
-            self.root = subprocess.Popen(
-                [sys.executable, "-P", *arguments],
-                pass_fds=pass_fds,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                process_group=self._watcher.pid,
-            )
+            self._pipe = RedactingPipe(file.fileno(), redact) if redact else None
+            try:
+                self.root = subprocess.Popen(
+                    [sys.executable, "-P", *arguments],
+                    pass_fds=pass_fds,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._pipe.descriptor if self._pipe else file,
+                    stderr=subprocess.STDOUT,
+                    process_group=self._watcher.pid,
+                )
+            finally:
+                if self._pipe:
+                    os.close(self._pipe.descriptor)
 
     def members(self) -> list[psutil.Process]:
         """Those that still run, even if their parent has died."""
@@ -48,8 +56,13 @@ class ProcessGroup:
                     found.append(process)
         return found
 
+    def read_log(self) -> str:
+        if self._pipe:
+            self._pipe.drain()
+        return self.log.read_text(errors="replace")
+
     def end_of_log(self) -> str:
-        return f"The end of {self.log}:\n{self.log.read_text(errors='replace')[-4000:]}"
+        return f"The end of {self.log}:\n{self.read_log()[-4000:]}"
 
     def close(self, grace_s: float = 0) -> None:
         """Returns when all have ended, and so have given their memory back.
@@ -69,3 +82,5 @@ class ProcessGroup:
             while self.members():
                 time.sleep(0.05)
             self._watcher.communicate()
+            if self._pipe:
+                self._pipe.drain()

@@ -15,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from vllm_overlay.common.serving.processes import ProcessGroup
+from vllm_overlay.common.serving.redaction import Redact
+from vllm_overlay.common.serving.secret_flags import VARIABLE, VLLM
 
 # Takes a few words on how far the work has come. It may be called many times a second.
 Progress = Callable[[str], object]
@@ -43,15 +45,25 @@ class Server:
     grace_s: float = 10
 
     def __init__(
-        self, model: str, flags: Sequence[str], log: Path, environment: Mapping[str, str]
+        self,
+        model: str,
+        flags: Sequence[str],
+        log: Path,
+        environment: Mapping[str, str],
+        *,
+        secret_flags: Sequence[str] = (),
+        redact: Redact | None = None,
     ) -> None:
+        """`secret_flags` stay off the command line, and the log passes through `redact`."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
         self._ready = False
-        command = ["-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-        command += ["--host", "127.0.0.1", "--port", str(port)]
-        self._group = ProcessGroup(log, command, environment)
+        module = f"{__package__}.secret_flags" if secret_flags else VLLM
+        if secret_flags:
+            environment = {**environment, VARIABLE: json.dumps(secret_flags)}
+        command = ["-m", module, "serve", model, *flags, "--host", "127.0.0.1", "--port", str(port)]
+        self._group = ProcessGroup(log, command, environment, redact=redact)
 
     def wait_until_ready(self, progress: Progress = silent) -> None:
         deadline = time.monotonic() + (self.timeout_s or math.inf)
@@ -112,7 +124,7 @@ class Server:
 
     def _causes(self) -> str:
         """vLLM's log ends with the front end's traceback, far below the engine's own error."""
-        if not (errors := errors_in(self.log.read_text(errors="replace"))):
+        if not (errors := errors_in(self._group.read_log())):
             return self._group.end_of_log()
         return "\n".join([f"The errors in {self.log}:", *errors])
 
