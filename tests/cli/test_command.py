@@ -1,6 +1,7 @@
 """`vllm-graft` as installed. Without a GPU, the interpreter runs its checks at small sizes."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -46,7 +47,19 @@ def test_info_describes_this_build():
     result = run([sys.executable, "-X", "importtime", *COMMAND[1:], "info"])
     for word in (version, contents.digest, *contents.features, *(p.name for p in contents.patches)):
         assert word in result.stdout
-    assert not re.search(r"\| +(torch|vllm)$", result.stderr, re.M)
+    assert not re.search(r"\| +(torch|vllm|yaml|psutil)$", result.stderr, re.M)
+
+
+@pytest.mark.parametrize("words", ["info", "info --json", "plan --help"])
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_gone(words, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = child_environment({"PYTHONUNBUFFERED": unbuffered})
+    with open(writer) as out:
+        command = [*COMMAND, *words.split()]
+        result = subprocess.run(command, env=environment, stdout=out, stderr=subprocess.PIPE)
+    assert result.stderr == b"" and (result.returncode == 141 or "--help" in words)
 
 
 def test_outside_a_wheel(monkeypatch, tmp_path, capsys):

@@ -5,10 +5,13 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from harness import MODELS, model_folder
@@ -24,6 +27,18 @@ from vllm_overlay.cli.plan.results import PlanError, Request
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 QUOTED = ["--served-model-name", "it's mine", "--port", "8123"]
 GIB = 2**30
+PRODUCTION = """api-key: MADEUP-key
+hf_token: hf_MADEUP
+attention-backend: FISH_KVCACHE
+max-model-len: 2048
+"""
+SECRET_FLAGS = {
+    "API_KEY": ("--api_key", "MADEUP one"),
+    "API_KEY_2": ("", "MADEUP'two"),
+    "HF_TOK": ("--hf-tok=", "-MADEUP"),
+    "WATERMARK_CONFIG_KEY": ("--watermark-config.key", "918273645"),
+    "ADDITIONAL_CONFIG": ("--additional-config", '{"db": "redis://:MADEUP@127.0.0.1"}'),
+}
 
 
 def planned(card, **requests):
@@ -33,6 +48,11 @@ def planned(card, **requests):
 def ask(model, flags=(), offers=False, **options):
     flags = shlex.split(flags) if isinstance(flags, str) else [*flags]
     return Request(str(MODELS / model), flags, offers=offers, **options)
+
+
+def secret_words():
+    pairs = (([f + v] if f[-1:] in "=" else [f, v]) for f, v in SECRET_FLAGS.values())
+    return [word for pair in pairs for word in pair]
 
 
 def finding(plan, title):
@@ -48,6 +68,8 @@ def names(layers):
 def plans(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
     small_heads = model_folder(folder, "qwen3", head_dim=96)
+    (config := folder / "production.yaml").write_text(PRODUCTION, "utf-8-sig", newline="\r\n")
+    wrong = {"kv_role": "kv_both", "kv_port": {"secret_key": "MADEUP" * 20}}
     return planned(
         "H100",
         hybrid=ask("qwen3_5", [*MTP, *QUOTED], offers=True),
@@ -57,6 +79,11 @@ def plans(tmp_path_factory):
         too_large=ask("qwen3", "--gpu-memory-utilization 0.005"),
         mistyped=ask(model_folder(folder, "qwen3", hidden_size="big")),
         misspelt=ask("qwen3", "--max-modell-len 9"),
+        with_file=ask("qwen3", [f"--config={config}"], offers=True),
+        with_secrets=ask("qwen3", secret_words()),
+        misspelt_key=ask("qwen3", "--apikey MADEUP"),
+        repeated=ask("qwen3", ["--kv-transfer-config", json.dumps(wrong)]),
+        refusal_repeats=ask("qwen3", "--hf-overrides.hidden_size redis://:MADEUP@127.0.0.1"),
     )
 
 
@@ -157,12 +184,68 @@ def test_refusals_have_the_reasons_of_the_engine(run, plans):
         ("too_large", 1, "does not fit on 1 x NVIDIA H100.*--tensor-parallel-size"),
         ("mistyped", 1, "vLLM refuses .*'hidden_size' expected int"),
         ("misspelt", 2, "unrecognized arguments: --max-modell-len"),
+        ("misspelt_key", 2, "unrecognized arguments: --apikey"),
+        ("repeated", 2, "(?s)--kv-transfer-config.*kv_port"),
+        ("refusal_repeats", 1, "vLLM refuses .*hidden_size.*HIDDEN"),
     ],
 )
 def test_errors(run, case, status, words):
     result, out, errors = run(case)
     assert result == status and re.search(words, errors) and "Traceback" not in errors
-    assert "\nvllm serve" not in out
+    assert "\nvllm serve" not in out and "MADEUP" not in out + errors
+
+
+def test_every_line_keeps_the_config_file(run, plans):
+    """vLLM would not read the file after `=`. An offer overrides what it cannot drop."""
+    plan, (status, out, _) = plans["with_file"], run("with_file")
+    assert status == 0 and "MADEUP" not in out + run("with_file", "--json")[1]
+    assert plan.stock.capacity.max_model_len == 2048
+    lines = [shlex.split(line)[3:] for line in out.splitlines() if line.startswith("vllm serve")]
+    config = plan.request.flags[0].split("=", 1)
+    lossy = [[FISH[0], "auto", "--kv-cache-dtype", f"dotcache_k{bits}v4"] for bits in (8, 4)]
+    assert lines == [[*config, *added] for added in (*lossy, [])]
+
+
+def test_variables_stand_for_secrets_in_a_line_that_works(run, tmp_path):
+    out, as_json = run("with_secrets")[1], run("with_secrets", "--json")[1]
+    assert not re.search("MADEUP|918273645", out + as_json)
+    answer = json.loads(as_json)
+    assert answer["variables"] == [*SECRET_FLAGS] and ", ".join(SECRET_FLAGS) in out
+    (tmp_path / "vllm").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"")
+    (tmp_path / "vllm").chmod(0o755)
+    unset = {"PATH": f"{tmp_path}:{os.defpath}"}
+    exported = unset | {name: value for name, (_, value) in SECRET_FLAGS.items()}
+    for line in (["sh", "-c", out.splitlines()[-1]], answer["serve"]["command"]):
+        words = subprocess.check_output(line, env=exported, text=True).splitlines()
+        assert words == ["serve", str(MODELS / "qwen3"), *secret_words(), *FISH]
+        refused = subprocess.run(line, env=unset, capture_output=True, text=True)
+        assert refused.returncode and not refused.stdout and "API_KEY" in refused.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_a_killed_plan_leaves_nothing_and_has_saved_no_secret(tmp_path, number):
+    words = [sys.executable, "-P", "-m", "vllm_overlay.cli", "plan", MODELS / "qwen3"]
+    process = psutil.Popen(
+        [*words, "--card", "H100", "--api-key", "MADEUP"], stderr=subprocess.PIPE,
+        env=child_environment({"TMPDIR": str(tmp_path)}),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )  # fmt: skip
+
+    def soon(condition):
+        return any(condition() or time.sleep(0.05) for _ in range(200))
+
+    def has_ended(child):
+        return not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+
+    assert soon(lambda: any("dry_run" in " ".join(c.cmdline()) for c in process.children()))
+    time.sleep(0.2)
+    children, (folder,) = process.children(), tmp_path.glob("graft-plan-*")
+    assert not any("MADEUP" in " ".join(child.cmdline()) for child in children)
+    files = (path for path in folder.rglob("*") if path.is_file())
+    assert not any(b"MADEUP" in path.read_bytes() for path in files)
+    process.send_signal(number)
+    assert soon(lambda: all(map(has_ended, children)) and not folder.exists())
+    assert process.communicate()[1] == b"" and process.returncode in (-number, 128 + number)
 
 
 @pytest.mark.parametrize(

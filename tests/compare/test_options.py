@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+import tempfile
 
 import pytest
 
@@ -10,7 +11,7 @@ from harness.serving import with_tokenizer
 from vllm_overlay.cli import compare
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli.compare import sides, text, workload
-from vllm_overlay.cli.compare.flags import Flags, dataset_parser, serve_parser
+from vllm_overlay.cli.flags import Flags, dataset_parser, serve_parser
 from vllm_overlay.cli.plan.flags import stock_flags, with_upstreams_ring
 
 WORDS = " ".join(f"t{n}" for n in range(100, 400))
@@ -178,6 +179,43 @@ def test_a_dataset_of_the_users(tmp_path, tokenizer, capsys):
     assert [request.expected_output_len for request, _ in traffic.requests(2, 0)] == [1, 5, 8, 8]
     with pytest.raises(ValueError, match="raise --max-model-len"):
         workload.fitted(traffic, 17)
+
+
+CHATS = [
+    {"conversations": [{"value": f"t{n} " * 9}, {"value": "t7 " * 9}]} for n in range(100, 140)
+]
+FILES = {
+    "sharegpt": ("chats.json", json.dumps(CHATS, indent=1)),
+    "custom": ("chats.jsonl", "".join(f'{{"prompt": "t{n} t5"}}\n' for n in range(100, 140))),
+}
+
+
+def load(name, path, tokenizer):
+    line = f"--dataset-name {name} --dataset-path {path} --skip-chat-template --num-prompts 9"
+    return workload.traffic_of(*options(line), tokenizer, None).samples
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_dataset_as_windows_saves_it(name, tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (path := tmp_path / FILES[name][0]).write_text(content := FILES[name][1])
+    clean = load(name, path, tokenizer)
+    path.write_text(content, "utf-8-sig", newline="\r\n")
+    assert load(name, path, tokenizer) == clean and len(clean) == 9
+    for encoding in ("utf-16", "cp1252"):
+        path.write_text(content.replace("t100", "caf\xe9"), encoding)
+        with pytest.raises(ValueError) as error:
+            load(name, path, tokenizer)
+        assert str(error.value) == f"the dataset {path} is not UTF-8 text. Save it as UTF-8."
+    assert [*tmp_path.iterdir()] == [path]
+
+
+def test_a_datasets_error_does_not_hold_its_content(tmp_path, tokenizer):
+    row = {"prompt": "t1", "image_files": [{"chat": "private " * 10_000}]}
+    (path := tmp_path / "images.jsonl").write_text(json.dumps(row))
+    with pytest.raises(ValueError, match="does not load: ValueError: Invalid image") as error:
+        load("custom_image", path, tokenizer)
+    assert "private" not in str(error.value)
 
 
 def test_built_in_traffic_is_made_of_the_text(tokenizer):

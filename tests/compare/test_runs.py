@@ -1,10 +1,14 @@
 """`vllm-graft compare` with real servers: on a GPU, or else in the CPU engine."""
 
 import json
+import select
+import shlex
 import signal
 import socket
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -116,6 +120,46 @@ def test_stocks_figures_outlive_a_server_that_does_not_start(start, tiny, tmp_pa
     assert process.returncode == 1 and stock["kl"] < 0.01
     assert 0 < stock["tokens_per_s"] * stock["steady_s"] < 40
     assert "ours: the server did not start" in output and "missing.dotcache, to exist" in output
+
+
+def test_a_production_config(start, tiny, tmp_path):
+    """Its addresses and its store are this test's own. vLLM logs the additional config."""
+    model = tiny.rename(tmp_path / "it's $(mine)")
+    (store := tmp_path / "store").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as service:
+        address = f"127.0.0.1:{service.getsockname()[1]}"
+        settings = {
+            "api-key": "MADEUP-key",
+            "hf-token": "hf_MADEUP",
+            "additional-config": {"plugin": {"password": "MADEUP'\"é", "size": 7}},
+            "kv-events-config": {"enable_kv_cache_events": True, "endpoint": f"tcp://{address}"},
+            "otlp-traces-endpoint": f"http://user:MADEUP@{address}",
+            "kv-transfer-config": {
+                "kv_connector": "ExampleConnector",
+                "kv_role": "kv_both",
+                "kv_connector_extra_config": {"shared_storage_path": str(store)},
+            },
+        }
+        (config := tmp_path / "production.yaml").write_text(json.dumps(settings))
+        process = start(model, f"--config={config} --only quality --positions 2 --context 64")
+        seen, tokens, hosts = set(), set(), set()
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    seen.add(" ".join(child.cmdline()))
+                    tokens.add(child.environ().get("HF_TOKEN"))
+                    hosts |= {c.laddr.ip for c in child.net_connections() if c.status == "LISTEN"}
+            time.sleep(0.2)
+        assert not select.select([service], [], [], 0)[0]
+    output, results = finish(process, tmp_path)
+    assert process.returncode == 0 and results["complete"]
+    saved = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
+    assert not any("MADEUP" in text for text in (output, *seen, *saved.values()))
+    assert any(" serve " in line for line in seen) and "hf_MADEUP" in tokens
+    assert all("'password': 'HIDDEN', 'size': 7" in saved[f"{n}.log"] for n in ("stock", "ours"))
+    assert hosts == {"127.0.0.1"} and not any(store.iterdir())
+    line = next(line for line in output.splitlines() if line.startswith("ours:"))
+    assert shlex.split(line)[3] == str(model)
 
 
 def test_a_damaged_cache_moves_the_figures_but_not_a_prompts_logprobs(tmp_path, variables, tiny):

@@ -3,12 +3,16 @@
 import argparse
 import os
 import sys
+import traceback
 import urllib.request
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_overlay.cli.status import FAILED, PASSED, cannot_run
+from vllm_overlay.cli.secrets import Secrets, refuse_credentials
+from vllm_overlay.cli.status import FAILED, PASSED, UsageError, cannot_run
 from vllm_overlay.cli.text_file import read_text
+from vllm_overlay.common.serving.redaction import redacted_output
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -30,6 +34,25 @@ def _read_sample(path: Path) -> str:
     return read_text(path, _MOST_CHARACTERS)
 
 
+def _engine_flags(words: list[str]) -> list[str]:
+    """Only a DotCache layer is measured. The file serves both types, whichever was named."""
+    from vllm_overlay.cli.flags import Flags
+    from vllm_overlay.cli.isolation import isolated
+    from vllm_overlay.dotcache.config import KEY_BITS
+
+    flags, left_out = isolated(Flags.read(words))
+    if (dtype := flags.for_server().kv_cache_dtype) not in KEY_BITS:
+        replaced = ["kv_cache_dtype", "kv_cache_dtype_skip_layers"] * (dtype != "auto")
+        left_out += [flags.name_of(name) for name in replaced if name in flags.groups]
+        flags = flags.without(replaced) | Flags.read(["--kv-cache-dtype", "dotcache_k4v4"])
+    if left_out:
+        print(
+            f"Leaving out {', '.join(left_out)}: calibrate needs a plain engine with DotCache.",
+            file=sys.stderr,
+        )
+    return ["--enforce-eager", *flags.words()]
+
+
 def _calibrate(args: argparse.Namespace) -> None:
     if not args.out.parent.is_dir():
         raise ValueError(f"{args.out.parent} is not a folder. Make it, or choose another --out.")
@@ -39,20 +62,13 @@ def _calibrate(args: argparse.Namespace) -> None:
     # In one process, a function can be sent to the workers.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import EngineArgs, LLMEngine
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from vllm_overlay.cli.parser import Parser
     from vllm_overlay.dotcache.calibration.measuring import join_ranks
     from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, sample_tokens
 
-    flags = [
-        "--model",
-        args.model,
-        "--kv-cache-dtype",
-        "dotcache_k4v4",
-        "--enforce-eager",
-        *args.engine_flags,
-    ]
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    flags = [*_engine_flags(args.engine_flags), "--model", args.model]
+    parser = EngineArgs.add_cli_args(Parser())
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(flags)))
     if text is None:
         tokens = sample_tokens(engine.vllm_config.model_config)
@@ -61,6 +77,10 @@ def _calibrate(args: argparse.Namespace) -> None:
     size = min(len(tokens), CALIBRATION_TOKENS)
     prompts = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
     ranks = engine.collective_rpc(_measure_on, args=(prompts[:_MOST_PROMPTS],))
+    if not any(ranks):
+        raise ValueError(
+            "no layer uses DotCache, so nothing was written. Check --kv-cache-dtype-skip-layers."
+        )
     join_ranks(engine.vllm_config, ranks).save(args.out)
     print(f"wrote {args.out}")
 
@@ -69,10 +89,9 @@ def _report(args: argparse.Namespace) -> None:
     from vllm_overlay.dotcache.shadow.report import shadow_report
 
     url = args.server.rstrip("/").removesuffix("/metrics") + "/metrics"
+    refuse_credentials("the server's address", url := url if "://" in url else f"http://{url}")
     try:
-        with urllib.request.urlopen(
-            url if "://" in url else f"http://{url}", timeout=30
-        ) as response:
+        with urllib.request.urlopen(url, timeout=30) as response:
             text = response.read().decode()
     except OSError as error:
         raise ValueError(
@@ -87,7 +106,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "calibrate", help="write a calibration file", allow_abbrev=False,
         epilog="Other flags go to the engine, as for vllm serve.",
     )  # fmt: skip
-    calibrate.set_defaults(engine_flags=[])
+    calibrate.set_defaults(engine_flags=[], parser=calibrate)
     calibrate.add_argument("model")
     calibrate.add_argument("--out", type=Path, required=True, metavar="FILE")
     calibrate.add_argument("--text", type=Path, metavar="FILE", help="a sample of your traffic")
@@ -98,9 +117,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
     if "dotcache" not in build["features"]:
         return cannot_run("this build has no dotcache. Build with ./build.sh, without --only.")
+    secrets = Secrets([])
     try:
-        (_calibrate if args.action == "calibrate" else _report)(args)
+        secrets = Secrets.of(getattr(args, "engine_flags", []))
+        with redacted_output(secrets.redact) if secrets else nullcontext():
+            (_calibrate if args.action == "calibrate" else _report)(args)
+    except BrokenPipeError:
+        raise
+    except UsageError as error:
+        args.parser.error(secrets.redact(str(error)))
     except (ValueError, OSError) as error:
-        print(f"dotcache: error: {error}", file=sys.stderr)
+        print(f"dotcache: error: {secrets.redact(str(error))}", file=sys.stderr)
+        return FAILED
+    except Exception:  # The engine's own, whose message may repeat a flag.
+        sys.stderr.write(secrets.redact(traceback.format_exc()))
         return FAILED
     return PASSED

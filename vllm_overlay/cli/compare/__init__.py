@@ -9,6 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from vllm_overlay.cli.secrets import Secrets, redacted
 from vllm_overlay.cli.status import FAILED, PASSED
 
 HELP = "measure your model with and without Graft's flags"
@@ -66,12 +67,15 @@ def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
     earlier = signal.signal(signal.SIGTERM, stop)
     try:
         from vllm_overlay.cli.compare.run import compare
+        from vllm_overlay.cli.compare.sides import stock_words
         from vllm_overlay.common.serving.server import ServerError
 
+        secrets: list[Secrets] = []
         try:
+            secrets += map(Secrets.of, (args.engine_flags, stock_words(args)))
             compare(args, build["version"])
         except (ValueError, OSError, ServerError) as error:
-            print(f"compare: error: {error}", file=sys.stderr)
+            print(f"compare: error: {redacted(str(error), secrets)}", file=sys.stderr)
             return FAILED
     except KeyboardInterrupt:
         print(f"compare: stopped by {stopped_by.name}. No server is left.", file=sys.stderr)

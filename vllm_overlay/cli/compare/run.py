@@ -3,17 +3,18 @@
 import argparse
 import json
 import os
+import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vllm_overlay.cli.compare import report, workload
-from vllm_overlay.cli.compare.flags import Flags, dataset_parser
 from vllm_overlay.cli.compare.progress import ProgressLine, note
 from vllm_overlay.cli.compare.quality import Reference, positions_in
 from vllm_overlay.cli.compare.sides import Side, sides
 from vllm_overlay.cli.compare.text import Text, load_tokenizer, read_text
+from vllm_overlay.cli.flags import Flags, dataset_parser
 from vllm_overlay.common.serving.measuring import measure, warm_up
 from vllm_overlay.common.serving.server import Server, ServerError
 from vllm_overlay.common.serving.steady import NeverSteadyError
@@ -41,7 +42,7 @@ def compare(args: argparse.Namespace, version: str) -> None:
     out.mkdir(parents=True, exist_ok=True)
     servers = {name: {"flags": side.flags.shown()} for name, side in both.items()}
     for name, server in servers.items():
-        print(f"{name + ':':6} vllm serve {args.model} {server['flags']}", flush=True)
+        print(f"{name + ':':6} vllm serve {shlex.quote(args.model)} {server['flags']}", flush=True)
     results = {"model": args.model, "version": version, "complete": False, "servers": servers}
     run = _Run(args, out, text, traffic, results)
     run.save()
@@ -69,10 +70,7 @@ class _Run:
     def take_turn(self, name: str, side: Side) -> None:
         figures, log = self.results["servers"][name], self.out / f"{name}.log"
         try:
-            with (
-                ProgressLine(name) as progress,
-                Server(self.args.model, side.flags.words(), log, side.environment) as server,
-            ):
+            with ProgressLine(name) as progress, side.start(self.args.model, log) as server:
                 server.wait_until_ready(progress)
                 figures["longest_request"] = longest = server.model()["max_model_len"]
                 figures["cache_tokens"] = server.cache_tokens()

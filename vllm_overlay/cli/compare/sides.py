@@ -4,17 +4,24 @@ import argparse
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm.config.cache import KV_CACHE_DTYPES, is_known_kv_cache_dtype
 
-from vllm_overlay.cli.compare.flags import SET_ASIDE, Flags
 from vllm_overlay.cli.compare.progress import note
+from vllm_overlay.cli.flags import Flags
+from vllm_overlay.cli.isolation import isolated, isolated_environment
 from vllm_overlay.cli.plan import added_flags, planned_stock_flags
 from vllm_overlay.cli.plan.flags import has_replayssm, with_upstreams_ring
+from vllm_overlay.cli.secrets import Secrets, refuse_dashed_key
+from vllm_overlay.cli.words import normalized
+from vllm_overlay.common.serving.server import Server
 
 # Fish Speech takes Fish kvcache without a flag.
 _STOCK = {"VLLM_OMNI_FISH_KVCACHE_ATTN": "0"}
-_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_RUST = "VLLM_USE_RUST_FRONTEND"
+# These would withhold what is measured.
+_SET_ASIDE = ("disable_log_stats", "max_logprobs", "logprobs_mode")
 
 
 @dataclass(frozen=True)
@@ -22,16 +29,32 @@ class Side:
     flags: Flags
     environment: Mapping[str, str]
 
+    def start(self, model: str, log: Path) -> Server:
+        """No secret is on its command line, or in its log."""
+        flags, environment = self.flags, dict(self.environment)
+        if isinstance(token := flags.for_server().hf_token, str):
+            flags, environment["HF_TOKEN"] = flags.without(["hf_token"]), token
+        secret, secrets = flags.with_secrets(), Secrets(self.flags.words())
+        return Server(
+            model, flags.without(secret.groups).words(), log, environment,
+            secret_flags=secret.words(), redact=secrets.redact if secrets else None,
+        )  # fmt: skip
+
+
+def stock_words(args: argparse.Namespace) -> list[str]:
+    try:
+        words = normalized(shlex.split(args.stock_flags))
+    except ValueError as error:
+        raise ValueError(f"--stock-flags: {error}. Quote them as for a shell.") from None
+    refuse_dashed_key(words)
+    return words
+
 
 def sides(
     args: argparse.Namespace, given: Flags, environment: Mapping[str, str]
 ) -> dict[str, Side]:
     """Stock comes first: its answers are the reference."""
-    try:
-        stock_words = shlex.split(args.stock_flags)
-    except ValueError as error:
-        raise ValueError(f"--stock-flags: {error}. Quote them as for a shell.") from None
-    ours, tuning = _usable(given), _usable(Flags.read(stock_words))
+    ours, tuning = _usable(given), _usable(Flags.read(stock_words(args)))
     stock = _stock_beside(args.model, ours)
     if stock == ours:
         note("The flags name no feature, so plan chooses. That takes up to a minute.")
@@ -46,7 +69,11 @@ def sides(
         stock = Flags.read(with_upstreams_ring(stock.words()))
     if stock.name_a_feature():
         raise ValueError("--stock-flags turns on a feature of Graft. Give it only stock's flags.")
-    environment = {k: v for k, v in environment.items() if k != "VLLM_API_KEY"} | _LOOPBACK
+    environment = isolated_environment(environment)
+    is_secret = any(side.without(["hf_token"]).with_secrets().groups for side in (stock, ours))
+    if is_secret and environment.get(_RUST, "0") != "0":
+        note("Using the Python front end: vLLM puts secrets on the Rust one's command line.")
+        environment[_RUST] = "0"
     return {"stock": Side(stock, environment | _STOCK), "ours": Side(ours, environment)}
 
 
@@ -65,8 +92,7 @@ def _usable(flags: Flags) -> Flags:
     parsed = flags.for_server()
     if not is_known_kv_cache_dtype(dtype := parsed.kv_cache_dtype):  # Its parser takes any word.
         raise ValueError(f"--kv-cache-dtype {dtype} is unknown. Choose from {KV_CACHE_DTYPES}.")
-    if parsed.headless or parsed.nnodes > 1:
-        raise ValueError("compare runs on one machine. Leave out --headless and --nnodes.")
-    if aside := [flags.groups[name][0] for name in SET_ASIDE if name in flags.groups]:
-        note(f"Leaving out {', '.join(aside)}: compare needs a plain server on loopback.")
-    return flags.without(SET_ASIDE)
+    kept, left_out = isolated(flags)
+    if left_out := left_out + [flags.name_of(name) for name in _SET_ASIDE if name in flags.groups]:
+        note(f"Leaving out {', '.join(left_out)}: compare needs a plain server on loopback.")
+    return kept.without(_SET_ASIDE)

@@ -2,17 +2,22 @@
 
 import argparse
 import random
+import re
+import shutil
 import statistics
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy
 from vllm.benchmarks.datasets import SampleRequest, get_samples
 from vllm.tokenizers import TokenizerLike
 
-from vllm_overlay.cli.compare.flags import Flags, dataset_parser
 from vllm_overlay.cli.compare.progress import note
 from vllm_overlay.cli.compare.text import Text
+from vllm_overlay.cli.flags import Flags, dataset_parser
+from vllm_overlay.cli.folder import temporary_folder
 from vllm_overlay.common.serving.traffic import Conversations, Listed, Load, Traffic
 
 SHARED_OPTIONS = ("seed", "trust_remote_code")  # Of the server and of the dataset.
@@ -51,7 +56,7 @@ def check_options(args: argparse.Namespace, dataset: Flags) -> None:
     def given(*names: str) -> list[str]:
         return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name) is not None]
 
-    options = [group[0] for group in dataset.without(SHARED_OPTIONS).groups.values()]
+    options = [*map(dataset.name_of, dataset.without(SHARED_OPTIONS).groups)]
     if "dataset_name" not in dataset.groups:
         if idle := options + given("backend"):
             raise ValueError(f"{idle[0]} is for a dataset. Add --dataset-name.")
@@ -127,13 +132,31 @@ def _samples(
             setattr(options, option, args.output_len)
     random.seed(options.seed)
     numpy.random.seed(options.seed)
-    try:
-        samples = get_samples(options, tokenizer)
-    except Exception as error:  # Each dataset has errors of its own, and some need a package.
-        source = options.dataset_path or name
-        raise ValueError(f"the dataset {source} does not load: {error!r}") from None
+    samples = _load(options, tokenizer)
     if not (samples := [sample for sample in samples if sample.expected_output_len > 0]):
         raise ValueError(f"the dataset {name} gave no request. Check its file and its options.")
     if options.backend == "openai" and any(sample.multi_modal_data for sample in samples):
         raise ValueError(f"the dataset {name} has media. Add --backend openai-chat.")
     return samples
+
+
+def _load(options: argparse.Namespace, tokenizer: TokenizerLike) -> list[SampleRequest]:
+    """An error may hold the whole file, so only the start of its message is shown."""
+    source = options.dataset_path or options.dataset_name
+    is_json = options.dataset_name == "sharegpt" or source.endswith(".jsonl")
+    try:
+        with temporary_folder("graft-compare-") as folder:
+            if options.dataset_path and is_json:  # Upstream's readers refuse a BOM.
+                options.dataset_path = str(folder / Path(source).name)
+                with (
+                    open(source, encoding="utf-8-sig") as file,
+                    open(options.dataset_path, "w", encoding="utf-8") as copy,
+                ):
+                    shutil.copyfileobj(file, copy)
+            return get_samples(options, tokenizer)
+    except UnicodeDecodeError:
+        raise ValueError(f"the dataset {source} is not UTF-8 text. Save it as UTF-8.") from None
+    except Exception as error:  # Each dataset has errors of its own, and some need a package.
+        words = re.split(r"\{['\"]", str(error))[0]  # A row of the file may follow.
+        reason = textwrap.shorten(f"{type(error).__name__}: {words}", 300)
+        raise ValueError(f"the dataset {source} does not load: {reason}") from None

@@ -23,6 +23,7 @@ from vllm_overlay.cli.plan.results import (
     PlanError,
     Request,
 )
+from vllm_overlay.cli.words import normalized
 
 # The first that the model has is offered with RecoverSSM.
 _SPECULATIONS = [
@@ -34,11 +35,14 @@ _LOSSY_TYPES = ("dotcache_k8v4", "dotcache_k4v4")
 
 class Adviser:
     def __init__(
-        self, request: Request, flags: list[str], attempt: Callable[[list[str]], Outcome]
+        self,
+        request: Request,
+        with_config_file: Callable[[list[str]], list[str]],
+        attempt: Callable[[list[str]], Outcome],
     ) -> None:
-        """`flags` are the request's, with those of its --config file."""
-        self._request, self._attempt = request, attempt
-        self._flags, plain = flags, stock_flags(flags)
+        self._request, self._with_config_file, self._attempt = request, with_config_file, attempt
+        self._flags = flags = with_config_file(request.flags)
+        plain = stock_flags(flags)
         stock = attempt(plain)
         if stock.refusal and not stock.lacks_room:
             raise PlanError(f"vLLM refuses {request.model}: {stock.refusal}")
@@ -55,7 +59,7 @@ class Adviser:
             "scale_refresh": self._scale_refresh,
         }
         findings = [found for name, way in ways.items() if name in built for found in way()]
-        chosen = Line("", self._request.flags, [], self._given)
+        chosen = Line("", normalized(self._request.flags), [], self._given)
         # Nothing is added to flags that are refused as they stand.
         for index, found in enumerate(findings if self._given.layers else []):
             if found.verdict == "used" and not self._given.taken_by(found.feature):
@@ -94,11 +98,17 @@ class Adviser:
         return Line(found.title, line.kept, added, self._outcome(self._flags + added))
 
     def _offer(self, chosen: Line, found: Finding) -> Line:
-        """With the recommended flags if they go together, and else without Fish's."""
+        """With the recommended flags if they go together, and else without Fish's.
+
+        A --config file stays one, since it may hold secrets. Its flags can only be overridden.
+        """
         for dropped in (found.flags, found.flags + FISH):
-            kept = without(self._flags, dropped)
+            kept = without(chosen.kept, dropped)
             added = without(chosen.added, dropped) + found.flags
-            line = Line(found.title, kept, added, outcome := self._outcome(kept + added))
+            flags = self._with_config_file(kept)
+            if without(flags, dropped) != without(flags, found.flags):  # The file names a backend.
+                added = [FISH[0], "auto", *added]
+            line = Line(found.title, kept, added, outcome := self._outcome(flags + added))
             if not line.refusal and (outcome.taken_by("fish_kvcache") or FISH[1] not in added):
                 break
         return line

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+
+from vllm_overlay.cli.words import options
 
 RECOVERSSM = ["--use-replayssm"]
 FISH = ["--attention-backend", "FISH_KVCACHE"]
 
 _EXTRA = "--additional-config"
 _SWITCH = re.compile(r"""[."]recoverssm"?\s*[:= ]\s*false""")
-_SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config"}
 _OURS = {
     "--attention-backend": "fish_kvcache|dotcache",
     "--attention-config": "fish_kvcache|dotcache",
@@ -20,16 +21,14 @@ _OURS = {
 
 def stock_flags(flags: Sequence[str]) -> list[str]:
     """Without speculation, or beside the switch, --use-replayssm is stock's own, and stays."""
-    options = [*_options(flags)]
-    speculates = any(name.startswith(("--speculative-config", "--spec-")) for name, _ in options)
-    compresses = any(
-        name == "--kv-cache-dtype" and _is_ours(name, words) for name, words in options
-    )
-    switched = any(name == _EXTRA and _SWITCH.search(" ".join(words)) for name, words in options)
+    given = [*options(flags)]
+    speculates = any(name.startswith(("--speculative-config", "--spec-")) for name, _ in given)
+    compresses = any(name == "--kv-cache-dtype" and _is_ours(name, words) for name, words in given)
+    switched = any(name == _EXTRA and _SWITCH.search(" ".join(words)) for name, words in given)
     dropped = {"--use-replayssm": speculates and not switched}
     dropped["--kv-cache-dtype-skip-layers"] = compresses
     kept: list[str] = []
-    for name, words in options:
+    for name, words in given:
         if name == "--speculative-config":
             kept += _drafter_without_ours(words)
         elif not dropped.get(name):
@@ -38,7 +37,7 @@ def stock_flags(flags: Sequence[str]) -> list[str]:
 
 
 def has_replayssm(flags: Sequence[str]) -> bool:
-    return any(name == RECOVERSSM[0] for name, _ in _options(flags))
+    return any(name == RECOVERSSM[0] for name, _ in options(flags))
 
 
 def with_upstreams_ring(flags: Sequence[str]) -> list[str]:
@@ -46,7 +45,7 @@ def with_upstreams_ring(flags: Sequence[str]) -> list[str]:
 
     vLLM joins dotted keys into one object, but lets one object replace another.
     """
-    given = [words for name, words in _options(flags) if name == _EXTRA]
+    given = [words for name, words in options(flags) if name == _EXTRA]
     flags = [*without(flags, RECOVERSSM), *RECOVERSSM]
     if not given or any("." in words[0].partition("=")[0] for words in given):
         return [*flags, f"{_EXTRA}.recoverssm", "false"]
@@ -56,16 +55,8 @@ def with_upstreams_ring(flags: Sequence[str]) -> list[str]:
 
 def without(flags: Sequence[str], added: Sequence[str]) -> list[str]:
     """`flags` without those that `added` gives again."""
-    names = {name for name, _ in _options(added)}
-    return [word for name, words in _options(flags) if name not in names for word in words]
-
-
-def _options(flags: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag's plain name, and the words that it takes up. vLLM has many spellings of one."""
-    starts = [i for i, word in enumerate(flags) if not i or re.match("--?[A-Za-z]", word)]
-    for start, end in zip(starts, [*starts[1:], len(flags)], strict=False):
-        name = re.split("[.=]", flags[start])[0].replace("_", "-")
-        yield _SHORT.get(name, name), [*flags[start:end]]
+    names = {name for name, _ in options(added)}
+    return [word for name, words in options(flags) if name not in names for word in words]
 
 
 def _is_ours(name: str, words: list[str]) -> bool:

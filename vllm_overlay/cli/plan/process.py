@@ -2,15 +2,16 @@
 
 import os
 import pickle
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from multiprocessing import Pipe
 from pathlib import Path
 
+from vllm_overlay.cli.folder import temporary_folder
 from vllm_overlay.cli.plan.results import Card, Plan, PlanError, Request
+from vllm_overlay.cli.secrets import Secrets, redacted
 
 _PACKAGE = "vllm_overlay.cli.plan.dry_run"
 _PLUGIN = "graft_plan"
@@ -18,27 +19,34 @@ _PLUGIN = "graft_plan"
 
 def make_plans(requests: Sequence[Request], card: Card) -> list[Plan | PlanError]:
     """Several requests share the time that importing vLLM takes."""
-    with tempfile.TemporaryDirectory(prefix="graft-plan-") as name:
-        folder = Path(name)
-        (folder / "request").write_bytes(pickle.dumps((requests, card)))
-        # vLLM's log would drown the answer. It shows if the user asks for it, or after a crash.
-        shown = os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
-        with (folder / "log").open("w") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _PACKAGE], env=_environment(folder),
-                stdin=subprocess.DEVNULL, stdout=2 if shown else log, stderr=subprocess.STDOUT,
-                process_group=0,
-            )  # fmt: skip
+    from vllm_overlay.common.serving.processes import ProcessGroup  # `info` needs no package.
+
+    try:
+        secrets = [Secrets.of(request.flags) for request in requests]
+    except ValueError as error:
+        raise PlanError(str(error)) from None
+    redact = partial(redacted, secrets=secrets)
+    ours, theirs = Pipe()  # Requests and plans hold the flags, so they are in no file.
+    with temporary_folder("graft-plan-") as folder, ours, theirs:
+        (folder / "card").write_bytes(pickle.dumps(card))
+        command, descriptors = ["-m", _PACKAGE, str(theirs.fileno())], [theirs.fileno()]
+        group = ProcessGroup(folder / "log", command, _environment(folder), descriptors, redact)
         try:
-            status = process.wait()
+            theirs.close()
+            with suppress(EOFError, OSError):
+                ours.send((requests, secrets))
+                while group.root.poll() is None and not ours.poll(0.1):
+                    pass  # A rank that outlives the process keeps the pipe open.
+                if ours.poll():
+                    return ours.recv()
+            status = group.root.wait()
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # With its ranks.
-            process.wait()
-        if not (folder / "answer").exists():
-            end = (folder / "log").read_text(errors="replace").splitlines()[-30:]
-            raise PlanError("\n".join([f"planning stopped with status {status}.", *end]))
-        return pickle.loads((folder / "answer").read_bytes())
+            group.close()
+            # vLLM's log would drown the answer. It shows if the user asks for it, or after a crash.
+            if os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG":
+                sys.stderr.write(group.read_log())
+        end = group.read_log().splitlines()[-30:]
+        raise PlanError("\n".join([f"planning stopped with status {status}.", *end]))
 
 
 def _environment(folder: Path) -> dict[str, str]:

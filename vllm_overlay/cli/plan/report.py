@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from vllm_overlay.cli.plan.results import Capacity, Finding, Layer, Line, Outcome, Plan
+from vllm_overlay.cli.secrets import with_variables
 
 _WIDTH = 100
 _ESTIMATED = ("activations", "graphs", "runtime")
@@ -17,7 +18,24 @@ _ROW = "{:32} {:>11} {:>7} {:>9} {:>7}"
 
 
 def command(plan: Plan, line: Line) -> list[str]:
-    return ["vllm", "serve", plan.request.model, *line.kept, *line.added]
+    """Only a shell can put in the variables that stand for secrets."""
+    words = ["vllm", "serve", plan.request.model, *line.kept, *line.added]
+    return ["sh", "-c", f"exec {_shell_line(plan, line)}"] if _variables(plan) else words
+
+
+def _shell_line(plan: Plan, line: Line) -> str:
+    """With `:?` the shell refuses an unset variable. An empty key would leave the server open."""
+    words = [
+        (shlex.quote(start) if start else "") + f'"${{{name}:?}}"' if name else shlex.quote(start)
+        for start, name in with_variables(line.kept)
+    ]
+    return " ".join(
+        ["vllm serve", shlex.quote(plan.request.model), *words, *map(shlex.quote, line.added)]
+    )
+
+
+def _variables(plan: Plan) -> list[str]:
+    return [name for _, name in with_variables(plan.chosen.kept) if name]
 
 
 def failure(plan: Plan) -> str:
@@ -59,6 +77,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "estimated": _ESTIMATED,
         "stock": _outcome_json(plan.stock),
         "features": features,
+        "variables": _variables(plan),
         "serve": line(plan.chosen),
         "offers": [{"title": offer.title, **line(offer)} for offer in plan.offers],
     }
@@ -167,12 +186,14 @@ def _memory(plan: Plan) -> Iterator[str]:
 
 def _lines(plan: Plan) -> Iterator[str]:
     """The recommended one comes last, beside the prompt."""
+    if (names := _variables(plan)) and (plan.offers or not plan.chosen.refusal):
+        yield f"# Secrets are not shown. First export these, as you gave them: {', '.join(names)}"
     for offer in plan.offers:
         yield f"# Offered: {offer.title}. Check it first: vllm-graft compare takes the same flags."
-        yield shlex.join(command(plan, offer))
+        yield _shell_line(plan, offer)
     if not plan.chosen.refusal:
         yield "# The line to paste:" if plan.chosen.added else "# Nothing to add to your line:"
-        yield shlex.join(command(plan, plan.chosen))
+        yield _shell_line(plan, plan.chosen)
 
 
 def _wrapped(text: str, first: str = "", others: str = "") -> str:

@@ -4,15 +4,15 @@ import os
 import pickle
 from pathlib import Path
 
-from vllm_overlay.cli.plan.results import Card, Request
+from vllm_overlay.cli.plan.results import Card
 
 
 def folder() -> Path:
     return Path(os.environ["GRAFT_PLAN_FOLDER"])
 
 
-def task() -> tuple[list[Request], Card]:
-    return pickle.loads((folder() / "request").read_bytes())
+def card() -> Card:
+    return pickle.loads((folder() / "card").read_bytes())
 
 
 def platform_plugin() -> str:

@@ -9,26 +9,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from logging.handlers import BufferingHandler
-from typing import NoReturn
 
 from pydantic import ValidationError
 from vllm.config import LoadConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from vllm_overlay.cli.parser import Parser
 from vllm_overlay.cli.plan.dry_run import meta
 from vllm_overlay.cli.plan.dry_run.executor import ForkExecutor, RankError, message_of
 from vllm_overlay.cli.plan.results import Capacity, Outcome, PlanError
-
-
-class _ServeParser(FlexibleArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise PlanError(f"vllm serve would say: {message}", is_usage=True)
+from vllm_overlay.cli.status import UsageError
 
 
 class _SizingCore(EngineCore):
@@ -40,25 +35,25 @@ class _SizingCore(EngineCore):
 
 
 @cache
-def _parser() -> FlexibleArgumentParser:
-    parser = make_arg_parser(_ServeParser(add_help=False))  # Its plugins may add models.
+def _parser() -> Parser:
+    parser = make_arg_parser(Parser(add_help=False))  # Its plugins may add models.
     meta.register_models()
     return parser
 
 
 def with_config_file(flags: list[str]) -> list[str]:
-    """The file's flags come first, so that the others win."""
-    if "--config" not in flags[:-1]:
-        return flags
-    at = flags.index("--config")
     try:
-        return [*_parser().load_config_file(flags[at + 1]), *flags[:at], *flags[at + 2 :]]
-    except Exception as error:
-        raise PlanError(f"--config {flags[at + 1]} cannot be read: {error}") from None
+        return _parser().with_config_file(flags)
+    except ValueError as error:
+        raise PlanError(str(error)) from None
 
 
 def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
-    args, environment = _parser().parse_args([model, *flags]), os.environ.copy()
+    try:
+        args = _parser().parse_args([model, *_parser().plain_words(flags)])
+    except UsageError as error:
+        raise PlanError(f"vllm serve would say: {error}", is_usage=True) from None
+    environment = os.environ.copy()
     try:
         return _attempt(args, context)
     finally:  # Making a config sets variables for its workers.

@@ -6,9 +6,9 @@ import torch
 from vllm.platforms.cuda import CudaPlatformBase
 from vllm.platforms.interface import DeviceCapability
 
-from vllm_overlay.cli.plan.dry_run import task
+from vllm_overlay.cli.plan.dry_run import card
 
-_, CARD = task()
+CARD = card()
 TOTAL_BYTES = int(CARD.gib * 2**30)
 CONTEXT_BYTES = 750 * 2**20  # CUDA's context, with cuBLAS and the kernels that get loaded.
 
