@@ -14,6 +14,7 @@ from typing import BinaryIO
 from graft_tool.errors import GraftError
 
 ROOT = Path(__file__).resolve().parents[2]
+MAX_INPUT_MIB = 64
 _PARTIAL = f".{'[0-9a-f]' * 32}.partial"
 
 
@@ -26,7 +27,15 @@ def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
+def read_input(path: Path) -> bytes:
+    """Of a file above the limit, only enough for `decode_file` to refuse it."""
+    with path.open("rb") as file:
+        return file.read((MAX_INPUT_MIB << 20) + 1)
+
+
 def decode_file(data: bytes, name: object) -> str:
+    if len(data) > MAX_INPUT_MIB << 20:
+        raise GraftError(f"{name} is larger than the limit of {MAX_INPUT_MIB} MiB. Split it.")
     try:
         return decode(data)
     except UnicodeDecodeError as error:

@@ -1,19 +1,25 @@
 """A patch ships whole, or the build stops at the line."""
 
+import os
 import random
+import re
+import time
 import zipfile
+from contextlib import suppress
 
 import pytest
 
 from graft_tool.errors import GraftError
+from graft_tool.git import Git
 from graft_tool.package.build import build_wheel
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.series.applying import SourceFile, apply_series
+from graft_tool.series.messages import as_header
 from graft_tool.series.patch import Patch
 from graft_tool.worktree.importing import import_patches
 from graft_tool.worktree.tree import Tree
-from support.projects import HEADER, git
+from support.projects import HEADER, NUMBERS, git, new_file_diff
 
 STOCK = {"vllm/old.py": SourceFile(b"a = 1\nb = 2\n\n")}
 EDIT = "--- a/vllm/old.py\n+++ b/vllm/old.py\n@@ -1,3 +1,3 @@\n a = 1\n-b = 2\n+b = 'é'\n \n"
@@ -22,6 +28,8 @@ MAIL = (
     f"From {'1' * 40} Mon Sep 17 00:00:00 2001\nFrom: A <a@example.com>\nSubject: [PATCH] Fix\n\n"
 )
 STAT = "---\n vllm/old.py | 2 +-\n 1 file changed, 1 insertion(+), 1 deletion(-)\n\n"
+RENAME_STAT = "---\n vllm/{old.py => new.py} | 0\n 1 file changed, 0 insertions(+)\n\n"
+SIGNATURE = "-- \n2.39.5\n\n"
 GIT_EDIT = f"diff --git a/vllm/old.py b/vllm/old.py\n{EDIT}"
 
 
@@ -56,6 +64,13 @@ FAULTS = {
     "a hunk with no header": ("", f"@@ -1 +1 @@\n-a\n+b\n{ONE}", "no unified diff holds"),
     "a context diff": ("*** a/vllm/x\n--- b/vllm/x\n", f"{'*' * 15}\n{ONE}", "no unified diff"),
     "a file that diff only names": (ONE, "Only in b/vllm: two.py\n", "neither description"),
+    "a file that diff does not show": ("", f"Files a/x and b/x differ\n{ONE}", "no unified diff"),
+    "a first file with only a name": ("", f"Index: x\n===\nIndex: y\n===\n{ONE}", "no unified"),
+    "a later file with only a name": (ONE, f"Index: x\n===\nIndex: y\n===\n{EDIT}", "neither"),
+    "a mail below a signature": (ONE, f"{SIGNATURE}Subject: More\n\nLS0tIGEv\n", "file of its own"),
+    "colour": ("", re.sub("(.+)", "\x1b[1m\\1\x1b[m", GIT_EDIT), "--no-color"),
+    "colour in a later file": (ONE, re.sub("(.+)", "\x1b[1m\\1\x1b[m", EDIT), "--no-color"),
+    "a count of endless digits": (EDIT[:36], f"@@ -1,{'9' * 5000} +1 @@\n", "must stand here"),
     "a header with no hunk": (
         ONE,
         "diff --git a/vllm/two.py b/vllm/two.py\nnew file mode 100644\nindex 0000000..1234567\n",
@@ -148,9 +163,156 @@ def test_a_mail_with_no_diffstat_that_may_quote_a_diff_is_refused():
         shipped_by(f"{MAIL}Try:\n\n{ONE}\n{GIT_EDIT}")
 
 
+COVER = MAIL.replace("PATCH", "PATCH 0/1")
+BARE_MAIL = MAIL.partition("\n")[2]
+DOUBTS = {
+    "two mails with no From line": (BARE_MAIL, f"{ONE}{SIGNATURE}{BARE_MAIL}{STAT}{GIT_EDIT}"),
+    "a second mail with no From line": (MAIL, f"{ONE}\n{BARE_MAIL}{STAT}{GIT_EDIT}"),
+    "a patch below a signature": (MAIL, f"{ONE}{SIGNATURE}Fix\n{STAT}{GIT_EDIT}"),
+    "git show below a mail": (MAIL, f"{ONE}commit {'2' * 40}\n{STAT}{GIT_EDIT}"),
+    "a diff below the trailers": (f"{MAIL}Upstream-Status: Pending\n\n", ONE + STAT + GIT_EDIT),
+    "a diff below the divider": (f"{MAIL}Why.\n---\n", ONE + STAT + GIT_EDIT),
+    "a mail that git did not write": (f"{BARE_MAIL}Why.\n\n", ONE + STAT + GIT_EDIT),
+    "a diff in a mail with the number 0": (f"{COVER}Why.\n\n", f"{ONE}\n{MAIL}{STAT}{GIT_EDIT}"),
+}
+
+
+@pytest.mark.parametrize(("above", "rest"), DOUBTS.values(), ids=DOUBTS)
+def test_what_may_be_a_change_or_a_quotation_is_named(above, rest):
+    line = above.count("\n") + 1
+    with pytest.raises(GraftError, match=rf"x\.patch:{line} .*a change or a quotation"):
+        shipped_by(above + rest)
+    quoted = "".join(f"> {each}" for each in ONE.splitlines(keepends=True))
+    assert shipped_by(above + rest.replace(ONE, quoted)) == EDITED
+
+
+def test_no_patch_hides_below_a_cover_letters_interdiff():
+    above = f"{COVER}Interdiff against v1:\n{GIT_EDIT}"
+    with pytest.raises(GraftError, match=rf"x\.patch:{above.count(chr(10)) + 1} .*file of its own"):
+        shipped_by(f"{above}{SIGNATURE}{ONE}\n{MAIL}{STAT}{GIT_EDIT}")
+
+
+def test_a_quoted_diff_is_not_passed_over_in_silence(small):
+    own = new_file_diff("vllm/x").removeprefix(HEADER)
+    small.add_patch("x.patch", f"{MAIL}Try:\n\n{ONE}---\n 1 file changed\n\n{own}")
+    assert "x.patch:7: the message quotes this diff" in small.run("build.sh").stderr
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """Two commits on STOCK, of several files and hunks each, and the files after each."""
+    (tmp_path / "vllm").mkdir()
+    git(tmp_path, "init", "--quiet")
+    long = NUMBERS.encode()
+    states = [
+        {"vllm/old.py": STOCK["vllm/old.py"].data},
+        {**EDITED, "vllm/long.py": long},
+        {**EDITED, "vllm/long.py": b"top\n" + long + b"end\n", "vllm/new.py": b"new\n"},
+    ]
+    for state in states:
+        for path, data in state.items():
+            (tmp_path / path).write_bytes(data)
+        git(tmp_path, "add", ".")
+        git(tmp_path, "commit", "--quiet", "--message=Change\n\nWhy.")
+    return tmp_path, states[1:]
+
+
+@pytest.mark.parametrize("option", ["--start-number=0", "--cover-letter", "--no-stat", "--attach"])
+def test_each_commit_of_a_mailbox_ships(clone, option):
+    folder, states = clone
+    git(folder, "commit", "--quiet", "--allow-empty", "--message=Run the tests again")
+    mailbox = git(folder, "format-patch", "--stdout", "--always", "-3", option)
+    assert shipped_by(mailbox) == states[-1]
+
+
+def test_a_mailbox_that_is_cut_at_any_line_ships_whole_commits_or_stops(clone):
+    folder, states = clone
+    lines = git(folder, "format-patch", "--stdout", "-2").splitlines(keepends=True)
+    second = max(number for number, line in enumerate(lines) if line.startswith("From "))
+    shipped = []
+    for end in range(len(lines) + 1):
+        with suppress(GraftError):
+            shipped.append(shipped_by("".join(lines[:end])))
+            assert shipped[-1] == states[end > second], lines[end - 1]
+    assert all(state in shipped for state in states)
+
+
+def test_a_plain_patch_that_has_less_than_its_diffstat_is_refused():
+    stat = " 2 files changed, 2 insertions(+), 1 deletion(-)\n\n"
+    assert shipped_by(f"Fix\n---\n{stat}{EDIT}{ONE}") == EDITED | {"vllm/one.py": b"1\n"}
+    with pytest.raises(GraftError, match=r"x\.patch:3 .*3 lines in 2 files.* 2 in 1"):
+        shipped_by(f"Fix\n---\n{stat}{EDIT}")
+    assert shipped_by(f"Fix\n\nUpstream's has\n{stat}---\n{EDIT}") == EDITED
+
+
+RULE = "=" * 67 + "\n"
+IDEA = "Index: x\nIDEA additional info:\nSubsystem: com.intellij.CharsetEP\n<+>UTF-8\n"
+LEAD_INS = {
+    "PyCharm": IDEA + RULE,
+    "PyCharm's shelf": f"{IDEA}Subsystem: com.intellij.BaseRevisionTextPatchEP\n<+>a\\nb\n{RULE}",
+    "quilt": f"Index: x\n{RULE}",
+    "CVS": f"Index: x\n{RULE}RCS file: x,v\nretrieving revision 1.2\ndiff -u -r1.2 x\n",
+    "Mercurial": "diff -r 0123456789ab x\n",
+}
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"], ids=["lf", "crlf"])
+@pytest.mark.parametrize("lead_in", LEAD_INS.values(), ids=LEAD_INS)
+def test_what_other_tools_put_between_files_is_no_fault(lead_in, line_end):
+    text = f"Fix\n\n{lead_in}{GIT_EDIT}{lead_in}{ONE}".replace("\n", line_end)
+    assert shipped_by(text) == EDITED | {"vllm/one.py": b"1\n"}
+    assert Patch("x.patch", text.encode()).description == "Fix"
+
+
+def files(count, form):
+    return "".join(form.replace("@N", str(number)) for number in range(count))
+
+
+NEW_FILE = adding("b/vllm/@N.py", *"12345")
+RENAME = "diff --git a/vllm/@N.py b/vllm/n@N.py\nrename from vllm/@N.py\nrename to vllm/n@N.py\n"
+SHAPES = {
+    "files": lambda n: files(n, NEW_FILE),
+    "files that are left out": lambda n: files(n, NEW_FILE + NEW_FILE.replace("vllm", "tests")),
+    "renames": lambda n: files(n, RENAME),
+    "a fault in the last file": lambda n: files(n, NEW_FILE) + adding("two.py", "2"),
+    "footnotes": lambda n: ONE + "base-commit: 1\n" * 20 * n,
+    "names": lambda n: "Index: x\nRCS file: x\n" * 5 * n + ONE,
+    "diffstats": lambda n: f"{MAIL}---\n" + " 1 file changed\n" * 5 * n + ONE,
+    "subjects": lambda n: MAIL[:-1] + "Subject: [\n" * 5 * n + f"\n{ONE}",
+    "a description": lambda n: "Why this is so.\n" * 20 * n + ONE,
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_reading_takes_linear_time(shape):
+    def seconds(size):
+        patch, start = Patch("x.patch", shape(size).encode()), time.process_time()
+        with suppress(GraftError):
+            patch.check_paths()
+        as_header(patch.description)
+        return time.process_time() - start
+
+    # Sixteen times the size: 16 times the time if it is linear, and 256 if it is quadratic.
+    assert seconds(4000) < 64 * min(seconds(250), seconds(250))
+
+
+def test_the_number_of_runs_of_git_does_not_grow_with_the_files(monkeypatch):
+    runs, run = [], Git.run
+    monkeypatch.setattr(Git, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
+    paths = Patch("x.patch", files(64, RENAME).encode()).paths
+    assert (len(paths), len(runs)) == (128, 2)
+
+
+def test_a_patch_above_the_limit_is_refused(small):
+    small.add_patch("big.patch", ONE)
+    os.truncate(big := small.root / "patches/big.patch", 1 << 40)
+    for command in (["build"], ["import", big]):
+        assert "big.patch is larger than the limit of 64 MiB" in small.error_of(*command)
+
+
 def test_a_later_mail_renames_what_an_earlier_one_changed():
     rename = FAULTS["a rename after a change"][1]
-    shipped = shipped_by(f"{MAIL}{STAT}{GIT_EDIT}\n{MAIL}{STAT}{rename}")
+    shipped = shipped_by(f"{MAIL}{STAT}{GIT_EDIT}\n{MAIL}{RENAME_STAT}{rename}")
     assert shipped == {"vllm/old.py": None, "vllm/new.py": EDITED["vllm/old.py"]}
 
 
@@ -216,6 +378,20 @@ def make_random_commit(tree, chance, number):
     git(tree, "commit", "--quiet", "--cleanup=verbatim", "--message", message)
 
 
+def quote_what_is_in_doubt(mailbox):
+    """As the error advises."""
+    while True:
+        try:
+            return Patch("x", mailbox.read_bytes()).messages
+        except GraftError as error:
+            if not (found := re.match(r"patches/x:(\d+) .*a change or a quotation", str(error))):
+                raise
+            lines, index = mailbox.read_bytes().split(b"\n"), int(found[1]) - 1
+            assert not lines[index].startswith(b"> ")
+            lines[index] = b"> " + lines[index]
+            mailbox.write_bytes(b"\n".join(lines))
+
+
 def files_of_wheel(project, downloads):
     with zipfile.ZipFile(build_wheel(project, downloads, project.root / "dist")) as wheel:
         members = (member for member in wheel.infolist() if member.filename.startswith("vllm/"))
@@ -248,5 +424,6 @@ def test_the_wheel_equals_the_tree_after_export_and_after_import(small, tmp_path
     assert (small.inputs(), git(tree.folder, "rev-parse", "HEAD^{tree}")) == (exported, files)
 
     project.write(series)
+    quote_what_is_in_doubt(tmp_path / "mailbox")
     assert len(import_patches(project, downloads, [tmp_path / "mailbox"])) == 5
     assert files_of_wheel(project, downloads) == expected

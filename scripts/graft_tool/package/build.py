@@ -67,6 +67,7 @@ def warn_about(project: Project, contents: Contents) -> None:
     for feature, base in project.left_behind().items():
         say(f"leaving out {feature}, which a rebase left on vLLM {base.release}")
     for patch in contents.patches:
+        patch.say_quotations()
         for fault in patch.description_faults():
             say(f"warning: {fault}")
 

@@ -4,7 +4,15 @@ from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
 from graft_tool.errors import GraftError
-from graft_tool.files import digest_of, encode, is_litter, leaves_tree, read_lines, without_comment
+from graft_tool.files import (
+    digest_of,
+    encode,
+    is_litter,
+    leaves_tree,
+    read_input,
+    read_lines,
+    without_comment,
+)
 from graft_tool.series.patch import Patch
 
 PATCH_SUFFIXES = (".patch", ".diff")
@@ -25,7 +33,7 @@ def read_series(folder: Path) -> list[Patch]:
             raise GraftError(
                 f"patches/{relative} is not in patches/series. List it there, or move it away."
             )
-    patches = [Patch(name, (folder / name).read_bytes()) for name in names]
+    patches = [Patch(name, read_input(folder / name)) for name in names]
     for patch in patches:
         patch.check_paths()
     return patches

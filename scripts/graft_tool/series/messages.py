@@ -7,11 +7,22 @@ from functools import cache
 
 from graft_tool.files import decode, encode
 from graft_tool.git import scratch_git
-from graft_tool.series.diff import FileDiff, read_diff, starts_diff
+from graft_tool.series.diff import DiffError, FileDiff, first_change, read_diff, starts_diff
 
 TRAILER = re.compile(r"[\w-]+: ")
 _MAIL = re.compile(rb"\s*From:? .*\n(.+\n)*?Subject: ")
-_COVER_LETTER = re.compile(_MAIL.pattern + rb"\[[^\]]* 0+/\d+\]")
+_NUMBER_ZERO = re.compile(_MAIL.pattern + rb"\[[^\]\n]* 0+/\d+\]")
+_INTERDIFF = re.compile(rb"^Interdiff( against \S+)?:$", re.MULTILINE)
+_BY_GIT = re.compile(rb"From [0-9a-f]{40,64} ")
+_DIFFSTAT = re.compile(
+    rb"^---\n(?:(?!---$|diff --git | \d+ files? changed).*\n)*"
+    rb" \d+ files? changed.*\n(?: .*\n)*\n(?=diff -)",
+    re.MULTILINE,
+)
+# Signs that a message has ended above a diff, or that a patch ends or begins below it.
+_MESSAGE_END = re.compile(rb"^(---$|Signed-off-by: |Upstream-Status: )", re.MULTILINE)
+_PATCH_END = re.compile(rb"^(-- ?$|From: |Subject: |commit [0-9a-f]{40})", re.MULTILINE)
+_SIGNED = re.compile(rb"^-- ?\n\S", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Message:
 
     description: str
     diffs: tuple[FileDiff, ...]
+    quotation: int | None = None  # The line of a diff that the description quotes.
 
 
 def read_messages(text: bytes) -> list[Message]:
@@ -36,19 +48,62 @@ def _mails(mailbox: bytes) -> Iterator[Message]:
         for number in range(1, count + 1):
             mail = (git.folder / f"{number:09}").read_bytes()
             lines += mail.count(b"\n")
-            if _COVER_LETTER.match(mail):
-                continue
             listing = git.text("mailinfo", "-b", "message", "diff", stdin=mail)
             headers = dict(re.findall(r"^(\w+): (.*)", listing, re.MULTILINE))
             # git ends the message at the first line like a diff's, even at a quoted one.
             body = b"".join((git.folder / name).read_bytes() for name in ("message", "diff"))
-            text, diffs = read_diff(body, max(lines - body.count(b"\n"), 0) + 1, mail=True)
+            first_line = max(lines - body.count(b"\n"), 0) + 1
+            if _NUMBER_ZERO.match(mail) and _is_cover_letter(body, first_line):
+                continue
+            text, diffs, quotation = _read_body(body, first_line, bool(_BY_GIT.match(mail)))
+            if 1 < number == count and not (diffs or _SIGNED.search(mail)):
+                raise DiffError(
+                    lines - mail.count(b"\n") + 1,
+                    "this last mail has no diff. Restore what was cut off. "
+                    "If its commit is empty, remove the mail.",
+                )
             description = f"{headers.get('Subject', '')}\n\n{_as_text(text)}".strip()
             if headers.get("Email"):
                 author = f"Author: {headers['Author']} <{headers['Email']}>"
                 description = with_trailer(description, author)
             if diffs:
-                yield Message(description, tuple(diffs))
+                yield Message(description, tuple(diffs), quotation)
+
+
+def _is_cover_letter(body: bytes, first_line: int) -> bool:
+    """A commit may have the number 0 too."""
+    if (start := first_change(body)) is None:
+        return True
+    if _DIFFSTAT.search(body):
+        return False
+    line = first_line + body.count(b"\n", 0, start)
+    if not _INTERDIFF.search(body, 0, start):
+        raise _in_doubt(line, "the mail's number is 0. Take that out of its subject")
+    read_diff(body[start:], line)  # No other patch follows it.
+    return True
+
+
+def _read_body(
+    body: bytes, first_line: int, by_git: bool
+) -> tuple[bytes, list[FileDiff], int | None]:
+    """In one mail as git format-patch writes it, a diff above the diffstat is a quotation."""
+    message = body[: stat.start()] if (stat := _DIFFSTAT.search(body)) else b""
+    line = None
+    if (start := first_change(message)) is not None:
+        line = first_line + body.count(b"\n", 0, start)
+        if not by_git or _MESSAGE_END.search(body, 0, start) or _PATCH_END.search(message, start):
+            raise _in_doubt(line, "a diffstat follows it. Give each patch a file of its own")
+    own = body[len(message) :]
+    text, diffs = read_diff(own, first_line + message.count(b"\n"), mail=True)
+    return message + text, diffs, line
+
+
+def _in_doubt(line: int, why_and_fix: str) -> DiffError:
+    return DiffError(
+        line,
+        f"this may be a change or a quotation, since {why_and_fix}. "
+        "If it is only quoted, begin its lines with '> '.",
+    )
 
 
 def _as_text(description: bytes) -> str:
@@ -60,7 +115,7 @@ def as_header(description: str) -> bytes:
     text = encode(description.replace("\r\n", "\n")) + b"\n"
     lines, offset, quoting = [], 0, bool(_MAIL.match(text))
     for line in text.split(b"\n")[:-1]:
-        quoting = starts_diff(text[offset:]) or (quoting and bool(line))
+        quoting = starts_diff(text, offset) or (quoting and bool(line))
         offset += len(line) + 1
         is_status = line.startswith(b"Upstream-Status:")
         lines.append(b"> " + line if quoting and not is_status else line)

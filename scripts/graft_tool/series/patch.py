@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
-from graft_tool.errors import GraftError
+from graft_tool.errors import GraftError, say
 from graft_tool.files import decode, decode_file, encode
 from graft_tool.git import Git, GitError, scratch_git
 from graft_tool.series.areas import SHIPPED_FOLDERS, Area, area_of, is_left_out, why_forbidden
@@ -17,7 +18,7 @@ STATUS_TRAILER = "Upstream-Status"
 
 _STATUS_LINE = re.compile(rf"^{STATUS_TRAILER}: *(.*)", re.MULTILINE)
 _HEADER_LINE = re.compile(rb"^(?:@@ -|diff --git ).*\n", re.MULTILINE)
-_MOVE = re.compile(rb"^(rename|copy) (from|old) ", re.MULTILINE)
+_MOVE = re.compile(rb"^(?:rename|copy) (?:from|old) (.*)", re.MULTILINE)
 _LINK_MODE = re.compile(rb"^new (file )?mode 1[26]0000", re.MULTILINE)
 _FIX = "Correct the hunk, take the patch out of patches/, or leave out its feature with --only."
 _FIX_IMPORT = (
@@ -100,6 +101,10 @@ class Patch:
         )
         return (re.split(r"\W", values[0])[0] or None) if values else None
 
+    def say_quotations(self) -> None:
+        for line in filter(None, (message.quotation for message in self.messages)):
+            say(f"{self}:{line}: the message quotes this diff, so it is not applied")
+
     @property
     def edits(self) -> tuple[FileEdit, ...]:
         return tuple(part.edit for part in self._parts)
@@ -120,10 +125,18 @@ class Patch:
 
     def check_paths(self) -> None:
         if self.is_empty:
-            raise GraftError(f"{self} is not a valid unified diff: it changes nothing. Drop it.")
+            raise GraftError(
+                f"{self} is not a valid unified diff: it holds no change. "
+                "Write it again with git diff, or if it is meant to be empty, drop it."
+            )
+        # These show if a prefix is a tree's name, as in diff -r vllm.orig vllm.
+        shipping = (part for part in self._parts if area_of(part.edit.path) is Area.WHEEL)
+        trees = {prefix for part in shipping for prefix in part.diff.prefixes}
+        changed: set[tuple[int, str]] = set()
         for part in self._parts:
-            for fault in self._faults_of(part):
+            for fault in _faults_of(part, trees, changed):
                 raise GraftError(f"{self}:{part.diff.line} {fault}")
+            changed.add((part.message, part.edit.path))
 
     def description_faults(self) -> list[str]:
         faults = []
@@ -144,8 +157,8 @@ class Patch:
     def apply(self, git: Git, *flags: str, whole: bool = False) -> None:
         """Every line of context must match: git knows no fuzz."""
         # One message at a time: within a diff, a rename reads its file as it was before that diff.
-        for number in range(len(self.messages)):
-            parts = [p for p in self._parts if p.message == number and (whole or not p.left_out)]
+        for _, group in groupby(self._parts, lambda part: part.message):
+            parts = [part for part in group if whole or not part.left_out]
             try:
                 if diff := b"".join(part.diff.text for part in parts):
                     git.run("apply", "-p1", "--whitespace=nowarn", *flags, stdin=diff)
@@ -160,64 +173,70 @@ class Patch:
     @cached_property
     def _parts(self) -> list[_Part]:
         diffs = [(n, diff) for n, message in enumerate(self.messages) for diff in message.diffs]
-        rows = self._count_lines([diff for _, diff in diffs]) if diffs else []
+        rows = self._count_lines([diff for _, diff in diffs])
+        # git lists only the target of a rename, so it is asked for the source as a copy's target.
+        moves = [
+            FileDiff(diff.line, b"diff --git a/x b/x\ncopy from x\ncopy to %b\n" % move[1], b"")
+            for _, diff in diffs
+            if (move := _MOVE.search(diff.header))
+        ]
+        sources = (path for _, _, path in self._count_lines(moves))
         parts = []
         for (number, diff), (added, removed, path) in zip(diffs, rows, strict=True):
-            # A rename lists only its target, so the reverse gives its source.
-            source = self._count_lines([diff], "-R")[0][2] if _MOVE.search(diff.header) else path
+            source = next(sources) if _MOVE.search(diff.header) else path
             counts = (0, 0) if added == "-" else (int(added), int(removed))
             parts.append(_Part(diff, number, FileEdit(path, *counts), source, added == "-"))
         return parts
 
-    def _count_lines(self, diffs: Sequence[FileDiff], *flags: str) -> list[list[str]]:
+    def _count_lines(self, diffs: Sequence[FileDiff]) -> list[list[str]]:
         """A row of git's for each diff."""
+        if not diffs:
+            return []
         text, problem = b"".join(diff.text for diff in diffs), "git skips a part"
         try:
             with scratch_git() as git:
-                listing = git.text("apply", "-p1", "--numstat", "-z", *flags, stdin=text)
+                listing = git.text("apply", "-p1", "--numstat", "-z", stdin=text)
             rows = [row.split("\t", 2) for row in listing.split("\0") if row]
             if len(rows) == len(diffs):
                 return rows
         except GitError as error:
             problem = re.sub(r"^error: | \(?(at |on )?line \d+\)?", "", error.detail)
-        for diff in diffs if len(diffs) > 1 else ():
-            self._count_lines([diff], *flags)
+        if half := len(diffs) // 2:
+            self._count_lines(diffs[:half])
+            self._count_lines(diffs[half:])
         raise self._invalid(
             diffs[0].line,
             f"{problem}. Write it again with scripts/graft export, git diff or quilt refresh.",
         )
 
-    def _faults_of(self, part: _Part) -> Iterator[str]:
-        path = part.edit.path
-        if area_of(path) in (Area.LEFT_OUT, Area.UNKNOWN):
-            # Other parts show if the prefix is a tree's name, as in diff -r vllm.orig vllm.
-            shipping = (p for p in self._parts if area_of(p.edit.path) is Area.WHEEL)
-            for prefix in part.diff.prefixes.difference(*(p.diff.prefixes for p in shipping)):
-                if (folder := decode(prefix, "utf-8")) in SHIPPED_FOLDERS:
-                    yield (
-                        f"names {folder}/{path} with no prefix, so -p1 makes it {path}. "
-                        "Begin its paths with a/ and b/."
-                    )
-        for each in part.paths:
-            if reason := why_forbidden(each):
-                yield f"changes {each}, {reason}. Correct or remove that part."
-        if _LINK_MODE.search(part.diff.header):
-            yield "makes a link, which could leave the tree. Remove that part."
-        if part.left_out:
-            if part.diff.restored:  # It is not applied, so nothing shows that the lines were blank.
-                yield _cut_short(part.diff)
-        elif part.binary:
-            yield f"changes the binary file {path}. Remove that part."
-        elif is_left_out(part.source):
-            yield f"takes {path} from {part.source}, which is left out. Add it as a new file."
-        elif b"\nrename " in part.diff.header and any(
-            (p.message, p.edit.path) == (part.message, part.source) and p.diff.line < part.diff.line
-            for p in self._parts
-        ):
-            yield f"renames {part.source}, which an earlier part changes. Split the patch there."
-
     def _invalid(self, line: int, problem: str) -> GraftError:
         return GraftError(f"{self}:{line} is not a valid unified diff: {problem}")
+
+
+def _faults_of(part: _Part, trees: set[bytes], changed: set[tuple[int, str]]) -> Iterator[str]:
+    """`changed` has the message and the path of each earlier part."""
+    path = part.edit.path
+    if area_of(path) in (Area.LEFT_OUT, Area.UNKNOWN):
+        for prefix in part.diff.prefixes - trees:
+            if (folder := decode(prefix, "utf-8")) in SHIPPED_FOLDERS:
+                yield (
+                    f"names {folder}/{path} with no prefix, so -p1 makes it {path}. "
+                    "Begin its paths with a/ and b/."
+                )
+    for each in part.paths:
+        if reason := why_forbidden(each):
+            yield f"changes {each}, {reason}. Correct or remove that part."
+    if _LINK_MODE.search(part.diff.header):
+        yield "makes a link, which could leave the tree. Remove that part."
+    if part.left_out:
+        if part.diff.restored:  # It is not applied, so nothing shows that the lines were blank.
+            yield _cut_short(part.diff)
+    elif part.binary:
+        yield f"changes the binary file {path}. Remove that part."
+    elif is_left_out(part.source):
+        yield f"takes {path} from {part.source}, which is left out. Add it as a new file."
+    elif b"\nrename " in part.diff.header and (part.message, part.source) in changed:
+        yield f"renames {part.source}, which an earlier part changes. Split the patch there."
 
 
 def _cut_short(diff: FileDiff) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from graft_tool.errors import GraftError, say
+from graft_tool.files import read_input
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.sdist import read_sdist
@@ -59,10 +60,11 @@ def import_patches(
 
 
 def _commits_in(file: Path, status: str | None) -> Iterator[Patch]:
-    whole = Patch(file.name, file.read_bytes(), str(file))
+    whole = Patch(file.name, read_input(file), str(file))
     if whole.is_empty:
         raise GraftError(f"{file} holds no diff. Give the output of git format-patch or git diff.")
     whole.check_paths()
+    whole.say_quotations()
     for message in whole.messages:
         description = message.description or file.stem
         subject = description.partition("\n")[0]
