@@ -11,6 +11,7 @@ from graft_tool.package.patched_tree import write_sdist
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.series.applying import SourceFile
+from graft_tool.transaction import reading
 
 
 @contextmanager
@@ -27,19 +28,18 @@ def build_wheel(
     config_settings: dict[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    return build.build_wheel(
-        Project.open(), Downloads.from_environment(), Path(wheel_directory)
-    ).name
+    return build.build_wheel(Project(), Downloads.from_environment(), Path(wheel_directory)).name
 
 
 @_without_traceback()
 def build_sdist(sdist_directory: str, config_settings: dict[str, Any] | None = None) -> str:
     """Our own inputs only. Upstream's files are downloaded when the wheel is built."""
-    project = Project.open()
+    project = Project()
     version = build.wheel_version(project, project.contents())
     names = ("LICENSE", "VERSION", "pyproject.toml")
-    files = {name: (project.root / name).read_bytes() for name in names}
-    for folder in ("patches", "scripts/graft_tool", "vllm_overlay"):
-        files |= project.files_in(folder)
+    with reading(project.root):
+        files = {name: (project.root / name).read_bytes() for name in names}
+        for folder in ("patches", "scripts/graft_tool", "vllm_overlay"):
+            files |= project.files_in(folder)
     inputs = {name: SourceFile(data) for name, data in files.items()}
     return write_sdist(Path(sdist_directory), version, inputs).name

@@ -248,7 +248,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Unwind as for Ctrl-C, so that partial files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        return args.run(Project.open(), args)
+        return args.run(Project(), args)
     except (GraftError, OSError) as error:
         say(f"error: {error}")
         return 1

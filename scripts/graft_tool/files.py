@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -42,12 +42,20 @@ def decode_file(data: bytes, name: object) -> str:
         raise GraftError(f"{name} is not text ({error}). Save it as UTF-8.") from None
 
 
-def read_lines(path: Path) -> list[str]:
+def read_inputs(root: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Those of these files that exist."""
+    return {name: read_input(root / name) for name in names if (root / name).is_file()}
+
+
+def lines_of(files: Mapping[str, bytes], name: str) -> list[str]:
     """The lines of a text file, whatever its line ends and byte-order mark."""
-    try:
-        return decode_file(path.read_bytes(), path).splitlines()
-    except FileNotFoundError:
-        raise GraftError(f"{path} is missing. Restore it from git.") from None
+    if name not in files:
+        raise GraftError(f"{name} is missing. Restore it from git.")
+    return decode_file(files[name], name).splitlines()
+
+
+def read_lines(root: Path, name: str) -> list[str]:
+    return lines_of(read_inputs(root, [name]), name)
 
 
 def without_comment(line: str) -> str:
@@ -55,13 +63,13 @@ def without_comment(line: str) -> str:
 
 
 def replacing_entries(
-    path: Path, entries: Iterable[str], *, entry_mark: str | None = None
+    lines: Sequence[str], entries: Iterable[str], *, entry_mark: str | None = None
 ) -> bytes:
     """A new text for a file that people edit: its comment lines, then these entries.
 
     A comment that begins with entry_mark is part of an old entry.
     """
-    comments = [line for line in read_lines(path) if line.lstrip().startswith("#")]
+    comments = [line for line in lines if line.lstrip().startswith("#")]
     kept = [line for line in comments if not (entry_mark and line.lstrip().startswith(entry_mark))]
     return encode("".join(f"{line}\n" for line in (*kept, *entries)))
 

@@ -2,46 +2,53 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from graft_tool.errors import GraftError, say
-from graft_tool.files import ROOT, is_litter, replacing_entries, signals_deferred
+from graft_tool.files import (
+    ROOT,
+    is_litter,
+    lines_of,
+    read_inputs,
+    replacing_entries,
+    signals_deferred,
+)
 from graft_tool.releases.left_behind import (
     BENEATH_FOLDER,
     LEFT_BEHIND_FILE,
     left_behind_text,
     read_left_behind,
 )
-from graft_tool.releases.pins import LOCATION_MARK, PINS_FILE, Pins, Version
+from graft_tool.releases.pins import LOCATION_MARK, PINS_FILE, VERSION_FILE, Pins, Version
 from graft_tool.series.contents import HOST_COPY_TABLE, TEST_FOLDERS, Contents
-from graft_tool.series.listing import read_series, series_files
+from graft_tool.series.listing import SERIES_FILE, read_series, series_files, series_paths
 from graft_tool.series.patch import Patch
-from graft_tool.transaction import recover, replace_files
+from graft_tool.transaction import reading, replace_files
 
 
 @dataclass(frozen=True)
 class Project:
     root: Path = ROOT
 
-    @classmethod
-    def open(cls) -> Self:
-        """This checkout, with its files whole even if the last command was killed."""
-        recover(cls.root)
-        return cls()
+    @cached_property
+    def inputs(self) -> dict[str, bytes]:
+        """VERSION and patches/ by path, read once: a command sees one state, whatever else runs."""
+        with reading(self.root):
+            return read_inputs(self.root, [VERSION_FILE, *series_paths(self.root)])
 
     @property
     def patch_folder(self) -> Path:
         return self.root / "patches"
 
     def version(self) -> Version:
-        return Version.read(self.root / "VERSION")
+        return Version.read(self.inputs)
 
     def pins(self) -> Pins:
-        return Pins.read(self.root / PINS_FILE, self.version().upstream)
+        return Pins.read(self.inputs, self.version().upstream)
 
     def patches(self) -> list[Patch]:
-        return read_series(self.patch_folder)
+        return read_series(self.inputs)
 
     def overlay(self) -> dict[str, bytes]:
         """The folder's files, and beside the table of host copies, the tool's scanner for them."""
@@ -58,7 +65,7 @@ class Project:
 
     def left_behind(self) -> dict[str, Pins]:
         """The features that are still on another base."""
-        return read_left_behind(self.root)
+        return read_left_behind(self.inputs)
 
     def all_contents(self) -> Contents:
         return Contents(self.patches(), self.overlay())
@@ -92,17 +99,22 @@ class Project:
         left_behind: Mapping[str, Pins] | None = None,
         beneath: Mapping[str, bytes] | None = None,
     ) -> None:
-        """Replace the series and, with pins, move to their release. All of it happens, or none."""
-        series = series_files(self.patch_folder, patches, untouched)
+        """Replace the series and, with pins, move to their release. All of it happens, or none.
+
+        None does if an input has changed since it was read.
+        """
+        lines = lines_of(self.inputs, SERIES_FILE)
+        series = series_files(self.patch_folder, lines, patches, untouched)
         files = {f"patches/{name}": data for name, data in series.items()}
         recorded = self.left_behind()
         behind = dict(recorded if left_behind is None else left_behind)
         if pins:
-            path = self.root / PINS_FILE
-            files[PINS_FILE] = replacing_entries(path, pins.lines(), entry_mark=LOCATION_MARK)
+            lines = lines_of(self.inputs, PINS_FILE)
+            files[PINS_FILE] = replacing_entries(lines, pins.lines(), entry_mark=LOCATION_MARK)
             if pins.release != self.version().upstream:
                 version = Version(pins.release, revision=1)
-                files["VERSION"] = replacing_entries(self.root / "VERSION", [str(version)])
+                lines = lines_of(self.inputs, VERSION_FILE)
+                files[VERSION_FILE] = replacing_entries(lines, [str(version)])
             source = pins.sdist().sha256
             behind = {name: base for name, base in behind.items() if base.sdist().sha256 != source}
         if behind != recorded:
@@ -112,7 +124,7 @@ class Project:
                     (beneath or {}).get(name) if name in behind else None
                 )
         with signals_deferred():
-            replace_files(self.root, files)
+            replace_files(self.root, self.inputs, files)
             for name in (name for name, data in series.items() if data is None):
                 say(f"removed patches/{name}")
 

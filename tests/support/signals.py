@@ -22,7 +22,9 @@ if sys.flags.safe_path:  # The tool, and not the probe for a Python.
         if event == "subprocess.Popen":
             return changing & set(arguments[1])
         if event == "os.remove":
-            return os.path.basename(arguments[0]).startswith(("graft-", ".graft-"))
+            return os.path.basename(arguments[0]).lstrip(".").startswith("graft-") or (
+                str(arguments[0]).endswith(".graft-old")
+            )
         return "__pycache__" not in str(arguments[1])
     def hook(event, arguments):
         global count
@@ -34,7 +36,7 @@ if sys.flags.safe_path:  # The tool, and not the probe for a Python.
     sys.addaudithook(hook)
 """
 WRITES = "os.rename"
-ALL_STEPS = "os.rename os.remove subprocess.Popen"
+ALL_STEPS = "os.rename os.link os.remove subprocess.Popen"
 
 
 def signalled(checkout, number, step, events=WRITES):
@@ -47,12 +49,19 @@ def signalled(checkout, number, step, events=WRITES):
 
 
 @contextmanager
-def stopped_at_first_write(checkout, *arguments):
-    command = [checkout.root / "scripts/graft", *arguments]
-    environment = signalled(checkout, signal.SIGSTOP, 1).environment
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+def stopped_at(checkout, step, *arguments, events=WRITES):
+    """The command, stopped before that step, or ended if it has fewer."""
+    command = [checkout.root / "scripts/graft", *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    environment = signalled(checkout, signal.SIGSTOP, step, events).environment
+    with subprocess.Popen(command, env=environment, **options) as process:
         try:
-            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            state = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            process.is_stopped = state.si_code == os.CLD_STOPPED
             yield process
         finally:
             process.kill()
+
+
+def stopped_at_first_write(checkout, *arguments):
+    return stopped_at(checkout, 1, *arguments)

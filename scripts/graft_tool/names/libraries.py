@@ -16,7 +16,7 @@ _REQUIREMENT = re.compile(r"(\w+)==(\S+)\s+--hash=sha256:([0-9a-f]{64})")
 
 def library_pins() -> list[Pin]:
     pins = []
-    lines = read_lines(Path(__file__).parents[3] / _REQUIREMENTS)
+    lines = read_lines(Path(__file__).parents[3], _REQUIREMENTS)
     for line in filter(None, map(without_comment, lines)):
         if not (match := _REQUIREMENT.fullmatch(line)):
             raise GraftError(f"{_REQUIREMENTS} holds {line!r}. Write NAME==1.0 --hash=sha256:HEX.")

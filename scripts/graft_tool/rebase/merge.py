@@ -14,7 +14,14 @@ from graft_tool.series.areas import is_left_out
 from graft_tool.series.patch import Patch
 from graft_tool.worktree.commits import IDENTITY
 from graft_tool.worktree.journal import restore
-from graft_tool.worktree.user_work import WORK_BRANCH, keep, require_no_loose_commit, snapshot
+from graft_tool.worktree.user_work import (
+    WORK_BRANCH,
+    changed,
+    keep,
+    require_no_loose_commit,
+    snapshot,
+    staged,
+)
 
 RESOLUTIONS = "refs/graft/resolved"
 _CONFLICT = re.compile(
@@ -130,10 +137,11 @@ class Merge:
     def _replay(self, key: str) -> bool:
         if not (resolution := self.git.resolve(f"{RESOLUTIONS}/{key}")):
             return False
-        self.git.run("reset", "--quiet", "--hard")
+        # Not a hard reset: the user may be editing other files.
+        restore(self.git, "HEAD", staged(self.git))
         if not self._pick(resolution):
             return True
-        self.git.run("reset", "--quiet", "--hard")
+        restore(self.git, "HEAD", staged(self.git))
         self._pick(self.commit)
         return False
 
@@ -170,8 +178,7 @@ class Merge:
                 )
 
     def _renames(self) -> list[tuple[str, str]]:
-        changed = self.git.paths("diff", "--cached", "--name-only", "--no-renames")
-        if set(changed) <= set(self.patch.paths):
+        if staged(self.git) <= set(self.patch.paths):
             return []
         fields = self.git.paths(
             "diff", "-M", "-l0", "--diff-filter=R", "--name-status", f"{self.commit}^", "HEAD"
@@ -200,7 +207,7 @@ class Merge:
 def undo_merge(git: Git, paths: Sequence[str]) -> None:
     """After a kill, nothing tells git's half-made changes to these paths from the user's."""
     touched = {*paths, *_unmerged(git)}
-    files = snapshot(git, touched)
+    files = snapshot(git, touched | changed(git))
     if touched & {*git.paths("diff-tree", "-r", "--name-only", "HEAD", files)}:
         keep(git, "HEAD", files, "the files of a merge that was cut short, with any edit of yours,")
     restore(git, "HEAD", touched)

@@ -23,15 +23,17 @@ from graft_tool.releases.downloads import Downloads
 from graft_tool.series.listing import names_after, series_digest
 from graft_tool.series.patch import Patch
 from graft_tool.worktree.commits import commit_patches, upstream_tag
-from graft_tool.worktree.journal import SyncPoint
+from graft_tool.worktree.journal import SyncPoint, restore
 from graft_tool.worktree.tree import Tree
 from graft_tool.worktree.user_work import (
     BRANCH,
     WORK_BRANCH,
+    changed,
     keep,
     loose_commit,
     require_no_loose_commit,
     snapshot,
+    staged,
 )
 
 _THEN = "then run scripts/graft rebase --continue. To give up: scripts/graft rebase --abort."
@@ -110,13 +112,14 @@ class Rebase:
                     f"HEAD in {self.tree.folder} has left the carried patches. "
                     f"Go back with git switch {WORK_BRANCH}, {_THEN}"
                 )
-            carried = [patch for patch in upgrade.carried(self.git) if not patch.is_empty]
+            tip = self.git.text("rev-parse", "HEAD")  # Once: the user may commit meanwhile.
+            carried = [patch for patch in upgrade.carried(self.git, tip) if not patch.is_empty]
             for patch in carried:
                 patch.check_paths()
             findings = upgrade.findings(carried, state.outcomes)
             needs_work = not force and self._stops_for(findings, state)
             if not needs_work:
-                self._write(state, upgrade, carried)
+                self._write(state, upgrade, carried, tip)
         source, target = upgrade.source.name, upgrade.target.name
         return Report(source, target, state.outcomes, findings, needs_work)
 
@@ -149,7 +152,7 @@ class Rebase:
     def _step_done(self, state: State, conflict_key: str | None) -> None:
         state.tip, state.merging = self.git.text("rev-parse", "HEAD"), ()
         state.conflict_key, state.with_user = conflict_key, bool(conflict_key)
-        state.conflicted_tree = snapshot(self.git) if conflict_key else None
+        state.conflicted_tree = snapshot(self.git, staged(self.git)) if conflict_key else None
         self._save(state)
 
     def _stops_for(self, findings: Sequence[Finding], state: State) -> bool:
@@ -168,11 +171,11 @@ class Rebase:
         self._save(state)
         return True
 
-    def _write(self, state: State, upgrade: Upgrade, carried: Sequence[Patch]) -> None:
+    def _write(self, state: State, upgrade: Upgrade, carried: Sequence[Patch], tip: str) -> None:
         require_no_loose_commit(self.git, [f"refs/heads/{BRANCH}"], "HEAD")
         plan, untouched = state.plan, self.project.patches_besides(upgrade.contents.patches)
         behind = plan.left_behind(self.project)
-        tip, in_tree = self.git.text("rev-parse", "HEAD"), carried
+        in_tree = carried
         if plan.catches_up:
             # The tree gets the whole series, which also shows that all of it applies together.
             known = {patch.name: patch for patch in self.project.patches()}
@@ -198,6 +201,8 @@ class Rebase:
             return False
         if not self.project.pins().has_files_of(state.plan.target):
             return False
+        if state.plan.catches_up and not self.tree.is_written(state.writing):
+            return False  # Its pins were the target's from the start.
         say("the rebase had written its result when it was stopped, so it is finished now")
         self._finish(state.writing)
         return True
@@ -221,11 +226,11 @@ class Rebase:
     def _leave_work_branch(self, state: State) -> None:
         for operation in ("rebase", "am", "cherry-pick", "merge"):
             self.git.succeeds(operation, "--quit")
-        files = snapshot(self.git)
+        files = snapshot(self.git, paths := changed(self.git))
         edited = files not in (self.git.resolve("HEAD^{tree}"), state.conflicted_tree)
         if edited or loose_commit(self.git, "HEAD"):
             keep(self.git, "HEAD", files if edited else None, "your changes")
-        self.git.run("reset", "--quiet", "--hard")
+        restore(self.git, "HEAD", paths)
         synced = SyncPoint.read(self.git)
         base = synced.base if synced else state.plan.source.name
         self.tree.switch(BRANCH, self.git.resolve(f"refs/heads/{BRANCH}"), base)

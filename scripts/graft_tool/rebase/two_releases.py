@@ -46,7 +46,7 @@ class Upgrade:
         self.contents = plan.contents(project)
         # Features that catch up are carried from the shared patches as they were, to today's.
         late = (plan.only or ()) if plan.catches_up else ()
-        self._old_beneath = read_beneath(project.root, late)
+        self._old_beneath = read_beneath(project.inputs, late)
         self._new_beneath = project.all_contents().beneath(late) if late else []
 
     @cached_property
@@ -80,9 +80,9 @@ class Upgrade:
         """The commit that the patches are carried onto."""
         return commit_patches(git, upstream_tag(self.target.name), self._new_beneath)
 
-    def carried(self, git: Git) -> list[Patch]:
+    def carried(self, git: Git, tip: str) -> list[Patch]:
         onto = self.onto(git) if self._new_beneath else upstream_tag(self.target.name)
-        return patches_between(git, onto, "HEAD")
+        return patches_between(git, onto, tip)
 
     def needed_beneath(self, everything: Contents) -> dict[str, bytes]:
         """For each feature that stays behind and does not apply alone, the diff that it needs."""
@@ -145,7 +145,7 @@ class Upgrade:
                 if unresolved:
                     merge.keep_what_merged(outcome.conflicts)
                 outcomes.append(outcome)
-            carried = self.carried(git)
+            carried = self.carried(git, "HEAD")
         findings = self.findings(carried, outcomes)
         needs_work = bool(findings) or any(each.status is Status.CONFLICTING for each in outcomes)
         return Report(self.source.name, self.target.name, outcomes, findings, needs_work)

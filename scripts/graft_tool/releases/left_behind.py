@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from graft_tool.errors import GraftError
-from graft_tool.files import encode, read_lines
+from graft_tool.files import encode, lines_of
 from graft_tool.releases.pins import RELEASE, Pin, Pins
 from graft_tool.series.patch import Patch
 
@@ -19,9 +18,9 @@ _TOP = """\
 _ENTRY = re.compile(rf"(\S+)\s+({RELEASE.pattern})\s+([0-9a-fA-F]{{64}})\s+([\w.+-]+)(?:\s+(.+))?")
 
 
-def read_left_behind(root: Path) -> dict[str, Pins]:
-    path, features = root / LEFT_BEHIND_FILE, {}
-    for number, text in enumerate(read_lines(path) if path.exists() else (), 1):
+def read_left_behind(inputs: Mapping[str, bytes]) -> dict[str, Pins]:
+    features = {}
+    for number, text in enumerate(_lines(inputs), 1):
         # A path or a URL may hold a #.
         if match := _ENTRY.fullmatch(line := re.split(r"(?:^|\s)#", text)[0].strip()):
             feature, release, sha256, filename, location = match.groups()
@@ -35,10 +34,10 @@ def read_left_behind(root: Path) -> dict[str, Pins]:
     return features
 
 
-def read_beneath(root: Path, features: Iterable[str]) -> list[Patch]:
+def read_beneath(inputs: Mapping[str, bytes], features: Iterable[str]) -> list[Patch]:
     """What to apply to the old base before these features. The longest file holds the others."""
     names = (f"{BENEATH_FOLDER}/{feature}" for feature in features)
-    found = [Patch("beneath", (root / n).read_bytes(), n) for n in names if (root / n).exists()]
+    found = [Patch("beneath", inputs[name], name) for name in names if name in inputs]
     return sorted(found, key=lambda patch: len(patch.data))[-1:]
 
 
@@ -48,3 +47,7 @@ def left_behind_text(features: Mapping[str, Pins]) -> bytes | None:
         for feature, pins in sorted(features.items())
     )
     return encode(_TOP + "".join(lines)) if features else None
+
+
+def _lines(inputs: Mapping[str, bytes]) -> list[str]:
+    return lines_of(inputs, LEFT_BEHIND_FILE) if LEFT_BEHIND_FILE in inputs else []

@@ -1,14 +1,15 @@
 """Which upstream release we build on: VERSION and the sha256 pins."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 from graft_tool.errors import GraftError
-from graft_tool.files import read_lines, without_comment
+from graft_tool.files import lines_of, without_comment
 
 ARCHITECTURES = ("x86_64", "aarch64")
+VERSION_FILE = "VERSION"
 PINS_FILE = "patches/upstream.sha256"
 RELEASE = re.compile(r"\d+(?:\.\d+)+(?:(?:a|b|rc)\d+)?(?:\.post\d+)?(?:\.dev\d+)?")
 SDIST_SUFFIX = r"\.tar\.gz"
@@ -41,10 +42,10 @@ class Version:
         return ".".join(filter(None, (self.with_digest(digest), variant)))
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        text = " ".join(filter(None, map(without_comment, read_lines(path))))
+    def read(cls, inputs: Mapping[str, bytes]) -> Self:
+        text = " ".join(filter(None, map(without_comment, lines_of(inputs, VERSION_FILE))))
         if not (match := _VERSION.fullmatch(text)):
-            raise GraftError(f"{path} holds {text!r}. Write one version, as in 0.36.0+graft.1.")
+            raise GraftError(f"VERSION holds {text!r}. Write one version, as in 0.36.0+graft.1.")
         return cls(match[1], int(match[2]))
 
 
@@ -76,8 +77,8 @@ class Pins:
     files: tuple[Pin, ...]
 
     @classmethod
-    def read(cls, path: Path, release: str) -> Self:
-        files, lines = [], read_lines(path)
+    def read(cls, inputs: Mapping[str, bytes], release: str) -> Self:
+        files, lines = [], lines_of(inputs, PINS_FILE)
         marks = (_LOCATION.fullmatch(line.strip()) for line in lines)
         locations = {mark[1]: mark[2] for mark in marks if mark}
         for number, line in enumerate(map(without_comment, lines), 1):
@@ -85,7 +86,8 @@ class Pins:
                 files.append(Pin(match[2], match[1].lower(), location=locations.get(match[2])))
             elif line:
                 raise GraftError(
-                    f"{path}:{number} holds {line!r}. Write 64 hex digits, then the file's name."
+                    f"{PINS_FILE}:{number} holds {line!r}. "
+                    "Write 64 hex digits, then the file's name."
                 )
         return cls(release, tuple(files))
 

@@ -1,6 +1,6 @@
 """The quilt series in patches/: reading it, and the files for a changed one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from graft_tool.errors import GraftError
@@ -9,44 +9,49 @@ from graft_tool.files import (
     encode,
     is_litter,
     leaves_tree,
-    read_input,
+    lines_of,
     read_lines,
     without_comment,
 )
 from graft_tool.series.patch import Patch
 
 PATCH_SUFFIXES = (".patch", ".diff")
+SERIES_FILE = "patches/series"
 
 
-def read_series(folder: Path) -> list[Patch]:
+def series_paths(root: Path) -> list[str]:
+    """From the root: what the series lists, and all else in its folder."""
+    found = (path.relative_to(root) for path in (root / "patches").rglob("*"))
+    listed = (f"patches/{name}" for name in _listed_names(read_lines(root, SERIES_FILE)))
+    return sorted({*listed, *(str(path) for path in found if not is_litter(path))})
+
+
+def read_series(inputs: Mapping[str, bytes]) -> list[Patch]:
     """The patches in order. The series and the folder must name the same files."""
-    names = _listed_names(folder)
+    names = _listed_names(lines_of(inputs, SERIES_FILE))
     for name in names:
-        if not (folder / name).is_file():
+        if f"patches/{name}" not in inputs:
             raise GraftError(
                 f"patches/series lists {name}, but patches/{name} is missing. "
                 "Restore the file, or remove the line."
             )
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        if path.suffix in PATCH_SUFFIXES and not (is_litter(relative) or str(relative) in names):
-            raise GraftError(
-                f"patches/{relative} is not in patches/series. List it there, or move it away."
-            )
-    patches = [Patch(name, read_input(folder / name)) for name in names]
+    for path in sorted(inputs.keys() - {f"patches/{name}" for name in names}):
+        if path.endswith(PATCH_SUFFIXES):
+            raise GraftError(f"{path} is not in patches/series. List it there, or move it away.")
+    patches = [Patch(name, inputs[f"patches/{name}"]) for name in names]
     for patch in patches:
         patch.check_paths()
     return patches
 
 
 def series_files(
-    folder: Path, patches: Sequence[Patch], untouched: Collection[str]
+    folder: Path, lines: Sequence[str], patches: Sequence[Patch], untouched: Collection[str]
 ) -> dict[str, bytes | None]:
     """What to write, and what to delete (None), for the folder to hold these patches.
 
-    The untouched ones stay too, in their places in the series.
+    `lines` are those of its series. The untouched ones stay too, in their places in the series.
     """
-    old_names = _listed_names(folder)
+    old_names = _listed_names(lines)
     if clashes := [patch for patch in patches if patch.name in untouched]:
         raise GraftError(
             f"a commit would overwrite {clashes[0]}, which is not in this tree. Reword it."
@@ -58,7 +63,7 @@ def series_files(
     files: dict[str, bytes | None] = {name: None for name in old_names if name not in untouched}
     files |= {patch.name: patch.data for patch in patches}
     if names != old_names:
-        files["series"] = encode(_series_text(read_lines(folder / "series"), names))
+        files["series"] = encode(_series_text(lines, names))
     return files
 
 
@@ -80,9 +85,9 @@ def _name_in(line: str) -> str | None:
     return str(PurePosixPath(words[0])) if words else None
 
 
-def _listed_names(folder: Path) -> list[str]:
+def _listed_names(lines: Sequence[str]) -> list[str]:
     names: list[str] = []
-    for number, line in enumerate(read_lines(folder / "series"), 1):
+    for number, line in enumerate(lines, 1):
         if (name := _name_in(line)) is None:
             continue
         place = f"patches/series:{number}"

@@ -22,7 +22,8 @@ _DIFFSTAT = re.compile(
 # Signs that a message has ended above a diff, or that a patch ends or begins below it.
 _MESSAGE_END = re.compile(rb"^(---$|Signed-off-by: |Upstream-Status: )", re.MULTILINE)
 _PATCH_END = re.compile(rb"^(-- ?$|From: |Subject: |commit [0-9a-f]{40})", re.MULTILINE)
-_SIGNED = re.compile(rb"^-- ?\n\S", re.MULTILINE)
+# A signature, or the end of the attachments.
+_MAIL_END = re.compile(rb"^--( ?\n\S|\S*[^-\s]--$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _mails(mailbox: bytes) -> Iterator[Message]:
             if _NUMBER_ZERO.match(mail) and _is_cover_letter(body, first_line):
                 continue
             text, diffs, quotation = _read_body(body, first_line, bool(_BY_GIT.match(mail)))
-            if 1 < number == count and not (diffs or _SIGNED.search(mail)):
+            if 1 < number == count and not (diffs or _MAIL_END.search(mail)):
                 raise DiffError(
                     lines - mail.count(b"\n") + 1,
                     "this last mail has no diff. Restore what was cut off. "

@@ -61,7 +61,7 @@ class Tree:
                     lock.unlink()
             busy.touch()
             try:
-                self._journal.recover(self._is_written)
+                self._journal.recover(self.is_written)
                 yield
             finally:
                 busy.unlink()
@@ -91,7 +91,7 @@ class Tree:
         if synced and self.git.branch() == BRANCH and self.git.resolve("HEAD") != synced.commit:
             others = self.git.text("for-each-ref", "--points-at=HEAD", "refs/heads")
             if "\n" not in others:
-                exportable = synced.base == self.project.pins().name and self._is_written(synced)
+                exportable = synced.base == self.project.pins().name and self.is_written(synced)
                 advice = "Run scripts/graft export, or keep" if exportable else "Keep"
                 raise GraftError(
                     f"{self.folder} has work that is not exported, up to "
@@ -140,14 +140,14 @@ class Tree:
                     f"{_KEEP_WORK}"
                 )
             kept = {} if force else self._unedited_files(synced)
-            patches = patches_between(self.git, upstream_tag(base), "HEAD")
+            head = self.git.text("rev-parse", "HEAD")  # Once: the user may commit meanwhile.
+            patches = patches_between(self.git, upstream_tag(base), head)
             self._require_whole_series(synced, patches)
             for patch in (patch for patch in patches if patch not in kept):
                 patch.check_paths()
                 if faults := patch.description_faults():
                     raise GraftError("\n".join([*faults, "Reword its commit, then export again."]))
             patches = [kept.get(patch, patch) for patch in patches]
-            head = self.git.text("rev-parse", "HEAD")
             point = SyncPoint(head, base, series_digest(patches), synced.left_out)
             with self._journal.step(None, point):
                 self.project.write(patches, untouched=synced.left_out)
@@ -162,7 +162,7 @@ class Tree:
                 f"Commit them first, or put them aside with git stash -u:\n{status}"
             )
 
-    def _is_written(self, point: SyncPoint) -> bool:
+    def is_written(self, point: SyncPoint) -> bool:
         return series_digest(self._on_disk(point)) == point.digest
 
     def _on_disk(self, point: SyncPoint) -> list[Patch]:

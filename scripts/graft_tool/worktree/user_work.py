@@ -37,14 +37,22 @@ def require_no_loose_commit(git: Git, refs: Iterable[str], *holders: str) -> Non
             )
 
 
-def snapshot(git: Git, paths: Collection[str] = ()) -> str:
-    """A tree of the tracked files and of these, as they lie in the folder. Nothing changes."""
-    names = {*paths, *git.paths("diff", "--name-only", "--no-renames", "HEAD")}
+def staged(git: Git) -> set[str]:
+    """The paths that a merge has changed, with those in conflict."""
+    return {*git.paths("diff", "--cached", "--name-only", "--no-renames")}
+
+
+def changed(git: Git) -> set[str]:
+    """The tracked paths that differ from HEAD's, in the index or in the folder."""
+    return staged(git) | {*git.paths("diff", "--name-only", "--no-renames", "HEAD")}
+
+
+def snapshot(git: Git, paths: Collection[str]) -> str:
+    """The index as a tree, with these paths as they lie in the folder. Nothing changes."""
     with tempfile.TemporaryDirectory() as scratch:
         index = shutil.copy2(git.folder / ".git/index", scratch)
         staging = Git(git.folder, {"GIT_INDEX_FILE": str(index)})
-        staging.run("add", "--update")
-        listing = encode("".join(f"{name}\0" for name in names))
+        listing = encode("".join(f"{name}\0" for name in paths))
         staging.run(
             "update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=listing
         )
