@@ -60,6 +60,8 @@ class User:
                 command = ("rebase", "--continue")
             elif match := re.search(r"(\S+) is new\. .* git add", said):
                 assert self.git("add", f"vllm/{match[1].rpartition('/')[2]}") is not None
+            elif match := re.search(r"git reset --soft (\w+)", said):
+                assert self.git("reset", "--soft", match[1]) is not None
             elif "git stash -u" in said:
                 assert self.git("stash", "-u") is not None
             elif "Run scripts/graft export" in said:

@@ -11,7 +11,8 @@ from graft_tool.errors import GraftError, say
 from graft_tool.files import digest_of, is_litter
 from graft_tool.git import Git, GitError
 from graft_tool.series.areas import is_left_out
-from graft_tool.series.patch import Patch
+from graft_tool.series.messages import trailers
+from graft_tool.series.patch import STATUS_TRAILER, Patch
 from graft_tool.worktree.commits import IDENTITY
 from graft_tool.worktree.journal import restore
 from graft_tool.worktree.user_work import (
@@ -100,6 +101,7 @@ class Merge:
         self.git.run("update-ref", work, "HEAD")
         self.git.run("symbolic-ref", "HEAD", work)
         self.git.run("add", "--update")
+        self._require_no_other_work(conflicts, parent)
         self.git.run("reset", "--quiet", "--soft", parent)
         tree = self.git.text("write-tree")
         resolution = self.git.text("commit-tree", tree, "-p", parent, "-m", self.patch.name)
@@ -177,6 +179,32 @@ class Merge:
                     f"{path} is new. Make it part of the patch with git add, or remove it."
                 )
 
+    def _require_no_other_work(self, conflicts: Sequence[Conflict], parent: str) -> None:
+        """The resolution may be one commit, which has the patch's message or none worth keeping."""
+        commits = self.git.text("log", "--reverse", "--format=  %h %s", f"{parent}..HEAD")
+        if not commits:
+            return
+        if "\n" not in commits:
+            message, own = (self._message(commit) for commit in ("HEAD", self.commit))
+            if _without_comments(message) == _without_comments(own):
+                return
+            paths = self.git.paths("diff", "--name-only", "--no-renames", parent, "HEAD")
+            resolves = any(conflict.path in paths for conflict in conflicts)
+            if resolves and not trailers(message, STATUS_TRAILER):
+                say(f"folding {commits!r} into {self.patch}, which keeps its own message")
+                return
+        raise GraftError(
+            f"these commits in {self.git.folder} may be more than the resolution of {self.patch}:\n"
+            f"  {commits}\n"
+            f"To make them all part of that patch: git reset --soft {parent[:10]}. "
+            "To keep other work apart: git branch NAME HEAD, drop it here with "
+            f"git rebase -i --autostash {parent[:10]}, and cherry-pick it after the rebase. "
+            "Then run scripts/graft rebase --continue."
+        )
+
+    def _message(self, commit: str) -> str:
+        return self.git.text("log", "-1", "--format=%B", commit)
+
     def _renames(self) -> list[tuple[str, str]]:
         if staged(self.git) <= set(self.patch.paths):
             return []
@@ -211,6 +239,11 @@ def undo_merge(git: Git, paths: Sequence[str]) -> None:
     if touched & {*git.paths("diff-tree", "-r", "--name-only", "HEAD", files)}:
         keep(git, "HEAD", files, "the files of a merge that was cut short, with any edit of yours,")
     restore(git, "HEAD", touched)
+
+
+def _without_comments(message: str) -> list[str]:
+    """As git commit offers it at a conflict, a message has more of these, and saved, none."""
+    return [line.rstrip() for line in message.split("\n") if line.strip() and line[0] != "#"]
 
 
 def _unmerged(git: Git) -> list[str]:
