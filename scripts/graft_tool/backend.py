@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from graft_tool.errors import GraftError
+from graft_tool.errors import GraftError, explain
 from graft_tool.package import build
 from graft_tool.package.patched_tree import write_sdist
 from graft_tool.project import Project
@@ -18,8 +18,8 @@ from graft_tool.transaction import reading
 def _without_traceback() -> Iterator[None]:
     try:
         yield
-    except GraftError as error:
-        raise SystemExit(f"graft: error: {error}") from None
+    except (GraftError, OSError) as error:
+        raise SystemExit(f"graft: error: {explain(error)}") from None
 
 
 @_without_traceback()

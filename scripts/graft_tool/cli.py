@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graft_tool import commands
-from graft_tool.errors import GraftError, say
+from graft_tool.errors import GraftError, explain, say
 from graft_tool.package.container_engines import ENGINES, PLATFORMS
 from graft_tool.project import Project
 from graft_tool.releases.pins import ARCHITECTURES
@@ -250,7 +250,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(Project(), args)
     except (GraftError, OSError) as error:
-        say(f"error: {error}")
+        say(f"error: {explain(error)}")
         return 1
     except KeyboardInterrupt:
         say("interrupted")

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from graft_tool.errors import GraftError
+from graft_tool.errors import GraftError, writing
 
 ROOT = Path(__file__).resolve().parents[2]
 MAX_INPUT_MIB = 64
@@ -65,12 +65,12 @@ def without_comment(line: str) -> str:
 def replacing_entries(
     lines: Sequence[str], entries: Iterable[str], *, entry_mark: str | None = None
 ) -> bytes:
-    """A new text for a file that people edit: its comment lines, then these entries.
+    """A new text for a file that people edit: its comments, then these entries.
 
     A comment that begins with entry_mark is part of an old entry.
     """
-    comments = [line for line in lines if line.lstrip().startswith("#")]
-    kept = [line for line in comments if not (entry_mark and line.lstrip().startswith(entry_mark))]
+    comments = [line[line.index("#") :] for line in lines if "#" in line]
+    kept = [line for line in comments if not (entry_mark and line.startswith(entry_mark))]
     return encode("".join(f"{line}\n" for line in (*kept, *entries)))
 
 
@@ -139,7 +139,7 @@ def partial_file(folder: Path) -> Iterator[Path]:
     while True:
         partial = folder / f".{uuid.uuid4().hex}.partial"
         try:
-            with partial.open("xb") as file:
+            with writing(folder), partial.open("xb") as file:
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_EX)
                 if partial.exists():  # Or another command removed it before it was locked.
@@ -152,7 +152,7 @@ def partial_file(folder: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A place for a file that takes its name only if the block ends without an error."""
-    with partial_file(path.parent) as partial:
+    with partial_file(path.parent) as partial, writing(path):
         yield partial
         partial.replace(path)
 

@@ -1,6 +1,8 @@
 """Running git so that the user's settings cannot change a result."""
 
+import errno
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -25,6 +27,9 @@ _SETTINGS = {
     "log.showSignature": "false",
     "maintenance.auto": "false",
 }
+_NO_SPACE = re.compile(
+    r"No space left|quota exceeded|diskspace|write new.(index|config)|couldn't write"
+)
 
 
 class GitError(GraftError):
@@ -73,7 +78,10 @@ class Git:
             raise GraftError("git is not on PATH. Install it.") from None
         if result.returncode:
             command = next(word for word in arguments if word != "-c" and "=" not in word)
-            raise GitError(command, decode(result.stderr, "utf-8").strip())
+            if _NO_SPACE.search(detail := decode(result.stderr, "utf-8").strip()):
+                # Not a GitError, which callers take for git's answer about a patch or a ref.
+                raise OSError(errno.ENOSPC, f"git {command} failed: {detail}", str(self.folder))
+            raise GitError(command, detail)
         return result.stdout
 
     def text(self, *arguments: str, stdin: bytes = b"") -> str:

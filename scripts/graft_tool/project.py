@@ -48,7 +48,8 @@ class Project:
         return Pins.read(self.inputs, self.version().upstream)
 
     def patches(self) -> list[Patch]:
-        return read_series(self.inputs)
+        kept = f"{BENEATH_FOLDER}/"
+        return read_series({p: data for p, data in self.inputs.items() if not p.startswith(kept)})
 
     def overlay(self) -> dict[str, bytes]:
         """The folder's files, and beside the table of host copies, the tool's scanner for them."""
@@ -118,7 +119,7 @@ class Project:
             source = pins.sdist().sha256
             behind = {name: base for name, base in behind.items() if base.sdist().sha256 != source}
         if behind != recorded:
-            files[LEFT_BEHIND_FILE] = left_behind_text(behind)
+            files[LEFT_BEHIND_FILE] = left_behind_text(self.inputs, behind)
             for name in behind.keys() ^ recorded.keys():
                 files[f"{BENEATH_FOLDER}/{name}"] = (
                     (beneath or {}).get(name) if name in behind else None

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graft_tool.errors import GraftError, say
+from graft_tool.errors import GraftError, say, writing
 from graft_tool.files import (
     atomic_write,
     decode,
@@ -96,7 +96,7 @@ def _swap(path: Path, old: bytes | None, new: bytes | None) -> bool:
 
     An editor takes no lock. So the file is compared only once it is out of the editor's way.
     """
-    with partial_file(path.parent) as partial:
+    with partial_file(path.parent) as partial, writing(path):
         partial.write_bytes(new or b"")
         if old is not None:
             with suppress(FileNotFoundError):

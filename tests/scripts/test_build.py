@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+from graft_tool.errors import GraftError, explain
+from graft_tool.git import Git
+from graft_tool.project import Project
 from graft_tool.releases import pins
 from support.projects import CORE_DIFF, HEADER, git, new_file_diff, one_line_diff
 from support.signals import stopped_at_first_write
@@ -195,6 +198,40 @@ def test_a_hunk_that_needs_fuzz_fails(small):
 def test_a_bad_series_stops_the_build(small, series, words):
     small.write("patches/series", series)
     assert words in small.error_of("build")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("two.PATCH", b"", "series. List it"),
+        ("two.patch.txt", CORE_DIFF.encode("utf-16"), "series, and has a diff at line 1"),
+        ("local/12345", (HEADER + CORE_DIFF).encode(), "series, and has a diff at line 7"),
+    ],
+    ids=["capitals", "a second suffix", "no suffix"],
+)
+def test_an_unlisted_patch_of_any_name_is_not_ignored(small, name, data, words):
+    for other in ("README.md", f"{name}.orig"):
+        small.write(f"patches/{other}", CORE_DIFF if "orig" in other else "Notes\n---\n")
+    assert len(Project(small.root).patches()) == 1
+    (small.root / "patches" / name).write_bytes(data)
+    with pytest.raises(GraftError, match=f"patches/{name} is not in patches/{words}"):
+        Project(small.root).patches()
+
+
+@pytest.mark.parametrize(("command", "place"), [("build", "dist/vllm-"), ("pin", ".graft-undo")])
+def test_a_write_that_finds_no_room_names_its_path(small, command, place):
+    small.publish("1.1.0", {})
+    before, arguments = small.inputs(), [command, "1.1.0"] if command == "pin" else [command]
+    assert f"error: cannot write to {small.root / place}" in small.with_no_room(*arguments)
+    assert small.inputs() == before
+
+
+def test_a_full_disk_is_not_taken_for_an_answer_of_gits(tmp_path):
+    git(tmp_path, "init", "--quiet")
+    git(tmp_path, "commit", "--quiet", "--allow-empty", "--message=Empty")
+    with pytest.raises(OSError, match="No space left") as caught:
+        Git(tmp_path).succeeds("archive", "--output=/dev/full", "HEAD")
+    assert f"cannot write to {tmp_path}: " in explain(caught.value)
 
 
 def test_a_failed_build_keeps_the_last_wheel(small):

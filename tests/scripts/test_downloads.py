@@ -71,6 +71,13 @@ def index(small, tmp_path):
         server.shutdown()
 
 
+def test_a_cache_with_no_room_is_no_fault_of_the_index(small, index, tmp_path):
+    wheel = f"vllm-1.0.0-{TAGS.format('x86_64')}"
+    error = small.with_no_room("build", "--arch=x86_64")
+    assert f"cannot write to {tmp_path / 'cache/downloads' / wheel}: " in error
+    assert index.requests.count(f"/files/{wheel}") == 1
+
+
 def test_downloads_once_with_progress_then_works_offline(small, index):
     result = small.run("build.sh")
     assert f"downloading {SDIST}" in result.stderr

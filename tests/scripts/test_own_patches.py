@@ -80,14 +80,29 @@ def test_a_pull_request_may_also_go_into_the_series_as_it_is(small, pull_request
         (new_file_diff("vllm/_C.abi3.so"), "compiled code"),
         (one_line_diff("tests/test_core.py", "test"), "nothing there changes a file under vllm/"),
         ("<html>Sign in</html>", "holds no diff"),
+        (new_file_diff("vllm/x.py").replace("+new", "+'\xe9'"), "Python cannot read vllm/x.py"),
+        (one_line_diff("vllm/other.py", "other = 1", "other = 1"), "no build would take"),
     ],
-    ids=["no fit", "compiled", "tests alone", "no patch"],
+    ids=["no fit", "compiled", "tests alone", "no patch", "latin-1", "no effect"],
 )
 def test_a_bad_import_changes_nothing(small, tmp_path, text, words):
-    (tmp_path / "bad.patch").write_text(text)
+    (tmp_path / "bad.patch").write_text(text, "latin-1")
     before = small.inputs()
     assert words in small.error_of("import", tmp_path / "bad.patch")
     assert small.inputs() == before
+
+
+def test_a_binary_file_may_be_renamed(tmp_path):
+    small = Checkout.small(tmp_path, source := SOURCE | {"vllm/table.bin": "\0\1"})
+    move = "diff --git a/vllm/table.bin b/vllm/{1}\n{0} from vllm/table.bin\n{0} to vllm/{1}\n"
+    small.write("copy.patch", HEADER + move.format("copy", "copied.bin"))
+    assert "binary file vllm/copied.bin" in small.error_of("import", small.root / "copy.patch")
+    small.write("rename.patch", HEADER + move.format("rename", "moved.bin"))
+    small.graft("import", small.root / "rename.patch")
+    small.publish("1.1.0", {}, source)
+    small.graft("rebase", "1.1.0")
+    files = small.shipped()
+    assert {name: files[name] for name in files if ".bin" in name} == {"vllm/moved.bin": b"\0\1"}
 
 
 def test_import_never_overwrites_a_patch(small, tmp_path):

@@ -1,6 +1,7 @@
 """Carrying the series to another release: each outcome, on small trees."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -113,7 +114,9 @@ def test_a_dry_run_reports_every_patch_and_changes_nothing(small):
     assert snapshot(small.root) == before
 
 
-@pytest.mark.parametrize("habit", [[], ["add", "."], ["commit", "-qam", "Mine"]], ids=str)
+@pytest.mark.parametrize(
+    "habit", [[], ["add", "."], ["commit", "-qam", "Mine"], ["commit", "-qa", "--no-edit"]], ids=str
+)
 def test_a_conflict_is_resolved_in_the_tree(small, stopped, habit):
     assert "core.py:6 still has a conflict marker" in small.error_of("rebase", "--continue")
     (stopped / "vllm/core.py").write_text(RESOLVED)
@@ -122,6 +125,59 @@ def test_a_conflict_is_resolved_in_the_tree(small, stopped, habit):
     assert statuses(small.report("rebase", "--continue")) == ["resolved", "clean"]
     assert shipped(small, "vllm/core.py") == RESOLVED
     assert (small.root / "patches/demo/core.patch").read_text().startswith(HEADER)
+
+
+OTHER_WORK = "Add mine\n\nI need it.\n\nUpstream-Status: Pending"
+
+
+@pytest.mark.parametrize("resolution", ["committed", "not committed"])
+def test_other_work_at_a_conflict_keeps_its_commit(small, stopped, resolution):
+    (stopped / "vllm/core.py").write_text(RESOLVED)
+    git(stopped, *(["commit", "-qam", "Resolve"] if resolution == "committed" else ["add", "."]))
+    (stopped / "vllm/mine.py").write_text("mine = 1\n")
+    git(stopped, "add", "vllm/mine.py")
+    git(stopped, "commit", "-qm", "Add mine", "vllm/mine.py")
+    error = small.error_of("rebase", "--continue")
+    assert git(stopped, "log", "-1", "--format=%h Add mine") in error
+    # As it advises.
+    git(stopped, "branch", "mine", "HEAD")
+    drop = "sequence.editor=sed -i '/Add mine/s/^pick/drop/'"
+    git(stopped, "-c", drop, *re.search(r"git (rebase -i --autostash \w+)", error)[1].split())
+    small.graft("rebase", "--continue")
+    git(stopped, "cherry-pick", "mine")
+    git(stopped, "commit", "--amend", "-qm", OTHER_WORK)
+    small.graft("export")
+    assert "mine" not in (small.root / "patches/demo/core.patch").read_text()
+    files = small.shipped()
+    assert (files["vllm/core.py"], files["vllm/mine.py"]) == (RESOLVED.encode(), b"mine = 1\n")
+
+
+def test_a_resolution_with_a_description_of_its_own_is_folded_only_on_request(small, stopped):
+    (stopped / "vllm/core.py").write_text(RESOLVED)
+    git(stopped, "commit", "-qam", OTHER_WORK)
+    advice = re.search(r"git (reset --soft \w+)", small.error_of("rebase", "--continue"))
+    git(stopped, *advice[1].split())
+    small.graft("rebase", "--continue")
+    assert shipped(small, "vllm/core.py") == RESOLVED
+
+
+def test_comments_outlast_a_rebase(small):
+    for feature in ("demo", "easy"):
+        small.write(f"vllm_overlay/{feature}/logic.py", "")
+    for name in "abc":
+        small.write(f"patches/{name}.patch", new_file_diff(f"vllm/{name}.txt"))
+    series = "demo/core.patch\n# Why a.\n{0}a.patch\n{0}b.patch  # Why b.\n"
+    small.write("patches/series", series.format("") + "c.patch\n")
+    small.write("VERSION", "1.0.0+graft.1  # Audited.\n")
+    small.publish("1.1.0", {f"vllm/{name}.txt": "new\n" for name in "abc"})
+    small.graft("rebase", "1.1.0", "--only", "easy")
+    assert (small.root / "patches/series").read_text() == series.format("# ")
+    assert (small.root / "VERSION").read_text() == "# Audited.\n1.1.0+graft.1\n"
+    behind = small.root / "patches/left-behind"
+    behind.write_text(behind.read_text().removesuffix("\n") + "  # Ask Kim.\n")
+    small.graft("rebase", "--from", "1.0.0")
+    assert behind.read_text().endswith("]\n# Ask Kim.\n")
+    assert small.report("status")["left_behind"] == {}
 
 
 def test_a_resolution_must_be_python_and_whole(small, stopped):

@@ -3,6 +3,8 @@
 import os
 import random
 import re
+import shutil
+import subprocess
 import time
 import zipfile
 from contextlib import suppress
@@ -308,6 +310,21 @@ def test_a_patch_above_the_limit_is_refused(small):
     os.truncate(big := small.root / "patches/big.patch", 1 << 40)
     for command in (["build"], ["import", big]):
         assert "big.patch is larger than the limit of 64 MiB" in small.error_of(*command)
+
+
+@pytest.mark.parametrize("pages", [2, 3])
+def test_no_mail_is_lost_to_a_full_temporary_folder(small, tmp_path, pages):
+    (folder := tmp_path / "full").mkdir()
+    size = pages * os.sysconf("SC_PAGE_SIZE")
+    script = f'mount -t tmpfs -o size={size} none "$0" && "$@"'
+    mount = ["unshare", "-rm", "sh", "-c", script, folder]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    small.add_patch("x.patch", f"{MAIL}Why.\n\n{ONE}\n{MAIL}Why.\n\n{EDIT}")
+    command = [*mount, small.root / "scripts/graft", "status"]
+    environment = small.environment | {"TMPDIR": str(folder)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert f"error: cannot write to {folder}/" in result.stderr
 
 
 def test_a_later_mail_renames_what_an_earlier_one_changed():

@@ -7,13 +7,14 @@ import io
 import json
 import os
 import re
+import resource
 import shutil
 import subprocess
 import tarfile
 import tempfile
 import zipfile
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from graft_tool.names.libraries import library_pins
@@ -195,9 +196,9 @@ class Checkout:
         with (self.root / "patches/series").open("a") as series:
             series.write(f"{name}\n")
 
-    def run(self, program, *arguments):
+    def run(self, program, *arguments, **options):
         command = [self.root / program, *map(str, arguments)]
-        options = {"cwd": self.root.parent, "env": self.environment}
+        options |= {"cwd": self.root.parent, "env": self.environment}
         return subprocess.run(command, capture_output=True, text=True, **options)
 
     def graft(self, *arguments):
@@ -221,8 +222,13 @@ class Checkout:
         assert result.returncode in (0, 3), result.stderr
         return json.loads(result.stdout) | {"exit": result.returncode}
 
-    def error_of(self, *arguments):
-        result = self.run("scripts/graft", *arguments)
+    def with_no_room(self, *arguments):
+        """The error of a command that can write only small files."""
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (512, 512))
+        return self.error_of(*arguments, preexec_fn=limit)
+
+    def error_of(self, *arguments, **options):
+        result = self.run("scripts/graft", *arguments, **options)
         assert result.returncode == 1, result.stderr
         assert "Traceback" not in result.stderr
         return result.stderr

@@ -15,7 +15,7 @@ from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.pins import ARCHITECTURES, Pin, Pins
 from graft_tool.releases.sdist import read_touched
-from graft_tool.series.applying import Change, SourceFile, apply_all, python_text, say_left_out
+from graft_tool.series.applying import Change, SourceFile, apply_all, require_readable, say_left_out
 from graft_tool.series.areas import Area, area_of, in_wheel
 from graft_tool.series.contents import Contents
 
@@ -52,9 +52,7 @@ def changes_and_edits(
     changes = apply_all(stock, contents.patches)
     edits = MetadataEdits.declared_in(contents.overlay).with_requirements(stock, changes)
     shipped = {path: change for path, change in changes.items() if in_wheel(path)}
-    for path, change in shipped.items():
-        if change.after and path.endswith(".py"):
-            python_text(path, change.after.data)  # A patch may be saved in another encoding.
+    require_readable(shipped)
     return shipped | overlay_changes(project, contents, wheel_version(project, contents)), edits
 
 

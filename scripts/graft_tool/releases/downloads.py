@@ -11,7 +11,7 @@ from typing import BinaryIO, Self
 from urllib.error import URLError
 from urllib.parse import unquote, urldefrag, urlsplit
 
-from graft_tool.errors import GraftError, say
+from graft_tool.errors import NO_SPACE, GraftError, say
 from graft_tool.files import ROOT, atomic_write, partial_file, sha256_of
 from graft_tool.releases.index import (
     NETWORK_ERRORS,
@@ -170,6 +170,8 @@ def _download_link(index: Index, link: Link, pin: Pin | None, path: Path) -> Non
                 found = _copy(index, link, file)
                 break
             except NETWORK_ERRORS as error:
+                if getattr(error, "errno", None) in NO_SPACE:
+                    raise
                 # The index has tried again already, unless the body broke off.
                 if attempt == _ATTEMPTS or isinstance(error, URLError):
                     raise GraftError(

@@ -15,14 +15,14 @@ _TOP = """\
 # Features that a rebase left behind, and that builds leave out.
 # FEATURE  RELEASE  SHA256  SOURCE ARCHIVE  [where that is, if no index has it]
 """
+_COMMENT = re.compile(r"(?<!\S)#.*")  # A path or a URL may hold a #.
 _ENTRY = re.compile(rf"(\S+)\s+({RELEASE.pattern})\s+([0-9a-fA-F]{{64}})\s+([\w.+-]+)(?:\s+(.+))?")
 
 
 def read_left_behind(inputs: Mapping[str, bytes]) -> dict[str, Pins]:
     features = {}
     for number, text in enumerate(_lines(inputs), 1):
-        # A path or a URL may hold a #.
-        if match := _ENTRY.fullmatch(line := re.split(r"(?:^|\s)#", text)[0].strip()):
+        if match := _ENTRY.fullmatch(line := _COMMENT.sub("", text).strip()):
             feature, release, sha256, filename, location = match.groups()
             source = Pin(filename, sha256.lower(), LEFT_BEHIND_FILE, location)
             features[feature] = Pins(release, (source,))
@@ -41,12 +41,15 @@ def read_beneath(inputs: Mapping[str, bytes], features: Iterable[str]) -> list[P
     return sorted(found, key=lambda patch: len(patch.data))[-1:]
 
 
-def left_behind_text(features: Mapping[str, Pins]) -> bytes | None:
-    lines = (
+def left_behind_text(inputs: Mapping[str, bytes], features: Mapping[str, Pins]) -> bytes | None:
+    """With the user's comments. None if the file would hold nothing."""
+    comments = (each for line in _lines(inputs) for each in _COMMENT.findall(line))
+    lines = [f"{comment}\n" for comment in comments if comment not in _TOP.split("\n")]
+    lines += (
         f"{feature}  {pins.release}  {pins.sdist()}  {pins.sdist().location or ''}".rstrip() + "\n"
         for feature, pins in sorted(features.items())
     )
-    return encode(_TOP + "".join(lines)) if features else None
+    return encode(_TOP + "".join(lines)) if lines else None
 
 
 def _lines(inputs: Mapping[str, bytes]) -> list[str]:

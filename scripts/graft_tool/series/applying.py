@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
 
-from graft_tool.errors import GraftError, say
+from graft_tool.errors import GraftError, say, writing
 from graft_tool.git import scratch_git
 from graft_tool.series.areas import in_wheel, is_left_out
 from graft_tool.series.patch import Patch
@@ -58,8 +58,16 @@ def say_left_out(patch: Patch, why: str = "are not in the wheel") -> None:
 def write_tree(folder: Path, files: Mapping[str, SourceFile]) -> None:
     for path, file in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(file.data)
+        with writing(folder / path):
+            (folder / path).write_bytes(file.data)
         (folder / path).chmod(0o755 if file.executable else 0o644)
+
+
+def require_readable(changes: Mapping[str, Change]) -> None:
+    """A patch may be saved in another encoding than the Python that it changes."""
+    for path, change in changes.items():
+        if change.after and path.endswith(".py"):
+            python_text(path, change.after.data)
 
 
 def python_text(path: str, data: bytes) -> str:

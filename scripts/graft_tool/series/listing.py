@@ -1,6 +1,7 @@
 """The quilt series in patches/: reading it, and the files for a changed one."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from graft_tool.errors import GraftError
@@ -13,6 +14,7 @@ from graft_tool.files import (
     read_lines,
     without_comment,
 )
+from graft_tool.series.diff import first_change
 from graft_tool.series.patch import Patch
 
 PATCH_SUFFIXES = (".patch", ".diff")
@@ -36,8 +38,7 @@ def read_series(inputs: Mapping[str, bytes]) -> list[Patch]:
                 "Restore the file, or remove the line."
             )
     for path in sorted(inputs.keys() - {f"patches/{name}" for name in names}):
-        if path.endswith(PATCH_SUFFIXES):
-            raise GraftError(f"{path} is not in patches/series. List it there, or move it away.")
+        _require_no_patch(path, inputs[path])
     patches = [Patch(name, inputs[f"patches/{name}"]) for name in names]
     for patch in patches:
         patch.check_paths()
@@ -80,6 +81,21 @@ def series_digest(patches: Sequence[Patch]) -> str:
     return digest_of((patch.name, patch.data) for patch in patches)
 
 
+def _require_no_patch(path: str, data: bytes) -> None:
+    unlisted = f"{path} is not in patches/series"
+    if path.lower().endswith(PATCH_SUFFIXES):
+        raise GraftError(f"{unlisted}. List it there, or move it away.")
+    text = b""
+    with suppress(GraftError):  # Then it is no text, or too large for a patch.
+        text = Patch(path, data).text
+    if (start := first_change(text)) is not None:
+        line = text.count(b"\n", 0, start) + 1
+        raise GraftError(
+            f"{unlisted}, and has a diff at line {line}. List it there, or move it away. "
+            "If the diff is only quoted, begin its lines with '> '."
+        )
+
+
 def _name_in(line: str) -> str | None:
     words = without_comment(line).split()
     return str(PurePosixPath(words[0])) if words else None
@@ -104,9 +120,13 @@ def _listed_names(lines: Sequence[str]) -> list[str]:
 
 
 def _series_text(old_lines: Sequence[str], names: Sequence[str]) -> str:
-    """Comments at the top stay there; each other comment moves with the patch below it."""
+    """Comments at the top stay there; each other comment moves with the patch below it.
+
+    A patch that leaves the series and has a comment stays too, commented out.
+    """
     top: list[str] | None = None
     blocks: dict[str, list[str]] = {}
+    dropped: list[str] = []
     comments: list[str] = []
     for line in old_lines:
         if (name := _name_in(line)) is None:
@@ -114,8 +134,12 @@ def _series_text(old_lines: Sequence[str], names: Sequence[str]) -> str:
             continue
         if top is None:
             top, comments = comments, []
-        blocks[name], comments = [*comments, line], []
+        if name in names:
+            blocks[name], dropped = [*dropped, *comments, line], []
+        elif "#" in "".join([*comments, line]):
+            dropped += [*comments, f"# {line}"]
+        comments = []
     if top is None:
         top, comments = comments, []
     entries = [line for name in names for line in blocks.get(name, [name])]
-    return "".join(f"{line}\n" for line in (*top, *entries, *comments))
+    return "".join(f"{line}\n" for line in (*top, *entries, *dropped, *comments))

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from graft_tool.errors import writing
 from graft_tool.files import decode, encode
-from graft_tool.git import scratch_git
+from graft_tool.git import Git, scratch_git
 from graft_tool.series.diff import DiffError, FileDiff, first_change, read_diff, starts_diff
 
 TRAILER = re.compile(r"[\w-]+: ")
@@ -44,12 +45,12 @@ def read_messages(text: bytes) -> list[Message]:
 
 def _mails(mailbox: bytes) -> Iterator[Message]:
     with scratch_git() as git:
-        count = int(git.text("mailsplit", "-b", "--keep-cr", "-d9", "-o.", stdin=mailbox))
+        count = int(_write_out(git, "mailsplit", "-b", "--keep-cr", "-d9", "-o.", stdin=mailbox))
         lines = mailbox.removesuffix(mailbox.lstrip()).count(b"\n")
         for number in range(1, count + 1):
             mail = (git.folder / f"{number:09}").read_bytes()
             lines += mail.count(b"\n")
-            listing = git.text("mailinfo", "-b", "message", "diff", stdin=mail)
+            listing = _write_out(git, "mailinfo", "-b", "message", "diff", stdin=mail)
             headers = dict(re.findall(r"^(\w+): (.*)", listing, re.MULTILINE))
             # git ends the message at the first line like a diff's, even at a quoted one.
             body = b"".join((git.folder / name).read_bytes() for name in ("message", "diff"))
@@ -69,6 +70,15 @@ def _mails(mailbox: bytes) -> Iterator[Message]:
                 description = with_trailer(description, author)
             if diffs:
                 yield Message(description, tuple(diffs), quotation)
+
+
+def _write_out(git: Git, *arguments: str, stdin: bytes) -> str:
+    """On a full disk, git's mail commands cut their files short and report success."""
+    output = git.text(*arguments, stdin=stdin)
+    with writing(git.folder):
+        (git.folder / "probe").write_bytes(b"\n")
+    (git.folder / "probe").unlink()
+    return output
 
 
 def _is_cover_letter(body: bytes, first_line: int) -> bool:

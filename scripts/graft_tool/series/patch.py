@@ -123,6 +123,10 @@ class Patch:
     def is_empty(self) -> bool:
         return not any(message.diffs for message in self.messages)
 
+    @property
+    def ships_binary(self) -> bool:
+        return any(part.binary and not part.left_out for part in self._parts)
+
     def check_paths(self) -> None:
         if self.is_empty:
             raise GraftError(

@@ -107,9 +107,17 @@ def _as_patch(git: Git, commit: str) -> Patch:
             f"'{subject}' would be written to {name!r}. Give it a trailer such as "
             f"'{NAME_TRAILER}: feature/purpose{PATCH_SUFFIXES[0]}'."
         )
-    diff = git.run("diff-tree", "--patch", "--binary", "--no-renames", "--no-commit-id", commit)
     header = as_header(without_trailer(message, NAME_TRAILER))
-    return Patch(name, header + _INDEX_LINE.sub(b"", diff))
+
+    def written_with(renames: str) -> Patch:
+        diff = git.run("diff-tree", "--patch", "--binary", renames, "--no-commit-id", commit)
+        return Patch(name, header + _INDEX_LINE.sub(b"", diff))
+
+    patch = written_with("--no-renames")
+    # A binary file that ships can move only by a rename.
+    if b"\nGIT binary patch\n" in patch.data and patch.ships_binary:
+        return written_with("--find-renames=100%")
+    return patch
 
 
 def name_from(subject: str, folder: str | None = None) -> str:

@@ -10,7 +10,7 @@ from graft_tool.files import read_input
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.sdist import read_sdist
-from graft_tool.series.applying import touched_by
+from graft_tool.series.applying import apply_series, require_readable, touched_by
 from graft_tool.series.areas import is_left_out
 from graft_tool.series.messages import as_header, with_trailer, without_trailer
 from graft_tool.series.patch import STATUS_TRAILER, STATUSES, Patch
@@ -49,10 +49,16 @@ def import_patches(
             series
         )
         pins = project.pins()
-        stock = import_release(git, pins.release, read_sdist(downloads.fetch(pins.sdist()), paths))
-        before = commit_patches(git, stock, series)
+        stock = dict(read_sdist(downloads.fetch(pins.sdist()), paths))
+        before = commit_patches(git, import_release(git, pins.release, stock.items()), series)
         after = commit_patches(git, before, incoming, wheel_only=True)
         added = patches_between(git, before, after)
+    try:
+        for patch in added:
+            patch.check_paths()
+        require_readable(apply_series(stock, [*series, *added]))
+    except GraftError as error:
+        raise GraftError(f"nothing is added, as no build would take the result: {error}") from None
     project.write([*series, *added], untouched=others)
     for fault in (fault for patch in added for fault in patch.description_faults()):
         say(f"warning: {fault}")

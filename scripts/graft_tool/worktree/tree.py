@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from graft_tool.errors import GraftError
+from graft_tool.errors import GraftError, writing
 from graft_tool.files import locked
 from graft_tool.git import Git, GitError
 from graft_tool.project import Project
@@ -36,7 +36,8 @@ def init_repository(folder: Path) -> Git:
     git.run("init", "--quiet", "--template=", f"--initial-branch={BRANCH}")
     # Files keep upstream's bytes, whatever the user's autocrlf.
     (folder / ".git/info").mkdir(exist_ok=True)
-    (folder / ".git/info/attributes").write_text("* -text -filter -ident\n")
+    with writing(attributes := folder / ".git/info/attributes"):
+        attributes.write_text("* -text -filter -ident\n")
     return git
 
 
