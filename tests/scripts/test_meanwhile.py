@@ -82,7 +82,7 @@ def edit_at(small, command, step, path):
         # As an editor saves: all of the text, whether or not the file is still there.
         edited = b"# My edit.\n" + (file.read_bytes() if file.exists() else original[path])
         file.write_bytes(edited)
-        process.send_signal(signal.SIGCONT)
+        os.killpg(process.pid, signal.SIGCONT)  # Its runs of git were stopped too.
         said = process.communicate()[1]
     assert b"# My edit.\n" in file.read_bytes()
     if process.returncode:
