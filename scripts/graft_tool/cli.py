@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graft_tool import commands
-from graft_tool.errors import GraftError, say
+from graft_tool.errors import GraftError, explain, say
 from graft_tool.package.container_engines import ENGINES, PLATFORMS
 from graft_tool.project import Project
 from graft_tool.releases.pins import ARCHITECTURES
@@ -248,9 +248,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Unwind as for Ctrl-C, so that partial files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        return args.run(Project.open(), args)
+        return args.run(Project(), args)
     except (GraftError, OSError) as error:
-        say(f"error: {error}")
+        say(f"error: {explain(error)}")
         return 1
     except KeyboardInterrupt:
         say("interrupted")

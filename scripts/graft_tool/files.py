@@ -6,14 +6,15 @@ import json
 import os
 import signal
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from graft_tool.errors import GraftError
+from graft_tool.errors import GraftError, writing
 
 ROOT = Path(__file__).resolve().parents[2]
+MAX_INPUT_MIB = 64
 _PARTIAL = f".{'[0-9a-f]' * 32}.partial"
 
 
@@ -26,19 +27,35 @@ def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
+def read_input(path: Path) -> bytes:
+    """Of a file above the limit, only enough for `decode_file` to refuse it."""
+    with path.open("rb") as file:
+        return file.read((MAX_INPUT_MIB << 20) + 1)
+
+
 def decode_file(data: bytes, name: object) -> str:
+    if len(data) > MAX_INPUT_MIB << 20:
+        raise GraftError(f"{name} is larger than the limit of {MAX_INPUT_MIB} MiB. Split it.")
     try:
         return decode(data)
     except UnicodeDecodeError as error:
         raise GraftError(f"{name} is not text ({error}). Save it as UTF-8.") from None
 
 
-def read_lines(path: Path) -> list[str]:
+def read_inputs(root: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Those of these files that exist."""
+    return {name: read_input(root / name) for name in names if (root / name).is_file()}
+
+
+def lines_of(files: Mapping[str, bytes], name: str) -> list[str]:
     """The lines of a text file, whatever its line ends and byte-order mark."""
-    try:
-        return decode_file(path.read_bytes(), path).splitlines()
-    except FileNotFoundError:
-        raise GraftError(f"{path} is missing. Restore it from git.") from None
+    if name not in files:
+        raise GraftError(f"{name} is missing. Restore it from git.")
+    return decode_file(files[name], name).splitlines()
+
+
+def read_lines(root: Path, name: str) -> list[str]:
+    return lines_of(read_inputs(root, [name]), name)
 
 
 def without_comment(line: str) -> str:
@@ -46,14 +63,14 @@ def without_comment(line: str) -> str:
 
 
 def replacing_entries(
-    path: Path, entries: Iterable[str], *, entry_mark: str | None = None
+    lines: Sequence[str], entries: Iterable[str], *, entry_mark: str | None = None
 ) -> bytes:
-    """A new text for a file that people edit: its comment lines, then these entries.
+    """A new text for a file that people edit: its comments, then these entries.
 
     A comment that begins with entry_mark is part of an old entry.
     """
-    comments = [line for line in read_lines(path) if line.lstrip().startswith("#")]
-    kept = [line for line in comments if not (entry_mark and line.lstrip().startswith(entry_mark))]
+    comments = [line[line.index("#") :] for line in lines if "#" in line]
+    kept = [line for line in comments if not (entry_mark and line.startswith(entry_mark))]
     return encode("".join(f"{line}\n" for line in (*kept, *entries)))
 
 
@@ -122,7 +139,7 @@ def partial_file(folder: Path) -> Iterator[Path]:
     while True:
         partial = folder / f".{uuid.uuid4().hex}.partial"
         try:
-            with partial.open("xb") as file:
+            with writing(folder), partial.open("xb") as file:
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_EX)
                 if partial.exists():  # Or another command removed it before it was locked.
@@ -135,7 +152,7 @@ def partial_file(folder: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A place for a file that takes its name only if the block ends without an error."""
-    with partial_file(path.parent) as partial:
+    with partial_file(path.parent) as partial, writing(path):
         yield partial
         partial.replace(path)
 

@@ -1,44 +1,58 @@
 """The quilt series in patches/: reading it, and the files for a changed one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from graft_tool.errors import GraftError
-from graft_tool.files import digest_of, encode, is_litter, leaves_tree, read_lines, without_comment
+from graft_tool.files import (
+    digest_of,
+    encode,
+    is_litter,
+    leaves_tree,
+    lines_of,
+    read_lines,
+    without_comment,
+)
+from graft_tool.series.diff import first_change
 from graft_tool.series.patch import Patch
 
 PATCH_SUFFIXES = (".patch", ".diff")
+SERIES_FILE = "patches/series"
 
 
-def read_series(folder: Path) -> list[Patch]:
+def series_paths(root: Path) -> list[str]:
+    """From the root: what the series lists, and all else in its folder."""
+    found = (path.relative_to(root) for path in (root / "patches").rglob("*"))
+    listed = (f"patches/{name}" for name in _listed_names(read_lines(root, SERIES_FILE)))
+    return sorted({*listed, *(str(path) for path in found if not is_litter(path))})
+
+
+def read_series(inputs: Mapping[str, bytes]) -> list[Patch]:
     """The patches in order. The series and the folder must name the same files."""
-    names = _listed_names(folder)
+    names = _listed_names(lines_of(inputs, SERIES_FILE))
     for name in names:
-        if not (folder / name).is_file():
+        if f"patches/{name}" not in inputs:
             raise GraftError(
                 f"patches/series lists {name}, but patches/{name} is missing. "
                 "Restore the file, or remove the line."
             )
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        if path.suffix in PATCH_SUFFIXES and not (is_litter(relative) or str(relative) in names):
-            raise GraftError(
-                f"patches/{relative} is not in patches/series. List it there, or move it away."
-            )
-    patches = [Patch(name, (folder / name).read_bytes()) for name in names]
+    for path in sorted(inputs.keys() - {f"patches/{name}" for name in names}):
+        _require_no_patch(path, inputs[path])
+    patches = [Patch(name, inputs[f"patches/{name}"]) for name in names]
     for patch in patches:
         patch.check_paths()
     return patches
 
 
 def series_files(
-    folder: Path, patches: Sequence[Patch], untouched: Collection[str]
+    folder: Path, lines: Sequence[str], patches: Sequence[Patch], untouched: Collection[str]
 ) -> dict[str, bytes | None]:
     """What to write, and what to delete (None), for the folder to hold these patches.
 
-    The untouched ones stay too, in their places in the series.
+    `lines` are those of its series. The untouched ones stay too, in their places in the series.
     """
-    old_names = _listed_names(folder)
+    old_names = _listed_names(lines)
     if clashes := [patch for patch in patches if patch.name in untouched]:
         raise GraftError(
             f"a commit would overwrite {clashes[0]}, which is not in this tree. Reword it."
@@ -50,7 +64,7 @@ def series_files(
     files: dict[str, bytes | None] = {name: None for name in old_names if name not in untouched}
     files |= {patch.name: patch.data for patch in patches}
     if names != old_names:
-        files["series"] = encode(_series_text(read_lines(folder / "series"), names))
+        files["series"] = encode(_series_text(lines, names))
     return files
 
 
@@ -67,14 +81,29 @@ def series_digest(patches: Sequence[Patch]) -> str:
     return digest_of((patch.name, patch.data) for patch in patches)
 
 
+def _require_no_patch(path: str, data: bytes) -> None:
+    unlisted = f"{path} is not in patches/series"
+    if path.lower().endswith(PATCH_SUFFIXES):
+        raise GraftError(f"{unlisted}. List it there, or move it away.")
+    text = b""
+    with suppress(GraftError):  # Then it is no text, or too large for a patch.
+        text = Patch(path, data).text
+    if (start := first_change(text)) is not None:
+        line = text.count(b"\n", 0, start) + 1
+        raise GraftError(
+            f"{unlisted}, and has a diff at line {line}. List it there, or move it away. "
+            "If the diff is only quoted, begin its lines with '> '."
+        )
+
+
 def _name_in(line: str) -> str | None:
     words = without_comment(line).split()
     return str(PurePosixPath(words[0])) if words else None
 
 
-def _listed_names(folder: Path) -> list[str]:
+def _listed_names(lines: Sequence[str]) -> list[str]:
     names: list[str] = []
-    for number, line in enumerate(read_lines(folder / "series"), 1):
+    for number, line in enumerate(lines, 1):
         if (name := _name_in(line)) is None:
             continue
         place = f"patches/series:{number}"
@@ -91,9 +120,13 @@ def _listed_names(folder: Path) -> list[str]:
 
 
 def _series_text(old_lines: Sequence[str], names: Sequence[str]) -> str:
-    """Comments at the top stay there; each other comment moves with the patch below it."""
+    """Comments at the top stay there; each other comment moves with the patch below it.
+
+    A patch that leaves the series and has a comment stays too, commented out.
+    """
     top: list[str] | None = None
     blocks: dict[str, list[str]] = {}
+    dropped: list[str] = []
     comments: list[str] = []
     for line in old_lines:
         if (name := _name_in(line)) is None:
@@ -101,8 +134,12 @@ def _series_text(old_lines: Sequence[str], names: Sequence[str]) -> str:
             continue
         if top is None:
             top, comments = comments, []
-        blocks[name], comments = [*comments, line], []
+        if name in names:
+            blocks[name], dropped = [*dropped, *comments, line], []
+        elif "#" in "".join([*comments, line]):
+            dropped += [*comments, f"# {line}"]
+        comments = []
     if top is None:
         top, comments = comments, []
     entries = [line for name in names for line in blocks.get(name, [name])]
-    return "".join(f"{line}\n" for line in (*top, *entries, *comments))
+    return "".join(f"{line}\n" for line in (*top, *entries, *dropped, *comments))

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from graft_tool.errors import GraftError, say
+from graft_tool.files import read_input
 from graft_tool.project import Project
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.sdist import read_sdist
-from graft_tool.series.applying import touched_by
+from graft_tool.series.applying import apply_series, require_readable, touched_by
 from graft_tool.series.areas import is_left_out
 from graft_tool.series.messages import as_header, with_trailer, without_trailer
 from graft_tool.series.patch import STATUS_TRAILER, STATUSES, Patch
@@ -48,10 +49,16 @@ def import_patches(
             series
         )
         pins = project.pins()
-        stock = import_release(git, pins.release, read_sdist(downloads.fetch(pins.sdist()), paths))
-        before = commit_patches(git, stock, series)
+        stock = dict(read_sdist(downloads.fetch(pins.sdist()), paths))
+        before = commit_patches(git, import_release(git, pins.release, stock.items()), series)
         after = commit_patches(git, before, incoming, wheel_only=True)
         added = patches_between(git, before, after)
+    try:
+        for patch in added:
+            patch.check_paths()
+        require_readable(apply_series(stock, [*series, *added]))
+    except GraftError as error:
+        raise GraftError(f"nothing is added, as no build would take the result: {error}") from None
     project.write([*series, *added], untouched=others)
     for fault in (fault for patch in added for fault in patch.description_faults()):
         say(f"warning: {fault}")
@@ -59,10 +66,11 @@ def import_patches(
 
 
 def _commits_in(file: Path, status: str | None) -> Iterator[Patch]:
-    whole = Patch(file.name, file.read_bytes(), str(file))
+    whole = Patch(file.name, read_input(file), str(file))
     if whole.is_empty:
         raise GraftError(f"{file} holds no diff. Give the output of git format-patch or git diff.")
     whole.check_paths()
+    whole.say_quotations()
     for message in whole.messages:
         description = message.description or file.stem
         subject = description.partition("\n")[0]
