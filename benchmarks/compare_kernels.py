@@ -1,0 +1,61 @@
+"""Compare the sm_90 machine code of this checkout's kernels with a commit's. It needs no GPU.
+
+Each side runs its own compile tests, so a rename of a kernel, an argument or a module makes no
+difference. This says nothing of grids or of host code. The exit status is 1 if any kernel differs.
+"""
+
+import argparse
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import triton
+
+ROOT = Path(__file__).parents[1]
+_COMPILE_TESTS = "compile and not spill_in_a_loop"
+
+
+def machine_code(tree: Path, tests: list[str], cache: Path) -> dict[str, str]:
+    """The name of each kernel that the tree's tests compile, by the digest of its instructions."""
+    variables = {"TRITON_CACHE_DIR": str(cache), "TRITON_DISABLE_LINE_INFO": "1"}
+    variables["CUDA_VISIBLE_DEVICES"] = ""
+    # With -m, the tree's own vllm_overlay comes before the installed one.
+    command = [sys.executable, "-m", "pytest", "-q", "-k", _COMPILE_TESTS, *tests]
+    subprocess.run(command, cwd=tree, env=os.environ | variables, stdout=sys.stderr, check=True)
+    return {_digest(cubin): cubin.stem for cubin in cache.rglob("*.cubin")}
+
+
+def _digest(cubin: Path) -> str:
+    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--print-raw", str(cubin)]
+    lines = re.findall(r"/\*\w+\*/\s+(.*;)", subprocess.check_output(command, text=True))
+    return hashlib.sha256("".join(lines).replace(cubin.stem, "").encode()).hexdigest()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/compare-kernels", description=__doc__)
+    parser.add_argument("commit")
+    folders = sorted(path.parent.name for path in ROOT.glob("vllm_overlay/*/ops"))
+    parser.add_argument("--feature", choices=folders, action="append", help="default: all")
+    options = parser.parse_args()
+    tests = [f"tests/{feature}" for feature in options.feature or folders]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        archive = ["git", "archive", "--prefix=tree/", f"--output={name}/tree.tar", options.commit]
+        subprocess.run(archive, cwd=ROOT, check=True)
+        subprocess.run(["tar", "-xf", "tree.tar"], cwd=folder, check=True)
+        old = machine_code(folder / "tree", tests, folder / "old")
+        new = machine_code(ROOT, tests, folder / "new")
+    print(f"{len(old.keys() & new.keys())} compiled kernels are equal.")
+    for side, kernels, others in ((options.commit, old, new), ("this checkout", new, old)):
+        for kernel, count in Counter(kernels[key] for key in kernels.keys() - others).items():
+            print(f"Only in {side}: {count} of {kernel}")
+    return int(not old or old.keys() != new.keys())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
