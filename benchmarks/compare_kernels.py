@@ -17,7 +17,7 @@ from pathlib import Path
 import triton
 
 ROOT = Path(__file__).parents[1]
-_COMPILE_TESTS = "compile and not spill_in_a_loop"
+_COMPILE_TESTS = "compile and not (80 or 86 or 100)"  # Those are the other architectures.
 
 
 def machine_code(tree: Path, tests: list[str], cache: Path) -> dict[str, str]:
@@ -41,8 +41,10 @@ def main() -> int:
     parser.add_argument("commit")
     folders = sorted(path.parent.name for path in ROOT.glob("vllm_overlay/*/ops"))
     parser.add_argument("--feature", choices=folders, action="append", help="default: all")
+    parser.add_argument("--slow", action="store_true", help="also the slow tests' variants")
     options = parser.parse_args()
     tests = [f"tests/{feature}" for feature in options.feature or folders]
+    tests += ["-m", "slow or not slow"] * options.slow
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         archive = ["git", "archive", "--prefix=tree/", f"--output={name}/tree.tar", options.commit]

@@ -26,8 +26,8 @@ STOCK = {"stock": {}, "stock, FP8": FP8}
 OURS = {
     "Fish": (FISH, "stock", 1.25),
     "Fish, FP8": (FISH | FP8, "stock, FP8", 1.25),
-    "k8v4": ({"kv_cache_dtype": "dotcache_k8v4"}, "stock, FP8", 2),
-    "k4v4": ({"kv_cache_dtype": "dotcache_k4v4"}, "stock, FP8", 2.5),
+    "k8v4": ({"kv_cache_dtype": "dotcache_k8v4"}, "stock, FP8", 1.25),
+    "k4v4": ({"kv_cache_dtype": "dotcache_k4v4"}, "stock, FP8", 1.25),
 }
 FACTS = {"What is the capital of France?": "Paris", "What is the capital of Japan?": "Tokyo"}
 TOPICS = ("the ferry", "the two boats", "the island", "the tide", "the summer", "the timetable")

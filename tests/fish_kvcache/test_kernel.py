@@ -138,6 +138,7 @@ def launch_each_kind(capability):
     kinds = [(Geometry(32, 8, 128, 1), BF16, 2), (Geometry(16, 2, 256, 8), FP16, 1000)]
     kinds += [(Geometry(32, 8, 128, 1), FP8, n) for n in (72, 1000)] if capability >= 90 else []
     kinds += [(Geometry(16, 2, 512, 1), BF16, 1000)] if capability <= 90 else []
+    kinds += [(Geometry(64, 8, 64, 1, window=128), BF16, 32)]
     gpu = GpuLimits(132, SHARED_MEMORY[capability], hopper=capability == 90)
     for geometry, dtype, rows in kinds:
         case = Case(geometry, dtype, Ragged([8], [1], 64, "cpu"))
