@@ -31,8 +31,9 @@ def machine_code(tree: Path, tests: list[str], cache: Path) -> dict[str, str]:
 
 
 def _digest(cubin: Path) -> str:
-    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--print-raw", str(cubin)]
-    lines = re.findall(r"/\*\w+\*/\s+(.*;)", subprocess.check_output(command, text=True))
+    command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", str(cubin)]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = re.findall(r"/\*\w+\*/\s+(.*;)", listing)
     return hashlib.sha256("".join(lines).replace(cubin.stem, "").encode()).hexdigest()
 
 

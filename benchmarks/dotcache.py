@@ -33,7 +33,7 @@ from vllm_overlay.common.trials.attention import (
 )
 from vllm_overlay.common.trials.timing import copy_rate_tb_s
 from vllm_overlay.dotcache.checks import FLASH_HEAD_SIZE, GEMMA4, Decode
-from vllm_overlay.dotcache.ops.format import KEY_BITS
+from vllm_overlay.dotcache.ops.format import FORMATS
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -132,7 +132,7 @@ def kernel_times(shape: Shape, upstream: bool) -> dict[str, float]:
     if upstream:
         batch = Batch(shape, 0.5, DEVICE)
         times |= {name: batch.time_us(upstream_int4(batch, name)) for name in UPSTREAM_4_BIT}
-    return times | {name: Decode(shape, bits, DEVICE).ours_us() for name, bits in KEY_BITS.items()}
+    return times | {n: Decode(shape, f.key_bits, DEVICE).ours_us() for n, f in FORMATS.items()}
 
 
 def measure_kernels() -> dict[str, Any]:
@@ -188,7 +188,7 @@ def draw(card: str, sections: dict[str, Any], path: Path) -> None:
     }
     figure, all_axes = pyplot.subplots(len(panels), figsize=(7, 6), layout="constrained")
     for axes, (title, times) in zip(all_axes, panels.items(), strict=True):
-        colours = ["C1" if name in KEY_BITS else "C0" for name in times]
+        colours = ["C1" if name in FORMATS else "C0" for name in times]
         axes.bar_label(
             axes.barh(list(times), list(times.values()), color=colours), fmt="%.1f", padding=2
         )

@@ -64,16 +64,16 @@ def dotcache(bases: list[Basis], form: PageFormat) -> Format:
 
 
 def _bases_on(worker: "Worker", prompt: list[int], file: Path) -> list[list[Basis]]:
-    from vllm_overlay.dotcache.calibration.following import Calibrator
+    from vllm_overlay.dotcache.calibration.calibrator import Calibrator
+    from vllm_overlay.dotcache.calibration.layers import layers_of
     from vllm_overlay.dotcache.calibration.measuring import join_ranks, measure_rank
-    from vllm_overlay.dotcache.layers import layers_of
 
     config, layers = worker.vllm_config, layers_of(worker)
     live = [layer.impl.basis(worker.device) for layer in layers]
     automatic = copy.deepcopy(live)
     join_ranks(config, [measure_rank(worker, [prompt])]).save(file)
     config.additional_config = {"dotcache": {"calibration": str(file)}}
-    Calibrator(config, layers).fix(worker, layers)
+    Calibrator(config, layers).calibrate(worker, layers)
     return [[basis.to(torch.device("cpu")) for basis in bases] for bases in (automatic, live)]
 
 

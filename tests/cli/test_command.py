@@ -143,12 +143,12 @@ FAULTS = {
         ("recoverssm/ops/commit.py", "(accepted - 1) *", "0 *", "conv windows"),
     ],
     "fish_kvcache": [
-        ("common/split_kv/merge.py", "tokens[:, None] < ", "tokens[:, None] <= ", "outputs"),
+        ("fish_kvcache/ops/decode.py", "[:, None] < visible", "[:, None] <= visible", "outputs"),
     ],
     "dotcache": [
         ("dotcache/ops/read_codes.py", "(mean_dots) +", "(-mean_dots) +", "outputs"),
         ("dotcache/ops/encode.py", "c1 << 4 | c2 << 8", "c2 << 4 | c1 << 8", "encod"),
-        ("dotcache/ops/widen.py", "x3) / gain", "x3) * gain", "prefill context"),
+        ("dotcache/ops/dequantize.py", "x3) / gain", "x3) * gain", "prefill context"),
     ],
 }
 

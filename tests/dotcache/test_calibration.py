@@ -22,11 +22,11 @@ from vllm_overlay.cli import dotcache as command
 from vllm_overlay.cli.main import main
 from vllm_overlay.common import metrics
 from vllm_overlay.dotcache.calibration import measuring
+from vllm_overlay.dotcache.calibration.calibrator import Calibrator
 from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration, LayerStatistics
-from vllm_overlay.dotcache.calibration.following import Calibrator
+from vllm_overlay.dotcache.calibration.layers import find_layers, layers_of
 from vllm_overlay.dotcache.calibration.sample import random_tokens
-from vllm_overlay.dotcache.hooks import fix_statistics, handshake_factors
-from vllm_overlay.dotcache.layers import find_layers, layers_of
+from vllm_overlay.dotcache.hooks import calibrate_keys, handshake_factors
 from vllm_overlay.dotcache.ops.basis import Statistics, rotate
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
@@ -87,7 +87,7 @@ def started(config, **options):
     calibrator = Calibrator(config, layers_of(worker))
 
     def follow():
-        calibrator.fix(worker, layers_of(worker))
+        calibrator.calibrate(worker, layers_of(worker))
         return means_of(worker)
 
     follow()
@@ -118,7 +118,7 @@ def with_file(configure, file):
 
 def test_a_file_gives_each_rank_its_heads_once(with_file, file, prefills, monkeypatch):
     whole = worker_of(with_file())
-    fix_statistics(whole)
+    calibrate_keys(whole)
     (layer,) = find_layers(whole.get_model())
     basis, stored = layer.impl.basis(CPU), Calibration.load(file).layers[layer.name]
     assert (
@@ -129,9 +129,9 @@ def test_a_file_gives_each_rank_its_heads_once(with_file, file, prefills, monkey
     monkeypatch.setattr(get_tp_group(), "world_size", 2)
     monkeypatch.setattr(get_tp_group(), "rank_in_group", 1)
     shard = worker_of(with_file())
-    fix_statistics(shard)
+    calibrate_keys(shard)
     file.unlink()
-    fix_statistics(shard)  # A later warm-up reads nothing and changes nothing.
+    calibrate_keys(shard)  # A later warm-up reads nothing and changes nothing.
     assert torch.equal(means_of(shard), basis.key_means[:, 1:])
     assert basis.key_feedback.any() and torch.equal(feedback_of(shard), basis.key_feedback[1:])
 
@@ -242,7 +242,7 @@ def test_the_sample_is_text_if_the_model_can_read_it(configure, prefills, tmp_pa
 
 
 def test_an_unknown_rope_is_named(configure, logged, monkeypatch):
-    monkeypatch.setattr("vllm_overlay.dotcache.rope._looks_rotary", lambda _: False)
+    monkeypatch.setattr("vllm_overlay.dotcache.calibration.rope._looks_rotary", lambda _: False)
     worker, _ = started(configure())
     assert layers_of(worker)[0].rope() is None
     assert "less accurately: layers.0.self_attn.attn" in logged.text
@@ -257,12 +257,12 @@ def test_elastic_ep_needs_a_file_and_runs_no_prefill(configure, with_file, prefi
     ):
         with pytest.raises(ValueError, match=words):
             worker_of(config)
-    fix_statistics(worker := worker_of(configs[-1]))
+    calibrate_keys(worker := worker_of(configs[-1]))
     assert means_of(worker).any() and not prefills
 
 
 def test_a_worker_that_drops_its_model_frees_it(configure):
-    fix_statistics(worker := worker_of(configure()))
+    calibrate_keys(worker := worker_of(configure()))
     (layer,) = layers_of(worker)
     modules = [weakref.ref(module) for module in (layer.block, layer.attention)]
     assert len(metrics.collect()) == 2
@@ -276,10 +276,10 @@ def test_another_models_file_is_refused(configure, file):
     worker = worker_of(configure({"calibration": str(file)}))
     worker.get_model()[0].input_layernorm.weight.data[3] = 1.5
     with pytest.raises(ValueError, match=r"another model: the weights beside layers\.0"):
-        fix_statistics(worker)
+        calibrate_keys(worker)
     worker.vllm_config.model_config.hf_text_config.vocab_size = 99
     with pytest.raises(ValueError, match="its vocab_size is 4096, not 99"):
-        fix_statistics(worker)
+        calibrate_keys(worker)
 
 
 def test_a_damaged_or_later_file_is_refused(file):

@@ -13,20 +13,20 @@ from support.aot import SHARED_MEMORY, compile_launches
 from support.coded_cache import Case
 from support.paged import Ragged
 from support.sass import wgmma_addresses
-from vllm_overlay.common.split_kv.schedule import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry
 
-# Head size, group and queries: every kind of program, with teams and without.
+# Head size, group and queries: every kind of program, with shared prefixes and without.
 LAYERS = [(64, 8, 1), (64, 8, 16), (128, 4, 1), (128, 4, 4), (128, 4, 16), (256, 8, 1)]
 LAYERS += [(256, 4, 4), (256, 16, 16), (512, 4, 1), (512, 8, 16)]
 
 
-def launch(layer, key_bits, block_size, merge_apart):
+def launch(layer, key_bits, block_size, separate_merge):
     size, group, queries = layer
     case = Case(
         Geometry(2 * group, 2, size, queries), key_bits, Ragged([8], [1], block_size, "cpu")
     )
     case.batch.table = torch.zeros(1, 16, dtype=torch.int32)
-    case.attend(merge_apart=merge_apart, sharing=True)
+    case.attend(separate_merge=separate_merge, sharing=True)
 
 
 def machine_code(ptx):

@@ -6,6 +6,7 @@ import torch
 from support.aot import SHARED_MEMORY, compile_launches
 from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.basis import Basis, Rope, Statistics
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.format import HEAD_SIZES, PageFormat
 
@@ -24,22 +25,18 @@ def measured(head_size, device, bias=150):
     return basis.to(device), keys.to(device, torch.bfloat16), values.to(device, torch.bfloat16)
 
 
-def written(basis, keys, values, chunks=1, key_bits=4, **tuning):
+def written(basis, keys, values, chunks=1, key_bits=4):
     form = PageFormat(keys.shape[-1], key_bits)
     cache = keys.new_zeros(1, HEADS, TOKENS, form.token_bytes, dtype=torch.uint8)
     for slots in torch.arange(TOKENS, device=keys.device).chunk(chunks):
-        encode(keys[slots], values[slots], cache, slots, slots.int(), basis, form, **tuning)
+        encode(keys[slots], values[slots], CodedCache(cache, basis, form), slots, slots.int())
     return cache[0]
-
-
-def tuning_for(device):
-    return {} if device.type == "cuda" else {"tile": TOKENS}  # The interpreter goes by the program.
 
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 def test_the_encoder_feeds_errors_on_as_the_reference_does(device, head_size):
     basis, keys, values = measured(head_size, device, bias=3)
-    form, page = PageFormat(head_size), written(basis, keys, values, **tuning_for(device))
+    form, page = PageFormat(head_size), written(basis, keys, values)
     stored, wanted = (
         reference.unpack(page, form, TOKENS),
         reference.encode(keys, values, basis, form),
@@ -56,7 +53,7 @@ def test_the_encoder_feeds_errors_on_as_the_reference_does(device, head_size):
 def test_huge_biases_leave_the_references_error(device, head_size):
     # Their rounding in fp32 makes ties common, so the codes themselves may differ.
     basis, keys, values = measured(head_size, device)
-    form, page = PageFormat(head_size), written(basis, keys, values, **tuning_for(device))
+    form, page = PageFormat(head_size), written(basis, keys, values)
     ours, theirs = (
         (reference.decode(*codes, basis)[0] - keys).square().mean().item()
         for codes in (
@@ -71,9 +68,9 @@ def test_huge_biases_leave_the_references_error(device, head_size):
 def test_a_token_depends_on_no_other_and_on_no_chunk(device):
     basis, keys, values = measured(64, device)
     keys[1], keys[2], values[1], values[2] = 0, 1e30, 0, 1e30
-    whole = written(basis, keys, values, **tuning_for(device))
+    whole = written(basis, keys, values)
     keys[0, :, 3], values[0, :, 3] = torch.inf, torch.nan
-    chunked = written(basis, keys, values, chunks=3, **tuning_for(device))
+    chunked = written(basis, keys, values, chunks=3)
     before, after = (
         torch.stack(reference.decode(*reference.unpack(page, PageFormat(64), TOKENS), basis))
         for page in (whole, chunked)

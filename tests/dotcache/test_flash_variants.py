@@ -17,9 +17,8 @@ from torch._subclasses import FakeTensorMode
 from vllm.v1.attention.backends import fa_utils
 
 from support.configs import batch_of
-from vllm_overlay.common.split_kv.schedule import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.dotcache import flash, prefill
-from vllm_overlay.dotcache.ops.format import PageFormat
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a fork cannot use CUDA")
 
@@ -60,14 +59,14 @@ def prefills(draw):
         widths = [1] * (rows - 1) + [max(2, round((TOKENS - rows) ** draw.random()))]
     lengths = [width + draw.choice([0, round(30000 ** draw.random())]) for width in widths]
     batch = batch_of(widths, lengths, torch.zeros(rows, 1, dtype=torch.int32))
-    return sum(widths), [
-        make(batch, 1, Mock()) for make in (prefill.Prefill.of_any, prefill.Prefill.of)
-    ]
+    view = Mock(query_start_loc=batch.query_start_loc)
+    in_a_graph = prefill.Prefill.for_graph(batch, view, Mock())
+    return sum(widths), [in_a_graph, prefill.Prefill.of(batch, 1, Mock())]
 
 
 def kernels_of_start_up_and_of_steps(capability, sms, geometry):
     kernels, meta = record_kernels(capability, sms), torch.device("meta")
-    for launch in ("widen", "widen_ends", "add_context", "merge_attn_states"):
+    for launch in ("dequantize", "dequantize_ends", "add_context", "merge_attn_states"):
         setattr(prefill, launch, Mock())
     flash.compile_variants(geometry, ROWS, TOKENS, 0.0, torch.bfloat16, meta)
     start_up, draw, size = set(map(repr, kernels)), random.Random(0), geometry.head_size
@@ -80,7 +79,7 @@ def kernels_of_start_up_and_of_steps(capability, sms, geometry):
         )
         out = qkv[0].new_empty(qkv[0].shape)
         for each in both:
-            each.attend(qkv, None, None, PageFormat(size), out, softcap=0.0, fa_version=4)
+            each.attend(qkv, None, out, flash.Options(0.1, 0.0, 4))
     return start_up, set(map(repr, kernels))
 
 

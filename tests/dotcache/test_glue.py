@@ -21,7 +21,7 @@ from harness import MODELS, model_folder
 from support.cache_sizes import cache_of, tokens_held, tokens_that_fit
 from support.configs import batch_of, one_rank, vllm_config
 from support.drafters import drafter
-from vllm_overlay.common.split_kv.reference import attend
+from vllm_overlay.common.attention.ops.reference import attend
 from vllm_overlay.common.weights.identity import Identity
 from vllm_overlay.dotcache.hooks import name_pages
 from vllm_overlay.dotcache.prefill import Prefill
@@ -160,7 +160,7 @@ def test_a_draft_model_takes_one_more_token_than_its_target(configure):
     method = {"method": "draft_model", "model": str(MODELS / "llama"), "num_speculative_tokens": 7}
     config = configure(speculative_config=method)
     draft = replace(config, model_config=config.speculative_config.draft_model_config)
-    widths = [attention_in(c, i).impl.geometry.queries for i, c in enumerate((config, draft))]
+    widths = [attention_in(c, i).impl.geometry.max_query_len for i, c in enumerate((config, draft))]
     assert widths == [8, 9]
 
 
@@ -183,7 +183,7 @@ def test_chunked_attention_is_refused_if_a_sequence_can_cross_a_chunk(configure,
             make()
     else:
         metadata = make().build(0, batch_of([2], [200], torch.zeros(1, 4, dtype=torch.int32)))
-        assert metadata.positions[:2].tolist() == [198, 199]
+        assert metadata.plan.get().positions[:2].tolist() == [198, 199]
 
 
 @pytest.mark.parametrize(
@@ -280,7 +280,7 @@ def test_a_drafter_that_attends_both_ways_stays_exact(configure, tmp_path, logge
     speculation = {"method": method, "num_speculative_tokens": 7} | drafter(tmp_path, method, 4096)
     config = configure({"shadow": True}, speculative_config=dict(speculation))
     assert f"keeps the {method} drafter's layers exact" in logged.text
-    assert attention_in(config).impl.geometry.queries == 8
+    assert attention_in(config).impl.geometry.max_query_len == 8
     cache = replace(config.cache_config, cache_dtype=config.speculative_config.kv_cache_dtype)
     draft = replace(config, cache_config=cache)  # As its loader makes it.
     assert attention_in(draft, 1).attn_backend.get_name() == "FLASH_ATTN"
@@ -336,11 +336,10 @@ def test_a_verify_step_through_the_real_layer(configure):
     assert (out - wanted).norm() < 0.12 * wanted.norm()
 
 
-def test_a_prefill_covers_the_wide_rows_and_their_context():
+def test_a_prefill_covers_the_long_requests_and_their_context(monkeypatch):
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", 20)
     table = torch.zeros(5, 1, dtype=torch.int32)
-    prefill = Prefill.of(
-        batch_of([1, 30, 2, 40, 1], [900, 9030, 900, 140, 900], table), decode_width=2
-    )
+    prefill = Prefill.of(batch_of([1, 30, 2, 40, 1], [900, 9030, 900, 140, 900], table), 2, None)
     assert (prefill.queries.tokens, prefill.queries.offsets.tolist()) == (
         slice(1, 73),
         [0, 30, 32, 72],

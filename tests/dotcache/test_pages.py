@@ -100,7 +100,7 @@ def round_trip(basis, vectors, start=0):
 @pytest.mark.parametrize("size", [1e-12, 1, 1e30])
 def test_rounding_beats_the_whole_range_and_keeps_a_vectors_length(head_size, size):
     vectors = torch.randn(1000, 1, head_size)
-    whole_range = (reference.Codes.round(vectors, 4).widen() - vectors).square().mean()
+    whole_range = (reference.Codes.round(vectors, 4).dequantize() - vectors).square().mean()
     pair = round_trip(Basis.plain(1, head_size, 1000), size * vectors)
     for ours, share in zip(pair, (0.98, 0.9), strict=True):
         error = ours / size - vectors

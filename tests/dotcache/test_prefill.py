@@ -10,11 +10,14 @@ from support import cpu_kernels
 from support.coded_cache import Case, error
 from support.configs import batch_of
 from support.paged import Ragged, nan_when_empty, seeds
-from vllm_overlay.common.split_kv.schedule import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.prefill_view import PrefillView
+from vllm_overlay.dotcache import flash
 from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.encode import encode
+from vllm_overlay.dotcache.ops.extend import make_schedule
 from vllm_overlay.dotcache.ops.format import PageFormat
-from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
 from vllm_overlay.dotcache.pages import Page, PageCodec
 from vllm_overlay.dotcache.prefill import Prefill
 
@@ -30,24 +33,29 @@ def flash_attention(device, monkeypatch):
         monkeypatch.setattr(fa_utils, "flash_attn_varlen_func", stand_in, raising=False)
 
 
+@pytest.mark.parametrize("max_extend_len", [0, 512])
 @pytest.mark.parametrize(
     ("images", "soft_cap", "has_sinks"), [(IMAGES, 0.0, False), ({}, 1.0, False), ({}, 0.0, True)]
 )
-def test_images_soft_caps_and_sinks(device, monkeypatch, images, soft_cap, has_sinks):
-    monkeypatch.setattr("vllm_overlay.dotcache.prefill.WINDOW_TOKENS", 20)  # Two passes.
+def test_images_soft_caps_and_sinks(
+    device, monkeypatch, images, soft_cap, has_sinks, max_extend_len
+):
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", max_extend_len)
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.DEQUANT_CHUNK_TOKENS", 20)  # Two passes.
     codec = PageCodec(PageFormat(64), Basis.plain(1, 64, 64, device))
     query = torch.randn(55, 2, 64, device=device).bfloat16()
     keys, values = torch.randn(2, 55 + 32, 1, 64, device=device).bfloat16()
     sinks = torch.tensor([2.0, 4.0], device=device).bfloat16() if has_sinks else None
     cache = torch.zeros(1, 1, 64, 72, dtype=torch.uint8, device=device)
     slots = torch.arange(32, device=device)
-    encode(keys[55:], values[55:], cache, slots, slots.int(), codec.basis, codec.form)
+    coded = CodedCache(cache, codec.basis, codec.form)
+    encode(keys[55:], values[55:], coded, slots, slots.int())
 
     table = torch.zeros(3, 1, dtype=torch.int32, device=device)
-    prefill = Prefill.of(batch_of(WIDTHS, LENGTHS, table, mm_req_doc_ranges=images), 1)
+    schedule = make_schedule(Geometry(2, 1, 64, 1), 3, 55, device, 0)
+    prefill = Prefill.of(batch_of(WIDTHS, LENGTHS, table, mm_req_doc_ranges=images), 1, schedule)
     out, version = torch.zeros_like(query), fa_utils.get_flash_attn_version(head_size=64)
-    options = {"sinks": sinks, "softmax_scale": 0.2, "softcap": soft_cap, "fa_version": version}
-    prefill.attend((query, keys, values), cache, codec.basis, codec.form, out, **options)
+    prefill.attend((query, keys, values), coded, out, flash.Options(0.2, soft_cap, version), sinks)
 
     cached = torch.stack(codec.decode_page(Page(cache[0], 32, 0)))
     for row, own, context in ((1, slice(1, 25), 0), (2, slice(25, 55), 32)):
@@ -63,15 +71,15 @@ def test_images_soft_caps_and_sinks(device, monkeypatch, images, soft_cap, has_s
         assert ((out[own] - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max() < 0.02
 
 
-@pytest.mark.parametrize(("size", "widest_turn", "soft_cap"), [(64, 512, 1.0), (128, 16, 0.0)])
+@pytest.mark.parametrize(("size", "max_extend_len", "soft_cap"), [(64, 512, 1.0), (128, 16, 0.0)])
 def test_a_graphs_prefill_ignores_all_that_is_undefined(
-    device, monkeypatch, size, widest_turn, soft_cap
+    device, monkeypatch, size, max_extend_len, soft_cap
 ):
     """Rows with parts of one history, in a padded batch, beside the same rows outside a graph."""
-    monkeypatch.setattr("vllm_overlay.dotcache.prefill.WIDEST_TURN", widest_turn)
-    monkeypatch.setattr("vllm_overlay.dotcache.prefill.GRAPH_WINDOW_TOKENS", 500)
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", max_extend_len)
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.GRAPH_DEQUANT_TOKENS", 500)
     geometry, version = Geometry(2, 1, size, 1), fa_utils.get_flash_attn_version(head_size=size)
-    options = {"softmax_scale": 0.1, "softcap": soft_cap, "fa_version": version}
+    options = flash.Options(0.1, soft_cap, version)
     for seed in seeds(20, device):
         draw = random.Random(seed)
         widths = [1, draw.randint(17, 40), *(draw.randint(1, 24) for _ in range(3))]
@@ -84,13 +92,19 @@ def test_a_graphs_prefill_ignores_all_that_is_undefined(
             rows.share(row, longest, (lengths[row] - widths[row]) // 64)
         qkv = torch.randn(tokens, 4, size, device=device).bfloat16()
         qkv[real:] = torch.nan
-        layer = qkv.split([2, 1, 1], 1), case.cache, case.basis, case.form
+        layer = qkv.split([2, 1, 1], 1), case.coded
         wanted, out = torch.full((2, tokens, 2, size), torch.nan, device=device).bfloat16()
-        Prefill.of(batch_of(widths, lengths, rows.table), 1).attend(*layer, wanted, **options)
+        with monkeypatch.context() as patch:  # So that no context is read on the codes.
+            patch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", 0)
+            eager = Prefill.of(batch_of(widths, lengths, rows.table), 1, None)
+        eager.attend(*layer, wanted, options)
         padded = batch_of([*widths, 0], [*lengths, 0], rows.table[[*range(len(widths)), 0]])
         with nan_when_empty():
-            plan = TurnPlan(geometry, 8, tokens, device, block_size=64)
-            prefill = Prefill.of_any(padded.replace(num_actual_tokens=tokens), 1, plan)
-            prefill.attend(*layer, out, **options)
+            view, schedule = (
+                PrefillView(8, 1, device),
+                make_schedule(geometry, 8, tokens, device, 64),
+            )
+            prefill = Prefill.for_graph(padded.replace(num_actual_tokens=tokens), view, schedule)
+            prefill.attend(*layer, out, options)
         for row in (row for row, width in enumerate(widths) if width > 1):
             assert error(out[rows.tokens(row)], wanted[rows.tokens(row)].double()) < 0.02

@@ -7,7 +7,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from support.configs import one_rank, vllm_config
-from vllm_overlay.dotcache.rope import STILL, Candidates, identify
+from vllm_overlay.dotcache.calibration.rope import NO_ROPE, RopeCandidates, identify
 
 PROBE, FAR = 128, 7000
 TINY = {"hidden_size": 128, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 16}
@@ -68,7 +68,7 @@ def assert_predicts(found, first, far):
 def test_in_transformers(family, changes, names):
     model = AutoModel.from_config(AutoConfig.for_model(family, **TINY | changes)).eval()
     probe, far = keys_at(model, torch.arange(PROBE)), keys_at(model, torch.tensor([0, FAR]))
-    candidates = Candidates(model)
+    candidates = RopeCandidates(model)
     for (path, keys), name in zip(probe.items(), names, strict=True):
         found = identify(keys, candidates.near(path, 64))
         assert found.name.removeprefix("rotary_emb.") == name
@@ -96,7 +96,7 @@ def test_in_vllm_under_any_name(parameters, neox):
         keys = torch.randn(1, 128).bfloat16().repeat(PROBE + 1, 1)
         _, keys = getattr(module, "forward_native", module)(positions, keys.clone(), keys)
     keys, model = keys.view(-1, 2, 64), torch.nn.ModuleDict({"other": other, "wheel": module})
-    found = identify(keys[:PROBE], Candidates(model).near("", 64))
+    found = identify(keys[:PROBE], RopeCandidates(model).near("", 64))
     assert found.name.startswith("wheel.")
     assert_predicts(found, keys[0], keys[-1])
 
@@ -105,8 +105,8 @@ def test_keys_that_no_candidate_explains():
     model = AutoModel.from_config(AutoConfig.for_model("llama", **TINY)).eval()
     ((path, keys), _) = keys_at(model, torch.arange(512)).items()
     assert identify(keys, ()) is None
-    assert identify(keys[:1].expand(512, -1, -1), Candidates(model).near(path, 64)) is STILL
-    assert identify(keys * torch.nan, Candidates(model).near(path, 64)) is None
+    assert identify(keys[:1].expand(512, -1, -1), RopeCandidates(model).near(path, 64)) is NO_ROPE
+    assert identify(keys * torch.nan, RopeCandidates(model).near(path, 64)) is None
     for frequencies in model.rotary_emb.buffers():
         frequencies.pow_(1.5)  # Another base, with the same fastest pair.
-    assert identify(keys, Candidates(model).near(path, 64)) is None
+    assert identify(keys, RopeCandidates(model).near(path, 64)) is None

@@ -7,9 +7,10 @@ import torch
 
 from support.coded_cache import BF16, FP16, Case
 from support.paged import Ragged, seeds
-from vllm_overlay.common.split_kv.plan import _scratch
-from vllm_overlay.common.split_kv.schedule import Geometry
-from vllm_overlay.dotcache.ops import decode
+from support.plans import make_planner, plan_batch
+from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.plan import reserve_scratch
+from vllm_overlay.dotcache.ops.tuning import choose, for_codes
 
 KINDS = [
     (Geometry(8, 2, 128, 1), 4, 64, BF16, False, False),
@@ -30,9 +31,9 @@ def branch(batch, draw):
 
 
 @pytest.mark.parametrize(
-    ("geometry", "key_bits", "block_size", "dtype", "capped", "merge_apart"), KINDS, ids=str
+    ("geometry", "key_bits", "block_size", "dtype", "capped", "separate_merge"), KINDS, ids=str
 )
-def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped, merge_apart):
+def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped, separate_merge):
     softmax = {"soft_cap": 3.0, "sinks": torch.linspace(6, 0, geometry.heads, device=device)}
     softmax = softmax if capped else {}
     on_gpu = device.type == "cuda"
@@ -41,14 +42,14 @@ def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped, m
         torch.manual_seed(seed)
         rows = draw.randint(17, 31) if on_gpu else 4
         lengths = [draw.randint(140, 3000 if on_gpu else 350) for _ in range(rows + 1)]
-        queries = [draw.randint(1, geometry.queries) for _ in range(rows)]
-        queries.insert(draw.randint(2, rows), geometry.queries + 1)  # A prefill's row.
+        queries = [draw.randint(1, geometry.max_query_len) for _ in range(rows)]
+        queries.insert(draw.randint(2, rows), geometry.max_query_len + 1)  # A prefill's row.
         batch = Ragged(lengths, queries, block_size, device)
         case, saved = Case(geometry, key_bits, batch, dtype), batch.seq_lens.new_zeros(1).long()
         case.encode()
         branch(batch, draw)
         items = draw.choice([6, 50]) if on_gpu else 6
-        plan = case.plan(items=items, merge_apart=merge_apart, sharing=True, saved=saved)
+        plan = case.plan(items=items, separate_merge=separate_merge, sharing=True, saved=saved)
         assert saved > 0
         for _ in range(1 + on_gpu):  # The next layer reuses the counts of arrivals.
             case.check(case.run(plan, **softmax), **softmax)
@@ -57,10 +58,8 @@ def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped, m
 @pytest.mark.parametrize("sharing", [False, True])
 @pytest.mark.parametrize("geometry", [Geometry(32, 8, 128, 1), Geometry(16, 2, 512, 4)], ids=str)
 def test_a_planner_finds_the_scratch_that_was_reserved(device, geometry, sharing):
-    decode.reserve_scratch(geometry, 300, device, sharing)
-    made = _scratch.cache_info().misses
-    decode.make_planner(geometry, 300, device, block_size=48 * sharing)
-    assert _scratch.cache_info().misses == made
+    scratch = reserve_scratch(geometry := for_codes(geometry), choose, 300, device, 16 * sharing)
+    assert make_planner(geometry, choose, 300, device, 48 * sharing).scratch is scratch
 
 
 @pytest.mark.gpu
@@ -69,11 +68,11 @@ def test_one_graph_follows_prefixes_that_come_and_go(device, rows):
     batch = Ragged([2100] * rows, [1] * rows, 16, device)
     case, saved = Case(Geometry(32, 8, 128, 1), 4, batch), batch.seq_lens.new_zeros(1).long()
     case.encode()
-    plan = decode.make_planner(case.geometry, 256, device, block_size=16).plan_of(rows)
+    planner = make_planner(case.geometry, choose, 256, device, 16, shared_tokens=saved)
     apart = batch.table.clone()
 
     def step():
-        plan.refresh(batch.query_start_loc, batch.seq_lens, block_table=batch.table, saved=saved)
+        plan = plan_batch(planner, batch)
         return [case.run(plan) for _layer in range(2)][-1]
 
     step()

@@ -23,11 +23,11 @@ from vllm.v1.worker.utils import AttentionGroup
 from support import cpu_kernels
 from support.configs import batch_of, one_rank
 from support.paged import nan_when_empty
-from vllm_overlay.common import gpu, graphs
-from vllm_overlay.common.split_kv.reference import attend
-from vllm_overlay.dotcache import flash, hooks
-from vllm_overlay.dotcache.counters import shared_tokens
-from vllm_overlay.dotcache.graphs import CALIBRATION_REQUEST
+from vllm_overlay.common import cudagraphs, gpu
+from vllm_overlay.common.attention.ops.reference import attend
+from vllm_overlay.dotcache import flash
+from vllm_overlay.dotcache.graph_policy import CALIBRATION_REQUEST
+from vllm_overlay.dotcache.metrics import shared_tokens
 from vllm_overlay.dotcache.pages import Page, PageCodec
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
@@ -112,11 +112,11 @@ def make_steps(configure, monkeypatch):
 MIXED = [(290, 1), (70, 1), (0, 5), (260, 9), (270, 30)]
 
 
-@pytest.mark.parametrize(("head_size", "widest_turn"), [(64, TOKENS), (64, 8), (512, 2)])
-def test_one_mixed_graph_replays_any_batch(make_steps, monkeypatch, head_size, widest_turn):
-    monkeypatch.setattr("vllm_overlay.dotcache.prefill.WIDEST_TURN", widest_turn)
+@pytest.mark.parametrize(("head_size", "max_extend_len"), [(64, TOKENS), (64, 8), (512, 2)])
+def test_one_mixed_graph_replays_any_batch(make_steps, monkeypatch, head_size, max_extend_len):
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", max_extend_len)
     monkeypatch.setattr(
-        "vllm_overlay.dotcache.prefill.GRAPH_WINDOW_TOKENS", 2**14 // head_size + 20
+        "vllm_overlay.dotcache.prefill.GRAPH_DEQUANT_TOKENS", 2**14 // head_size + 20
     )
     steps = make_steps(head_size)
     steps.table[4, :4] = steps.table[3, :4]
@@ -127,25 +127,28 @@ def test_one_mixed_graph_replays_any_batch(make_steps, monkeypatch, head_size, w
         (MIXED, [(40, 1), (3, 1)], [(100, TOKENS)]) if head_size == 64 else ([(9, 1), (60, 3)],)
     ):
         steps.batch(rows)
-        captured.planned_in_capture = None  # A replay repeats every launch.
+        captured.plan.invalidate()  # A replay repeats every launch.
         steps.check(captured)
-        assert (captured.prefill.ends.keys.longest == TOKENS) == (widest_turn == TOKENS)
+        assert (captured.plan.get().prefill.ends.keys.max_len == TOKENS) == (
+            max_extend_len == TOKENS
+        )
 
 
-def test_outside_a_graph_only_wide_rows_have_their_context_widened(make_steps, monkeypatch):
-    monkeypatch.setattr("vllm_overlay.dotcache.prefill.WIDEST_TURN", 9)
+def test_outside_a_graph_only_long_prefills_dequantize_their_context(make_steps, monkeypatch):
+    monkeypatch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", 9)
     steps = make_steps()
     metadata = steps.builder.build(0, steps.batch(MIXED))
-    assert metadata.plan is metadata.prefill is None  # A replay would not need them.
     steps.check(metadata)
-    assert metadata.prefill.turns.tokens == slice(0, 14)
-    assert [part.keys.offsets.tolist() for part in metadata.prefill.passes] == [[0, 270]]
+    prefill = metadata.plan.get().prefill
+    assert prefill.extends.tokens == slice(0, 14)
+    assert [part.keys.offsets.tolist() for part in prefill.passes] == [[0, 270]]
 
 
-def test_a_step_of_fresh_prompts_has_no_turns(make_steps):
+def test_a_step_of_fresh_prompts_has_no_extends(make_steps):
     steps = make_steps()
     steps.check(metadata := steps.builder.build(0, steps.batch([(50, 1), (0, 20)])))
-    assert metadata.prefill.turns is None and not metadata.prefill.passes
+    prefill = metadata.plan.get().prefill
+    assert prefill.extends is None and not prefill.passes
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,7 @@ def test_whole_steps_are_captured_unless_the_user_chose(configure, arguments, mo
     config = configure(**arguments)
     groups = [group_of(config, index)[1] for index in (0, 1)]
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # A GPU's default.
-    graphs.choose_graph_mode(config, [groups], AttentionCGSupport.ALWAYS, DefaultModelState)
+    cudagraphs.choose_graph_mode(config, [groups], AttentionCGSupport.ALWAYS, DefaultModelState)
     assert config.compilation_config.cudagraph_mode.name == mode
 
 
@@ -191,9 +194,9 @@ def test_which_prefills_a_graph_can_hold(
 @pytest.mark.parametrize(
     ("name", "width", "context", "mode", "taken"),
     [
-        ("turn", 500, 10**6, "FULL", "FULL"),
+        ("extend", 500, 10**6, "FULL", "FULL"),
         ("first chunk", 1000, 0, "FULL", "FULL"),
-        ("chunk within the window", 1000, 16000, "FULL", "FULL"),
+        ("short context", 1000, 16000, "FULL", "FULL"),
         ("later chunk", 1000, 10**5, "FULL", "NONE"),
         ("later chunk", 1000, 10**5, "PIECEWISE", "PIECEWISE"),
         (CALIBRATION_REQUEST, 100, 0, "FULL", "NONE"),
@@ -215,9 +218,9 @@ def test_which_steps_stay_out_of_full_graphs(
         req_ids=[name], has_prefill=True, num_scheduled_tokens=np.int32([width]),
         num_computed_prefill_tokens_np=np.int32([context]),
     )  # fmt: skip
-    hooks.note_step(runner, step)
+    cudagraphs.note_step(runner, step)
     assert manager.dispatch(1, width, None, 0).cg_mode.name == taken
-    hooks.note_step(runner, None)
+    cudagraphs.note_step(runner, None)
     assert manager.dispatch(1, width, None, 0).cg_mode.name == mode
 
 
@@ -252,7 +255,7 @@ def test_the_warm_up_meets_every_kernel_that_flash_attention_4_picks(monkeypatch
     draw = random.Random(0)
     for heads in ((32, 8), (8, 8), (28, 4), (8, 1)):
         for causal in (True, False):
-            warm = {picked(heads, causal, *shape) for shape in flash.trial_shapes(256, 8192)}
+            warm = {picked(heads, causal, *shape) for shape in flash.warm_up_shapes(256, 8192)}
             for _ in range(200):
                 rows, width = int(2 ** draw.uniform(0, 8)), int(2 ** draw.uniform(1, 13))
                 tokens = draw.randint(width, min(8192, rows * width))

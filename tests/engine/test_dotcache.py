@@ -105,13 +105,13 @@ def key_gain(llm):
     return first_layer(llm).impl.basis(None).key_gain.cpu()
 
 
-def widening(llm, prompts, tokens, blind=False):
-    """Outside graphs, and with all context widened; or with none at all."""
+def dequantizing(llm, prompts, tokens, blind=False):
+    """Outside graphs, and with all context dequantized; or with none at all."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm_overlay.dotcache.graphs._is_better_eager", lambda *_: True)
-        patch.setattr("vllm_overlay.dotcache.prefill.WIDEST_TURN", 0)
+        patch.setattr("vllm_overlay.dotcache.graph_policy._needs_eager", lambda *_: True)
+        patch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", 0)
         if blind:
-            patch.setattr("vllm_overlay.dotcache.prefill.cut_into_windows", lambda *_: [])
+            patch.setattr("vllm_overlay.dotcache.prefill.cut_into_chunks", lambda *_: [])
         return generate(llm, prompts, tokens)
 
 
@@ -162,11 +162,11 @@ def test_turns_on_shared_histories_run_in_graphs(engines, name):
     assert [answer.cached_tokens for answer in answers] == list(map(len, histories))
     assert set(graphs) == {("FULL", False), ("FULL", True)}
     gap = gap_to_dense(engines, name, prompts, answers)
-    widened = distance(after_the_histories(widening, 16), answers)
-    blind = gap_to_dense(engines, name, prompts, after_the_histories(widening, 1, blind=True))
+    dequantized = distance(after_the_histories(dequantizing, 16), answers)
+    blind = gap_to_dense(engines, name, prompts, after_the_histories(dequantizing, 1, blind=True))
     engine.call(forget)
-    print(f"from dense {gap}; from widened {widened}; without the context {blind}")
-    assert widened.mean < FORMAT_GAP / 3 and gap.mean < FORMAT_GAP < blind.mean
+    print(f"from dense {gap}; from dequantized {dequantized}; without the context {blind}")
+    assert dequantized.mean < FORMAT_GAP / 3 and gap.mean < FORMAT_GAP < blind.mean
 
 
 @needs("k4v4", "qwen3")
@@ -195,7 +195,7 @@ def test_chunks_within_the_window_and_past_it_give_what_they_give_outside_graphs
     after = partial(after_histories, engine, histories, prompts)
     answers, graphs = after(with_graphs_seen, 8)
     assert {mode for mode, _ in graphs} == {"FULL"}
-    outside, blind = after(widening, 8), after(widening, 1, blind=True)
+    outside, blind = after(dequantizing, 8), after(dequantizing, 1, blind=True)
     engine.call(forget)
     for ours, right, wrong in zip(answers, outside, blind, strict=True):
         print(gap := distance([right], [ours]).mean)
@@ -263,5 +263,5 @@ def test_shadow_mode_serves_dense_answers_and_reports(engines):
 @needs("k4v4")
 def test_no_kernel_compiles_after_start_up(engines):
     engines["k4v4"].call(generate, random_prompts([1, 9500, 70, 300], seed=8), 4)
-    engines["k4v4"].call(widening, random_prompts([1100], seed=9), 1)
+    engines["k4v4"].call(dequantizing, random_prompts([1100], seed=9), 1)
     assert not late_kernels(engines["k4v4"].log) & our_kernels()

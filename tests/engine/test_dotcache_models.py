@@ -46,7 +46,7 @@ def bases(llm):
     """By rank and layer: the RoPE's name, the gains and the means."""
 
     def on(worker):
-        from vllm_overlay.dotcache.layers import layers_of
+        from vllm_overlay.dotcache.calibration.layers import layers_of
 
         impls = [layer.impl for layer in layers_of(worker)]
         return [(i.rope_name, *(t.cpu() for t in vars(i.basis(None)).values())) for i in impls]
@@ -63,7 +63,7 @@ def assert_alike(ours, theirs):
 
 def without_following(llm, path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm_overlay.dotcache.calibration.following._install", lambda *_: None)
+        patch.setattr("vllm_overlay.dotcache.calibration.calibrator._install", lambda *_: None)
         reload(llm, path)
 
 

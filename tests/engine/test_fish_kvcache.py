@@ -66,7 +66,7 @@ def counted(llm, prompts, tokens):
 
 def with_a_stale_schedule(llm, prompts):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm_overlay.common.split_kv.plan.make_schedule", lambda *_, **__: None)
+        patch.setattr("vllm_overlay.common.attention.ops.plan.make_schedule", lambda *_, **__: None)
         # A graph holds the schedule's launch, so none may replay.
         (graphs,) = llm.collective_rpc(lambda worker: worker.model_runner.cudagraph_manager)
         patch.setattr(graphs, "_graphs_captured", False)

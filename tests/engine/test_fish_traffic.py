@@ -55,13 +55,13 @@ def traffic(stretch):
 
 def serve(llm, prompts, tokens):
     """The answers, the counters, the graph mode, and how often the host ran our kernel."""
-    from vllm_overlay.fish_kvcache import layer, routing
+    from vllm_overlay.fish_kvcache import builder, layer
     from vllm_overlay.fish_kvcache.counters import read_counters
 
     read_counters(reset=True)
     with (
         patch.object(layer, "attend", wraps=layer.attend) as attend,
-        patch.object(routing, "EAGER_LEAST_ELEMENTS", 1),
+        patch.object(builder, "EAGER_MIN_ELEMENTS", 1),
     ):
         answers = generate(llm, prompts, tokens)
     mode = llm.collective_rpc(lambda worker: worker.compilation_config.cudagraph_mode.name)[0]
@@ -87,7 +87,7 @@ def with_stale_groups(llm, prompts):
     generate(llm, [prompts[0] + [token] for token in range(2, 2 + len(prompts))], 4)
     (graphs,) = llm.collective_rpc(lambda worker: worker.model_runner.cudagraph_manager)
     with (
-        patch("vllm_overlay.common.split_kv.prefixes.link_rows"),
+        patch("vllm_overlay.common.attention.ops.prefixes.link_requests"),
         patch.object(graphs, "_graphs_captured", False),  # A graph would link the rows itself.
     ):
         return generate(llm, prompts, 48)

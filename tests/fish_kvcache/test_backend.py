@@ -15,10 +15,9 @@ from vllm.v1.worker.utils import AttentionGroup
 from harness import model_folder
 from support import cpu_kernels
 from support.configs import batch_of, one_rank, vllm_config
-from vllm_overlay.common import graphs, metrics
-from vllm_overlay.common.split_kv import reference
-from vllm_overlay.common.split_kv.plan import Plan
-from vllm_overlay.fish_kvcache import routing
+from vllm_overlay.common import cudagraphs, metrics
+from vllm_overlay.common.attention.ops import reference
+from vllm_overlay.fish_kvcache import builder
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
 from vllm_overlay.fish_kvcache.counters import Counts, read_counters
 from vllm_overlay.fish_kvcache.fallbacks import Reason
@@ -68,10 +67,10 @@ class Group:
         return self.builder.build(0, self.batch(queries, lengths, **fields))
 
     def route(self, queries, lengths, **fields):
-        """As the first layer finds it, which also counts the batch."""
-        step = self.build(queries, lengths, **fields).step
-        step.prepare()
-        return step.route
+        """The reason for a fallback, if any. The first layer's planning counts the batch."""
+        metadata = self.build(queries, lengths, **fields)
+        assert bool(metadata.plan.get()) == (metadata.fallback is None)
+        return metadata.fallback
 
     def check(self, metadata, queries, lengths, **options):
         for layer in self.layers:
@@ -82,7 +81,7 @@ class Group:
             rows = zip(query[: sum(queries)].float().split(queries), lengths, strict=True)
             window = layer.sliding_window or 0
             wanted = [
-                reference.attend(row, keys[:n], values[:n], 0.1, window=window, **options)
+                reference.attend(row, keys[:n], values[:n], 0.1, sliding_window=window, **options)
                 for row, n in rows
             ]
             torch.testing.assert_close(out[: sum(queries)], torch.cat(wanted), atol=2e-2, rtol=1e-2)
@@ -134,7 +133,7 @@ def test_one_mixed_graph_replays_any_batch(make_group, flash_rows, backend):
     batches = [([1, 5, 0], [70, 60, 0]), ([1, 1, 0], [9, 60, 0]), ([7, 25, 0], [64, 25, 0])]
     for batch in batches:
         group.build(*batch, num_actual_tokens=32)
-        captured.step.repeat()
+        captured.plan.invalidate()
         group.check(captured, *batch)
     if backend is FishKVCacheBackend:
         assert flash_rows == [[0, 5, 0], [0, 0, 0], [7, 25, 0]]
@@ -144,7 +143,7 @@ def test_one_mixed_graph_replays_any_batch(make_group, flash_rows, backend):
 def test_outside_a_graph_decodes_stay_fast_if_they_are_worth_a_launch(
     make_group, flash_rows, monkeypatch
 ):
-    monkeypatch.setattr(routing, "EAGER_LEAST_ELEMENTS", 100 * 256)
+    monkeypatch.setattr(builder, "EAGER_MIN_ELEMENTS", 100 * 256)
     group = make_group()
     for batch in (([1, 1, 5], [90, 9, 60]), ([1, 1, 5], [90, 10, 60]), ([1, 5, 1], [100, 9, 60])):
         group.check(group.build(*batch), *batch)
@@ -153,7 +152,7 @@ def test_outside_a_graph_decodes_stay_fast_if_they_are_worth_a_launch(
 
 @pytest.mark.parametrize("backend", [FishImageBackend, FishTritonBackend])
 def test_only_rows_inside_an_image_leave_the_fast_path(make_group, tmp_path, backend, monkeypatch):
-    monkeypatch.setattr(routing, "EAGER_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(builder, "EAGER_MIN_ELEMENTS", 1)
     model = model_folder(tmp_path, "qwen3", is_mm_prefix_lm=True)
     group, images = make_group(drafts(2), model, backend=backend), {0: [(4, 20)], 1: [(4, 20)]}
     assert group.config.model_config.is_mm_prefix_lm
@@ -161,8 +160,8 @@ def test_only_rows_inside_an_image_leave_the_fast_path(make_group, tmp_path, bac
     def route(queries, lengths):
         return group.route(queries, lengths, mm_req_doc_ranges=images)
 
-    assert isinstance(route([3, 1], [60, 40]), Plan)
-    assert isinstance(route([3, 30], [60, 30]), Plan)
+    assert route([3, 1], [60, 40]) is None
+    assert route([3, 30], [60, 30]) is None
     assert route([3, 3], [60, 21]) is Reason.PREFILL
 
 
@@ -181,17 +180,17 @@ def test_decodes_get_graphs_if_no_image_outruns_a_window(make_group, tmp_path, w
 
 def test_counters_and_their_reset(make_group, monkeypatch):
     monkeypatch.setenv(SWITCH, "required")  # A prefill is no error.
-    monkeypatch.setattr(tuning, "_LEAST_SAVED_ELEMENTS", 0)
+    monkeypatch.setattr(tuning, "_MIN_SAVED_ELEMENTS", 0)
     group = make_group({"enable_prefix_caching": True})
     metrics.collect()
     assert group.route([1, 30], [9, 30]) is Reason.PREFILL
     metadata = group.build([1, 1], [60, 60])
-    metadata.step.prepare()
+    metadata.plan.get()
     metadata.seq_lens += 200
     for _ in range(2):
         group.builder.update_draft_decode_metadata(metadata)
-        metadata.step.prepare()
-        metadata.step.prepare()  # The next layer.
+        metadata.plan.get()
+        metadata.plan.get()  # The next layer.
     assert read_counters(reset=True) == Counts(1, 2, {"prefill": 1}, shared_tokens=512)
     assert read_counters() == Counts(0, 0, {})
     exported = {next(iter(s.labels.values()), s.name): s.value for s in metrics.collect()}
@@ -255,7 +254,7 @@ def test_whole_steps_are_captured_unless_the_user_chose(make_group, asked, suppo
     )
     compilation = group.config.compilation_config
     compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # The default on a GPU.
-    graphs.choose_graph_mode(
+    cudagraphs.choose_graph_mode(
         group.config, [[group.group]], AttentionCGSupport[support], DefaultModelState
     )
     assert compilation.cudagraph_mode.name == mode

@@ -9,10 +9,11 @@ import torch
 from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
 from support.dense_decode import BF16, FP8, FP16, LAYOUTS, Case, plan_for, with_each_merge
 from support.paged import Ragged
+from support.plans import make_planner, plan_batch, plan_with
+from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.plan import reserve_scratch
 from vllm_overlay.common.gpu import H100, GpuLimits
-from vllm_overlay.common.split_kv.plan import shared_scratch
-from vllm_overlay.common.split_kv.schedule import Geometry
-from vllm_overlay.fish_kvcache.ops.tuning import choose, make_planner
+from vllm_overlay.fish_kvcache.ops.tuning import choose
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,7 @@ def seeded():
 
 
 @pytest.mark.parametrize(
-    ("geometry", "dtype", "block_size", "layout", "merge_apart"),
+    ("geometry", "dtype", "block_size", "layout", "separate_merge"),
     with_each_merge(
         [
             (Geometry(8, 2, 128, 1), BF16, 64, "LBNH"),
@@ -33,48 +34,63 @@ def seeded():
             (Geometry(8, 1, 256, 8), FP8, 64, "LBNH"),
             (Geometry(71, 1, 64, 1), BF16, 64, "LBNH"),
             (Geometry(3, 1, 512, 3), BF16, 64, "LBNH"),
+            (Geometry(4, 2, 128, 2, head_size_v=64), BF16, 16, "LBNH"),
+            (Geometry(4, 1, 64, 1, head_size_v=128), FP8, 64, "LBHN"),
         ]
     ),
     ids=str,
 )
-def test_equals_the_reference(device, geometry, dtype, block_size, layout, merge_apart):
-    most = geometry.queries
+def test_equals_the_reference(device, geometry, dtype, block_size, layout, separate_merge):
+    most = geometry.max_query_len
     # A split whose last part early queries cannot see, padding of both kinds, and short rows.
     lengths, queries = [513, 0, most, 0, 65], [most, most, most, 0, 1]
     batch = Ragged(lengths, queries, block_size, device)
-    case = Case(geometry, dtype, batch, layout, scales=geometry.kv_heads if merge_apart else 1)
-    plan = plan_for(case, merge_apart, items=12)
-    assert plan.schedule.spans[0, 3] > 2
+    case = Case(geometry, dtype, batch, layout, scales=geometry.kv_heads if separate_merge else 1)
+    plan = plan_for(case, separate_merge, items=12)
+    assert plan.planner.schedule.requests[0, 3] > 2
     for _ in range(2):  # The next layer reuses the plan.
         case.run(plan)
     case.check()
 
 
 @pytest.mark.parametrize(
-    ("geometry", "dtype", "block_size", "layer", "merge_apart"),
+    ("geometry", "dtype", "block_size", "layer", "separate_merge"),
     with_each_merge(
         [
-            (Geometry(8, 1, 64, 1, window=128), BF16, 64, {"sinks": True}),
-            (Geometry(4, 2, 256, 4, window=257), BF16, 16, {"soft_cap": 2.0}),
-            (Geometry(8, 1, 64, 8, window=3), FP16, 16, {}),
+            (Geometry(8, 1, 64, 1, sliding_window=128), BF16, 64, {"sinks": True}),
+            (Geometry(4, 2, 256, 4, sliding_window=257), BF16, 16, {"soft_cap": 2.0}),
+            (Geometry(8, 1, 64, 8, sliding_window=3), FP16, 16, {}),
             (Geometry(4, 1, 128, 2), FP8, 64, {"sinks": True, "soft_cap": 5.0}),
-            (Geometry(4, 1, 512, 1, window=300), FP8, 64, {"query": BF16}),
+            (Geometry(4, 1, 512, 1, sliding_window=300), FP8, 64, {"query": BF16}),
         ]
     ),
     ids=str,
 )
-def test_windows_sinks_and_caps(device, geometry, dtype, block_size, layer, merge_apart):
-    most, window = geometry.queries, geometry.window or 200
+def test_windows_sinks_and_caps(device, geometry, dtype, block_size, layer, separate_merge):
+    most, window = geometry.max_query_len, geometry.sliding_window or 200
     # The window starts inside a tile, at a tile's first and last token, and before the sequence.
     lengths = [600, window + most + 63, window + most + 62, most + 1, 0]
     if "sinks" in layer:  # From one that drowns every token to one that is not there.
         sinks = torch.linspace(9, -3, geometry.heads, device=device).bfloat16()
         layer = layer | {"sinks": sinks.where(sinks > -3, -torch.inf)}
     case = Case(geometry, dtype, Ragged(lengths, [most] * 5, block_size, device), **layer)
-    plan = plan_for(case, merge_apart, items=12)
-    assert (plan.schedule.spans[0, 3] > 1) == (window > 64)
+    plan = plan_for(case, separate_merge, items=12)
+    assert (plan.planner.schedule.requests[0, 3] > 1) == (window > 64)
     case.run(plan)
     case.check()
+
+
+@pytest.mark.parametrize("separate_merge", [False, True])
+def test_the_lse_of_whole_and_of_split_requests(device, separate_merge):
+    sinks, batch = torch.linspace(-2, 8, 4, device=device), Ragged([300, 9], [1, 1], 64, device)
+    case = Case(Geometry(4, 1, 64, 1), BF16, batch, sinks=sinks)
+    plan, lse = plan_for(case, separate_merge), torch.full((2, 4), torch.nan, device=device)
+    assert [splits > 1 for splits in plan.planner.schedule.requests[:, 3]] == [True, False]
+    case.run(plan, lse=lse)
+    for row, query in enumerate(case.query.float()):
+        blocks, slots = batch.places(row)
+        scores = query @ case.cache[blocks, 0, slots, :64].float().T * 0.1
+        torch.testing.assert_close(lse[row], scores.logsumexp(1).logaddexp(sinks))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -97,7 +113,7 @@ def test_a_cache_of_more_than_2_31_elements(device):
     pool = torch.empty(far + 4, *case.cache.shape[1:], dtype=BF16, device=device)
     pool[far:] = case.cache
     case.cache, case.batch.table = pool, case.batch.table + far
-    case.run(plan_for(case, merge_apart=False))
+    case.run(plan_for(case, separate_merge=False))
     case.check()
 
 
@@ -106,44 +122,42 @@ def test_a_cache_of_more_than_2_31_elements(device):
 def test_one_graph_serves_every_length(device, rows):
     geometry = Geometry(32, 8, 128, 1)
     case = Case(geometry, BF16, Ragged([6000] * rows, [1] * rows, 64, device))
-    planner, batch = make_planner(geometry, 2, rows, device), case.batch
-    tally = torch.zeros(2, dtype=torch.int64, pin_memory=True)
-    case.run(planner.plan(batch.query_start_loc, batch.seq_lens))
+    batch, counts = case.batch, torch.zeros(2, dtype=torch.int64, pin_memory=True)
+    planner = make_planner(
+        geometry, choose, rows, device, unsplit_batches=counts[:1], split_batches=counts[1:]
+    )
+    case.run(plan_batch(planner, batch))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        case.run(planner.plan(batch.query_start_loc, batch.seq_lens, tally))
+        case.run(plan_batch(planner, batch))
+    counts.zero_()
     for first, others in [(1, 1), (6000, 70), (64, 0), (3000, 900)]:
         batch.lengths = [first] + [others] * (rows - 1)
         batch.seq_lens.copy_(torch.tensor(batch.lengths))
         for _ in range(50):
             graph.replay()
         case.check()
-    assert tally.tolist() == [100, 100]
+    assert counts.tolist() == [100, 100]
 
 
 @pytest.mark.parametrize(
     "geometry", [Geometry(32, 8, 128, 1), Geometry(128, 1, 256, 8), Geometry(256, 256, 64, 2)]
 )
-def test_the_scratch_is_small_and_fits_every_batch(geometry):
-    scratch = shared_scratch(geometry, torch.device("cpu"))
+def test_the_scratch_is_small_and_serves_every_layer_of_a_shape(geometry):
+    scratch = reserve_scratch(geometry, choose, 1024, torch.device("cpu"), 0)
     assert scratch.partials.nbytes < 32 * 2**20
-    needs = [
-        choose(geometry, size, rows, H100).rule.most_split_items
-        for size in (1, 2)
-        for rows in range(1025)
-    ]
-    assert max(needs) <= len(scratch.partials)
+    for other in (replace(geometry, element_size=1), replace(geometry, sliding_window=128)):
+        assert make_planner(other, choose, 1024, "cpu").scratch is scratch
 
 
 def launch_each_kind(capability):
     kinds = [(Geometry(32, 8, 128, 1), BF16, 2), (Geometry(16, 2, 256, 8), FP16, 1000)]
     kinds += [(Geometry(32, 8, 128, 1), FP8, n) for n in (72, 1000)] if capability >= 90 else []
     kinds += [(Geometry(16, 2, 512, 1), BF16, 1000)] if capability <= 90 else []
-    kinds += [(Geometry(64, 8, 64, 1, window=128), BF16, 32)]
+    kinds += [(Geometry(64, 8, 64, 1, sliding_window=128), BF16, 32)]
     gpu = GpuLimits(132, SHARED_MEMORY[capability], hopper=capability == 90)
     for geometry, dtype, rows in kinds:
         case = Case(geometry, dtype, Ragged([8], [1], 64, "cpu"))
-        tuning = choose(geometry, dtype.itemsize, rows, gpu, block_size=64)
-        case.run(replace(plan_for(case, True, sharing=True, gpu=gpu), tuning=tuning))
+        case.run(plan_with(case.geometry, choose(case.geometry, rows, gpu, 64), case.batch))
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -161,8 +175,7 @@ def test_compiles_without_spills(capability):
 
 def launch_one_wave(heads, rows):
     case = Case(geometry := Geometry(*heads, 1), BF16, Ragged([8], [1], 64, "cpu"))
-    tuning = choose(geometry, 2, rows, H100, block_size=64)
-    case.run(replace(plan_for(case, True, sharing=True), tuning=tuning))
+    case.run(plan_with(geometry, choose(geometry, rows, H100, 64), case.batch))
 
 
 @pytest.mark.parametrize(
@@ -175,8 +188,8 @@ def test_a_batch_that_is_tuned_for_one_wave_fits_in_it(heads, rows, per_sm):
 
 def launch_starved():
     case = Case(geometry := Geometry(32, 8, 128, 1), BF16, Ragged([8], [1], 64, "cpu"))
-    tuning = replace(choose(geometry, 2, 2, GpuLimits(132, SHARED_MEMORY[90])), registers=32)
-    case.run(replace(plan_for(case, True), tuning=tuning))
+    tuning = replace(choose(geometry, 2, H100, 0), registers=32)
+    case.run(plan_with(geometry, tuning, case.batch))
 
 
 def test_a_spill_in_a_loop_is_seen():
@@ -185,10 +198,10 @@ def test_a_spill_in_a_loop_is_seen():
 
 def launch_batches(*sizes):
     geometry = Geometry(32, 8, 128, 1)
-    planner = make_planner(geometry, 2, 128, torch.device("cpu"))
+    planner = make_planner(geometry, choose, 128, "cpu")
     for rows in sizes:
         case = Case(geometry, BF16, Ragged([8] * rows, [1] * rows, 64, "cpu"))
-        case.run(planner.plan(case.batch.query_start_loc, case.batch.seq_lens))
+        case.run(plan_batch(planner, case.batch))
 
 
 def test_the_first_batch_compiles_for_every_size():

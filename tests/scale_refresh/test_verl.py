@@ -31,16 +31,20 @@ PROMPTS, FEATURE = random_prompts([70], vocabulary=VOCABULARY), pairs.FEATURES["
 
 
 def send(llm, weights, **options):
+    from vllm.model_executor.models.utils import WeightsMapper
+
+    # verl loads adapters by a name that upstream has since changed.
+    WeightsMapper.get_unstacked_mapper = WeightsMapper.get_rename_mapper
     buckets = import_module(f"{ROLLOUT}.bucketed_weight_transfer")
     if not ON_GPU:  # verl knows only accelerators.
         calls = dict.fromkeys(("synchronize", "ipc_collect", "empty_cache"), lambda: None)
         buckets.get_torch_device = lambda: SimpleNamespace(**calls)
     (socket,) = llm.collective_rpc("_get_zmq_handle")
     sender = buckets.BucketedWeightSender(socket, bucket_size_mb=1, use_shm=True)
-    with ThreadPoolExecutor(1) as trainer:
-        sent = trainer.submit(asyncio.run, sender.async_send_weights(weights.items()))
-        llm.collective_rpc("update_weights_from_ipc", kwargs={"use_shm": True, **options})
-        sent.result()
+    trainer = ThreadPoolExecutor(1)  # It would wait for ever for a receiver that has failed.
+    sent = trainer.submit(asyncio.run, sender.async_send_weights(weights.items()))
+    llm.collective_rpc("update_weights_from_ipc", kwargs={"use_shm": True, **options})
+    sent.result()
 
 
 def ask_the_adapter(llm):

@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from vllm_overlay.common.split_kv.plan import Planner
-from vllm_overlay.common.split_kv.reference import attend
-from vllm_overlay.common.split_kv.schedule import SplitRule
-from vllm_overlay.dotcache.ops import decode, reference
+from support.plans import plan_with
+from vllm_overlay.common.attention.ops.reference import attend
+from vllm_overlay.common.attention.ops.split_kv import SplitRule
+from vllm_overlay.common.gpu import gpu_limits
+from vllm_overlay.dotcache.ops import decode, reference, tuning
 from vllm_overlay.dotcache.ops.basis import Basis, rotate
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
+from vllm_overlay.dotcache.ops.dequantize import dequantize
 from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.format import PageFormat
-from vllm_overlay.dotcache.ops.widen import widen
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -25,7 +27,7 @@ class Case:
 
     def __init__(self, geometry, key_bits, batch, dtype=BF16, mean_size=3.0):
         self.geometry, self.batch, self.form = (
-            geometry,
+            tuning.for_codes(geometry),
             batch,
             PageFormat(geometry.head_size, key_bits),
         )
@@ -47,6 +49,10 @@ class Case:
             device, dtype
         )
 
+    @property
+    def coded(self):
+        return CodedCache(self.cache, self.basis, self.form)
+
     def slots(self, row):
         blocks, slots = self.batch.places(row)
         return blocks * self.batch.block_size + slots
@@ -55,62 +61,42 @@ class Case:
         for row, (keys, values) in enumerate(zip(self.keys, self.values, strict=True)):
             if len(keys):
                 positions = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
-                tile = 16 if keys.is_cuda else 256  # The interpreter's time goes by the program.
-                encode(
-                    keys,
-                    values,
-                    self.cache,
-                    self.slots(row),
-                    positions,
-                    self.basis,
-                    self.form,
-                    tile=tile,
-                )
+                encode(keys, values, self.coded, self.slots(row), positions)
 
     def stored(self, row):
         page = self.cache[self.batch.table[row].long()].transpose(0, 1).flatten(1, 2)
         return reference.unpack(page, self.form, self.batch.lengths[row])
 
-    def plan(self, *, items=None, merge_apart=None, sharing=False, saved=None):
+    def plan(self, *, items=None, separate_merge=None, sharing=False, saved=None):
         """Few items keep the interpreter fast. They split and share runs of any length."""
-        batch, rows = self.batch, len(self.keys)
-        size = batch.block_size * sharing
-        chosen = decode.make_planner(self.geometry, rows, self.cache.device, block_size=size)
-        geometry, tuning = (getattr(chosen.plan_of(rows), n) for n in ("geometry", "tuning"))
+        limits, size = gpu_limits(self.cache.device), self.batch.block_size * sharing
+        chosen = tuning.choose(self.geometry, len(self.keys), limits, size)
         if items:
-            teams = tuning.rule.sharing
-            teams = teams and replace(teams, items=items, shortest=64, least_saving=0)
-            tuning = replace(tuning, rule=SplitRule(items, 64, 64, sharing=teams))
-        if merge_apart is not None:
-            tuning = replace(tuning, merge_apart=merge_apart)
-        plan = Planner(geometry, lambda _: tuning, rows, self.cache.device).plan_of(rows)
-        plan.scratch.partials.fill_(torch.nan)
-        plan.refresh(batch.query_start_loc, batch.seq_lens, block_table=batch.table, saved=saved)
-        return plan
+            rule = chosen.rule.sharing
+            rule = rule and replace(rule, items=items, min_prefix_len=64, min_saved_tokens=0)
+            chosen = replace(chosen, rule=SplitRule(items, 64, 64, sharing=rule))
+        if separate_merge is not None:
+            chosen = replace(chosen, separate_merge=separate_merge)
+        return plan_with(self.geometry, chosen, self.batch, saved)
 
     def run(self, plan, **softmax):
         out = torch.full_like(self.query, torch.nan)
-        table = self.batch.table
-        decode.attend(
-            self.query, self.cache, table, plan, self.basis, self.form, 0.07, out, **softmax
-        )
+        decode.attend(self.query, self.coded, self.batch.table, plan, 0.07, out, **softmax)
         return out
 
     def attend(self, softmax=None, **settings):
         return self.run(self.plan(**settings), **softmax or {})
 
-    def widen(self, row):
+    def dequantize(self, row):
         buffer = self.keys[row].new_empty(2, *self.keys[row].shape)
         offsets, table = self.batch.seq_lens.new_tensor([0, len(buffer[0])]), self.batch.table[row:]
-        widen(
-            self.cache, table, offsets[:1], offsets, len(buffer[0]), self.basis, self.form, buffer
-        )
+        dequantize(self.coded, table, offsets[:1], offsets, len(buffer[0]), buffer)
         return buffer
 
     def check(self, out, **softmax):
         for row, queries in enumerate(self.batch.queries):
             ours = out[self.batch.tokens(row)]
-            if queries > self.geometry.queries:
+            if queries > self.geometry.max_query_len:
                 assert ours.isnan().all(), "a prefill's row was written"
             elif queries and self.batch.lengths[row]:
                 keys, values = reference.decode(*self.stored(row), self.basis)

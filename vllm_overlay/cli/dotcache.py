@@ -38,10 +38,10 @@ def _engine_flags(words: list[str]) -> list[str]:
     """Only a DotCache layer is measured. The file serves both types, whichever was named."""
     from vllm_overlay.cli.flags import Flags
     from vllm_overlay.cli.isolation import isolated
-    from vllm_overlay.dotcache.config import KEY_BITS
+    from vllm_overlay.dotcache.config import FORMATS
 
     flags, left_out = isolated(Flags.read(words))
-    if (dtype := flags.for_server().kv_cache_dtype) not in KEY_BITS:
+    if (dtype := flags.for_server().kv_cache_dtype) not in FORMATS:
         replaced = ["kv_cache_dtype", "kv_cache_dtype_skip_layers"] * (dtype != "auto")
         left_out += [flags.name_of(name) for name in replaced if name in flags.groups]
         flags = flags.without(replaced) | Flags.read(["--kv-cache-dtype", "dotcache_k4v4"])

@@ -64,9 +64,11 @@ class Counter:
             add_source(self._samples)
         self._totals[labels] = self._totals.get(labels, 0) + amount
 
+    def totals(self) -> dict[tuple[str, ...], int]:
+        return self._totals.copy()  # A step's output may be finished in another thread.
+
     def _samples(self) -> Iterator[Sample]:
-        # A copy, because a step's output may be finished in another thread.
-        before, self._exported = self._exported, self._totals.copy()
+        before, self._exported = self._exported, self.totals()
         for values, total in self._exported.items():
             if increase := total - before.get(values, 0):
                 labels = dict(zip(self._label_names, values, strict=True))

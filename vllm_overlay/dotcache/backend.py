@@ -1,9 +1,9 @@
 """The backend DOTCACHE, which the cache type selects."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from vllm.config import VllmConfig, get_current_vllm_config
@@ -13,7 +13,6 @@ from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionImpl,
     AttentionLayer,
-    AttentionMetadataBuilder,
     AttentionType,
     CommonAttentionMetadata,
     MultipleOf,
@@ -22,146 +21,104 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVCacheSpec, KVQuantMode
 
-from vllm_overlay.common.split_kv.plan import Plan
-from vllm_overlay.common.split_kv.schedule import Geometry
-from vllm_overlay.dotcache import flash
-from vllm_overlay.dotcache.config import (
-    decode_width,
-    images_are_two_way,
-    refuse_layer,
-    refuse_model,
-    refuse_regrouping,
-)
-from vllm_overlay.dotcache.counters import shared_tokens
-from vllm_overlay.dotcache.dtypes import STORAGE
-from vllm_overlay.dotcache.ops import decode
+from vllm_overlay.common import warm_up
+from vllm_overlay.common.attention.builder import DeferredPlan, SplitKVBuilder
+from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.plan import DecodePlan, reserve_scratch
+from vllm_overlay.common.attention.ops.split_kv import ScheduleCounts
+from vllm_overlay.common.attention.ops.stream_k import StreamKSchedule
+from vllm_overlay.common.metrics import Sample
+from vllm_overlay.dotcache import config, flash, metrics
+from vllm_overlay.dotcache.ops import decode, extend, tuning
 from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.encode import encode, find_positions
-from vllm_overlay.dotcache.ops.format import GROUP_TOKENS, KEY_BITS, PageFormat
-from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
-from vllm_overlay.dotcache.prefill import Prefill, allocate_at_most, compile_turns, compile_widening
+from vllm_overlay.dotcache.ops.format import FORMATS, GROUP_TOKENS, PageFormat
+from vllm_overlay.dotcache.prefill import Prefill, allocate_at_most, compile_context_kernels
+
+
+class StepPlan(NamedTuple):
+    positions: torch.Tensor
+    decode: DecodePlan | None  # For the requests as short as a decode, wherever they stand.
+    prefill: Prefill | None
 
 
 @dataclass
 class DotCacheMetadata:
-    """Positions, plan and prefill are there after `prepare`.
-
-    Where full graphs are captured the first layer calls that, and not the builder. A graph then
-    holds the planning too, and a replay costs the host no launch.
-    """
-
     num_actual_tokens: int
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
-    positions: torch.Tensor
-    plan: Plan | None  # For rows as narrow as a decode, wherever they stand.
-    prefill: Prefill | None
-    turn_plan: TurnPlan | None = field(default=None, kw_only=True)
-    planning: Callable[["DotCacheMetadata"], None] | None = field(default=None, kw_only=True)
-    planned_in_capture: bool | None = field(default=None, kw_only=True)
-
-    def prepare(self) -> None:
-        # A warm-up may have used the same metadata, and a graph records none of that.
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if self.planning is not None and self.planned_in_capture is not capturing:
-            self.planned_in_capture = capturing
-            self.planning(self)
+    extend_schedule: StreamKSchedule
+    plan: DeferredPlan[StepPlan]
 
 
-class DotCacheMetadataBuilder(AttentionMetadataBuilder[DotCacheMetadata]):
+class DotCacheMetadataBuilder(SplitKVBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
-    captures_any_batch = True
     captures_beside = (FlashAttentionMetadataBuilder, TritonAttentionMetadataBuilder)
 
     @classmethod
     def get_cudagraph_support(
         cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
     ) -> AttentionCGSupport:
-        """The host lays images out, so their prefills cannot be captured."""
-        support = cls._cudagraph_support
-        fits = flash.fits_graphs(kv_cache_spec.head_size) and not images_are_two_way(vllm_config)
+        # The host lays images out, so their prefills cannot be captured.
+        support, images = cls._cudagraph_support, config.images_are_two_way(vllm_config)
+        fits = flash.fits_graphs(kv_cache_spec.head_size) and not images
         downgrade = support == AttentionCGSupport.ALWAYS and not fits
         return AttentionCGSupport.UNIFORM_BATCH if downgrade else support
 
     def __init__(
-        self,
-        kv_cache_spec: AttentionSpec,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
+        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig,
         device: torch.device,
-    ) -> None:
+    ) -> None:  # fmt: skip
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        scheduler = vllm_config.scheduler_config
         layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         if not type(self).build.__module__.startswith(__package__):
-            refuse_regrouping(layer, vllm_config)
-        geometry = layer.impl.geometry
-        self._width = geometry.queries
-        self._two_way = images_are_two_way(vllm_config)
-        rows = scheduler.max_num_seqs
-        shared = kv_cache_spec.block_size if vllm_config.cache_config.enable_prefix_caching else 0
-        self._planner = decode.make_planner(geometry, rows, device, block_size=shared)
+            config.refuse_regrouping(layer, vllm_config)
+        geometry, saved = layer.impl.geometry, metrics.shared_tokens().cells[""]
+        counts = replace(ScheduleCounts.allocate(device), shared_tokens=saved)
+        self.make_planners(geometry, tuning.choose, [0], counts)
+        self._two_way = config.images_are_two_way(vllm_config)
         # Drafters add a few slots a request to the batch.
-        tokens = scheduler.max_num_batched_tokens + rows * self._width
-        self._turn_plan = TurnPlan(geometry, rows, tokens, device, block_size=shared)
+        tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        tokens += self.max_num_seqs * geometry.max_query_len
+        self._extends = extend.make_schedule(
+            geometry, self.max_num_seqs, tokens, device, self.shared_block_size
+        )
         self._positions = torch.zeros(tokens, dtype=torch.int32, device=device)
-        self._saved, self._compiled = shared_tokens().count, False
 
     def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: CommonAttentionMetadata,
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> DotCacheMetadata:
-        batch = common_attn_metadata
-        metadata = DotCacheMetadata(
+    ) -> DotCacheMetadata:  # fmt: skip
+        batch, always = common_attn_metadata, AttentionCGSupport.ALWAYS
+        for_graph = self.capturing and (
+            self.get_cudagraph_support(self.vllm_config, self.kv_cache_spec) == always
+        )
+        return DotCacheMetadata(
             batch.num_actual_tokens, batch.query_start_loc, batch.seq_lens[: batch.num_reqs],
-            batch.block_table_tensor, batch.slot_mapping, self._positions, None, None,
-            turn_plan=self._turn_plan, planning=partial(self._plan, batch, False),
+            batch.block_table_tensor, batch.slot_mapping, self._extends,
+            DeferredPlan(partial(self._plan, batch, for_graph)),
         )  # fmt: skip
-        if not self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
-            metadata.prepare()
-        return metadata
 
-    def build_for_cudagraph_capture(
-        self, common_attn_metadata: CommonAttentionMetadata
-    ) -> DotCacheMetadata:
-        metadata = super().build_for_cudagraph_capture(common_attn_metadata)
-        support = self.get_cudagraph_support(self.vllm_config, self.kv_cache_spec)
-        if support == AttentionCGSupport.ALWAYS:
-            metadata.planning = partial(self._plan, common_attn_metadata, True)
-            metadata.planned_in_capture = None
-        return metadata
-
-    def update_draft_decode_metadata(self, metadata: DotCacheMetadata) -> None:
-        metadata.planned_in_capture = None  # The lengths have changed in place.
-        metadata.prepare()
-
-    def _plan(
-        self, batch: CommonAttentionMetadata, for_graph: bool, metadata: DotCacheMetadata
-    ) -> None:
-        offsets, lengths, table = metadata.query_start_loc, metadata.seq_lens, metadata.block_table
-        if not self._compiled:  # vLLM's warm-up has no prefill over cached context.
-            self._turn_plan.compile(table)
-            self._compiled = True
-        find_positions(offsets, lengths, self._positions)
-        narrow = True
-        if batch.max_query_len > self._width and for_graph:
-            metadata.prefill = Prefill.of_any(batch, self._width, self._turn_plan)
-        elif batch.max_query_len > self._width:
-            widths = batch.query_start_loc_cpu[: batch.num_reqs + 1].diff()
-            narrow = bool((widths <= self._width).any())
+    def _plan(self, batch: CommonAttentionMetadata, for_graph: bool) -> StepPlan:
+        self._extends.warm_up(batch.block_table_tensor)
+        find_positions(batch.query_start_loc, batch.seq_lens[: batch.num_reqs], self._positions)
+        max_decode_len, prefill, has_decodes = self.geometry.max_query_len, None, True
+        if batch.max_query_len > max_decode_len and for_graph:
+            prefill = Prefill.for_graph(batch, self.prefill_view, self._extends)
+        elif batch.max_query_len > max_decode_len:
+            query_lens = batch.query_start_loc_cpu[: batch.num_reqs + 1].diff()
+            has_decodes = bool((query_lens <= max_decode_len).any())
             if batch.mm_req_doc_ranges and not self._two_way:
                 batch = batch.replace(mm_req_doc_ranges=None)
-            if widths.max() > self._width:
-                metadata.prefill = Prefill.of(batch, self._width, self._turn_plan)
-        if narrow:
-            metadata.plan = self._planner.plan(
-                offsets, lengths, block_table=table, saved=self._saved
-            )
+            if query_lens.max() > max_decode_len:
+                prefill = Prefill.of(batch, max_decode_len, self._extends)
+        return StepPlan(
+            self._positions, self.plan_decodes(batch)[0] if has_decodes else None, prefill
+        )
 
 
 class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
@@ -181,34 +138,35 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         **other: object,
     ) -> None:
         vllm_config = get_current_vllm_config()
-        self.longest = vllm_config.model_config.max_model_len
-        refuse_model({"ALiBi": alibi_slopes is not None})
-        refuse_layer(
+        self.max_model_len = vllm_config.model_config.max_model_len
+        config.refuse_model({"ALiBi": alibi_slopes is not None})
+        config.refuse_layer(
             {
-                "a sliding window": sliding_window and sliding_window < self.longest,
+                "a sliding window": sliding_window and sliding_window < self.max_model_len,
                 "layers that share another's cache": kv_sharing_target_layer_name,
                 **{f"the option {name}": value is not None for name, value in other.items()},
             }
         )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
-        self.form = PageFormat(head_size, KEY_BITS[kv_cache_dtype])
+        self.form = PageFormat(head_size, FORMATS[kv_cache_dtype].key_bits)
         self.soft_cap, self.sinks = logits_soft_cap or 0.0, sinks
-        self.geometry = Geometry(num_heads, num_kv_heads, head_size, decode_width(vllm_config))
-        self._fa_version = flash.version_for(head_size, vllm_config)
-        self._most_rows = vllm_config.scheduler_config.max_num_seqs
-        self._most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        sizes = num_heads, num_kv_heads, head_size, config.max_decode_len(vllm_config)
+        self.geometry = tuning.for_codes(Geometry(*sizes))
+        version = flash.version_for(head_size, vllm_config)
+        self._flash = flash.Options(self.scale, self.soft_cap, version)
+        self._max_num_seqs = vllm_config.scheduler_config.max_num_seqs
+        self._max_num_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self._sharing = vllm_config.cache_config.enable_prefix_caching
         self._basis: Basis | None = None
         self.rope_name: str | None = None  # Of the candidate that the basis was made with.
-        self._warmed_up = False
         # Calibration's view of each prefill: queries, keys and positions.
         self.observer: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None
 
     def basis(self, device: torch.device) -> Basis:
-        """Made in the profiling run: counted there, and outside what sleep mode discards."""
+        """The layer's basis. The profiling run makes and counts it, outside what sleep discards."""
         if self._basis is None:
-            self._basis = Basis.plain(self.num_kv_heads, self.head_size, self.longest, device)
+            self._basis = Basis.plain(self.num_kv_heads, self.head_size, self.max_model_len, device)
         return self._basis
 
     def forward(
@@ -226,83 +184,55 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         assert output_scale is None and output_block_scale is None
         if attn_metadata is None:  # The profiling run.
             self.basis(query.device)
-            decode.reserve_scratch(self.geometry, self._most_rows, query.device, self._sharing)
+            limits = self._max_num_seqs, query.device, 16 * self._sharing
+            reserve_scratch(self.geometry, tuning.choose, *limits)
             allocate_at_most(key, output)
             return output.fill_(0)
-        self.write(key, value, kv_cache, attn_metadata)
-        self.read((query, key, value), kv_cache, attn_metadata, output)
+        cache = CodedCache(kv_cache, self.basis(query.device), self.form)
+        self.write(key, value, cache, attn_metadata)
+        self.read((query, key, value), cache, attn_metadata, output)
         return output
 
     def write(
-        self, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, batch: DotCacheMetadata
+        self, key: torch.Tensor, value: torch.Tensor, cache: CodedCache, batch: DotCacheMetadata
     ) -> None:
-        batch.prepare()
         slots = batch.slot_mapping[: batch.num_actual_tokens]
-        encode(key, value, cache, slots, batch.positions, self.basis(key.device), self.form)
+        encode(key, value, cache, slots, batch.plan.get().positions)
 
     def read(
-        self,
-        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-        cache: torch.Tensor,
-        batch: DotCacheMetadata,
-        out: torch.Tensor,
-    ) -> None:
-        batch.prepare()
-        basis = self.basis(out.device)
-        if not self._warmed_up:
-            self._warm_up(qkv, cache, batch)
-        if batch.prefill is not None:
+        self, qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor], cache: CodedCache,
+        batch: DotCacheMetadata, out: torch.Tensor,
+    ) -> None:  # fmt: skip
+        (query, key, _), plan = qkv, batch.plan.get()
+        self.warm_up(query, key, cache, batch)
+        if plan.prefill is not None:
             if self.observer is not None:
-                self.observer(
-                    *(
-                        tensor[batch.prefill.queries.tokens]
-                        for tensor in (*qkv[:2], batch.positions)
-                    )
-                )
-            batch.prefill.attend(
-                qkv,
-                cache,
-                basis,
-                self.form,
-                out,
-                sinks=self.sinks,
-                softmax_scale=self.scale,
-                softcap=self.soft_cap,
-                fa_version=self._fa_version,
-            )
-        if batch.plan is not None:
+                tokens = plan.prefill.queries.tokens
+                self.observer(query[tokens], key[tokens], plan.positions[tokens])
+            plan.prefill.attend(qkv, cache, out, self._flash, self.sinks)
+        if plan.decode is not None:
             decode.attend(
-                qkv[0],
-                cache,
-                batch.block_table,
-                batch.plan,
-                basis,
-                self.form,
-                self.scale,
-                out,
-                soft_cap=self.soft_cap,
-                sinks=self.sinks,
-            )
+                query, cache, batch.block_table, plan.decode, self.scale, out,
+                soft_cap=self.soft_cap, sinks=self.sinks,
+            )  # fmt: skip
 
-    def _warm_up(
-        self,
-        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-        cache: torch.Tensor,
-        batch: DotCacheMetadata,
+    @warm_up.once
+    def warm_up(
+        self, query: torch.Tensor, key: torch.Tensor, cache: CodedCache, batch: DotCacheMetadata
     ) -> None:
-        """Compile what vLLM's warm-up does not reach."""
-        self._warmed_up, (query, key, _), table = True, qkv, batch.block_table
-        basis = self.basis(query.device)
-        compile_widening(key, cache, table, basis, self.form)
-        if batch.turn_plan is not None:
-            compile_turns(query, cache, table, batch.turn_plan, basis, self.form, self.soft_cap)
-        if self._fa_version == 4:
-            limits = self._most_rows, self._most_tokens
+        table, schedule = batch.block_table, batch.extend_schedule
+        compile_context_kernels(query, key, cache, table, schedule, self.soft_cap)
+        if self._flash.version == 4:
+            limits = self._max_num_seqs, self._max_num_tokens
             flash.compile_variants(self.geometry, *limits, self.soft_cap, query.dtype, query.device)
+
+    def samples(self, name: str, kv_cache: torch.Tensor) -> Iterable[Sample]:
+        """The metrics of this one layer."""
+        return ()
 
 
 class DotCacheBackend(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = list(KEY_BITS)
+    supported_kv_cache_dtypes: ClassVar[list[str]] = list(FORMATS)
 
     @staticmethod
     def get_name() -> str:
@@ -354,8 +284,9 @@ class DotCacheBackend(AttentionBackend):
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if spec.kv_quant_mode != KVQuantMode.CUSTOM:
             return spec  # vLLM also asks about the layers that stay exact.
-        refuse_layer({"values and keys of different sizes": spec.head_size_v != spec.head_size})
-        (key_bits,) = (bits for bits, dtype in STORAGE.items() if dtype == spec.dtype)
+        unequal = spec.head_size_v != spec.head_size
+        config.refuse_layer({"values and keys of different sizes": unequal})
+        (key_bits,) = (each.key_bits for each in FORMATS.values() if each.storage == spec.dtype)
         return replace(
             spec, state_content_bytes=cls.token_bytes(PageFormat(spec.head_size, key_bits))
         )

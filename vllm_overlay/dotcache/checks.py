@@ -1,11 +1,11 @@
-"""For `vllm-graft verify` and the benchmark: DotCache's kernels, beside dense attention."""
+"""DotCache's kernels beside dense attention, for `vllm-graft verify` and the benchmark."""
 
 from functools import partial
 from typing import Any
 
 import torch
 
-from vllm_overlay.common.split_kv import reference as attention_reference
+from vllm_overlay.common.attention.ops import reference as attention_reference
 from vllm_overlay.common.trials.attention import (
     BLOCK_SIZE,
     GPT_OSS,
@@ -18,21 +18,20 @@ from vllm_overlay.common.trials.attention import (
     uniform,
 )
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
-from vllm_overlay.dotcache.ops import decode, reference
+from vllm_overlay.dotcache.ops import decode, extend, reference, tuning
 from vllm_overlay.dotcache.ops.basis import Basis
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
+from vllm_overlay.dotcache.ops.dequantize import dequantize
 from vllm_overlay.dotcache.ops.encode import encode
-from vllm_overlay.dotcache.ops.format import KEY_BITS, PageFormat
-from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
-from vllm_overlay.dotcache.ops.turns import add_context
-from vllm_overlay.dotcache.ops.widen import widen
+from vllm_overlay.dotcache.ops.format import FORMATS, PageFormat
 
 GEMMA4: dict[str, Any] = {"heads": 32, "kv_heads": 4, "head_size": 512}  # The 31B's full layers.
 FLASH_HEAD_SIZE = 256  # The largest that FlashAttention 2 and 3 take.
-_TURN_TOKENS = 24
+_EXTEND_LEN = 24
 
 
 class Decode(Trial):
-    """Every block is full. The first row is written again at its true positions, to be compared."""
+    """A batch on full blocks. The first request is written again at its true positions."""
 
     def __init__(self, shape: Shape, key_bits: int, device: torch.device) -> None:
         self.batch = batch = Batch(shape, 0.5, device)
@@ -43,24 +42,23 @@ class Decode(Trial):
         assert self.basis.key_feedback is not None
         self.basis.key_feedback.normal_(std=0.2 * shape.head_size**-0.5)
         size = (batch.blocks, shape.kv_heads, BLOCK_SIZE, self.form.token_bytes)
-        self.cache = torch.empty(size, dtype=torch.uint8, device=device)
+        pages = torch.empty(size, dtype=torch.uint8, device=device)
+        self.cache = CodedCache(pages, self.basis, self.form)
         keys, values, slots = batch.new_tokens()
-        encode(keys, values, self.cache, slots, slots.int() % MAX_LENGTH, self.basis, self.form)
-        # As with prefix caching, the default. The plan fits all tables, which share alike.
-        rows = len(shape.lengths)
-        planner = decode.make_planner(shape.geometry, rows, device, block_size=BLOCK_SIZE)
-        self.plan = planner.plan(batch.query_start_loc, batch.seq_lens, block_table=batch.tables[0])
+        encode(keys, values, self.cache, slots, slots.int() % MAX_LENGTH)
+        planner = batch.planner(tuning.for_codes(shape.geometry), tuning.choose)
+        # The plan fits all tables, which share alike.
+        self.plan = planner.plan(batch.query_start_loc, batch.seq_lens, batch.tables[0])
 
     def attend(self, table: torch.Tensor) -> None:
         batch = self.batch
         decode.attend(
-            batch.query, self.cache, table, self.plan, self.basis, self.form, batch.shape.scale,
-            batch.out, soft_cap=batch.shape.soft_cap, sinks=batch.sinks,
+            batch.query, self.cache, table, self.plan, batch.shape.scale, batch.out,
+            soft_cap=batch.shape.soft_cap, sinks=batch.sinks,
         )  # fmt: skip
 
     def compare(self) -> list[Gap]:
-        steps = self._compare_encode, self._compare_widen, self._compare_turn, self._compare_decode
-        return [step() for step in steps]
+        return [self._encode_gap(), self._dequantize_gap(), self._extend_gap(), self._decode_gap()]
 
     def ours_us(self) -> float:
         return self.batch.time_us(self.attend)
@@ -68,56 +66,55 @@ class Decode(Trial):
     def stock_us(self) -> float | None:
         if self.form.head_size > FLASH_HEAD_SIZE:
             return None
-        dense = Batch(self.batch.shape, 2, self.cache.device)
+        dense = Batch(self.batch.shape, 2, self.batch.device)
         return dense.time_us(dense.flash_attention(dense.dense_cache(torch.bfloat16)))
 
     def _stored(self, row: int) -> torch.Tensor:
         """Keys and values as the reference reads the pages: [2, tokens, KV heads, D]."""
-        pages, length = self.batch.pages(self.cache, row), self.batch.shape.lengths[row]
+        pages, length = self.batch.pages(self.cache.pages, row), self.batch.shape.lengths[row]
         codes = reference.unpack(pages, self.form, length)
         return torch.stack(reference.decode(*codes, self.basis))
 
-    def _compare_encode(self) -> Gap:
+    def _encode_gap(self) -> Gap:
         fresh = torch.randn_like(self._stored(0), dtype=torch.bfloat16)
         positions = torch.arange(fresh.shape[1], device=fresh.device)
         slots = self.batch.tables[0, 0, positions // BLOCK_SIZE] * BLOCK_SIZE
         slots = slots + positions % BLOCK_SIZE
-        encode(fresh[0], fresh[1], self.cache, slots, positions.int(), self.basis, self.form)
+        encode(fresh[0], fresh[1], self.cache, slots, positions.int())
         codes = reference.encode(fresh[0], fresh[1], self.basis, self.form)
         pair = (self._stored(0), torch.stack(reference.decode(*codes, self.basis)))
         # By head and not by token: the two sum in different orders, so a tie may fall either way.
         ours, wanted = (vectors.transpose(1, 2).flatten(2) for vectors in pair)
         return Gap.between("encoding", ours, wanted, 3e-2)
 
-    def _compare_widen(self) -> Gap:
+    def _dequantize_gap(self) -> Gap:
         wanted, length = self._stored(0), self.batch.shape.lengths[0]
         buffer = wanted.new_full(wanted.shape, torch.nan, dtype=torch.bfloat16)
         offsets = self.batch.seq_lens.new_tensor([0, length])
         table = self.batch.tables[0]
-        widen(self.cache, table, offsets[:1], offsets, length, self.basis, self.form, buffer)
+        dequantize(self.cache, table, offsets[:1], offsets, length, buffer)
         return Gap.between("prefill context", buffer, wanted, 1e-2)
 
-    def _compare_turn(self) -> Gap:
-        """A turn that follows the first row's tokens, and whose own keys have no weight."""
+    def _extend_gap(self) -> Gap:
+        """The gap of an extend of the first request, whose new keys have no weight."""
         batch, shape, table = self.batch, self.batch.shape, self.batch.tables[0]
-        query = batch.query.new_empty(_TURN_TOKENS, shape.heads, shape.head_size).normal_()
+        query = batch.query.new_empty(_EXTEND_LEN, shape.heads, shape.head_size).normal_()
         out = torch.zeros_like(query)
-        log_sums = query.new_full((shape.heads, _TURN_TOKENS), -1e4, dtype=torch.float32)
-        plan = TurnPlan(shape.geometry, 1, _TURN_TOKENS, query.device)
-        offsets, lengths = table.new_tensor([0, _TURN_TOKENS]), batch.seq_lens[:1] + _TURN_TOKENS
-        plan.refresh(offsets, lengths, table, _TURN_TOKENS, _TURN_TOKENS)
-        add_context(
-            query, self.cache, table, plan, self.basis, self.form, shape.scale, out, log_sums,
-            soft_cap=shape.soft_cap,
-        )  # fmt: skip
+        lse = query.new_full((shape.heads, _EXTEND_LEN), -1e4, dtype=torch.float32)
+        schedule = extend.make_schedule(shape.geometry, 256, _EXTEND_LEN, query.device, BLOCK_SIZE)
+        offsets, lengths = table.new_tensor([0, _EXTEND_LEN]), batch.seq_lens[:1] + _EXTEND_LEN
+        schedule.refresh(offsets, lengths, table, _EXTEND_LEN, _EXTEND_LEN)
+        extend.add_context(
+            query, self.cache, table, schedule, shape.scale, out, lse, soft_cap=shape.soft_cap
+        )
         keys, values = self._stored(0)
         wanted = [
             attention_reference.attend(token, keys, values, shape.scale, soft_cap=shape.soft_cap)
             for token in query.float().split(1)
         ]
-        return Gap.between("turns", out, torch.cat(wanted), 2e-2)
+        return Gap.between("extends", out, torch.cat(wanted), 2e-2)
 
-    def _compare_decode(self) -> Gap:
+    def _decode_gap(self) -> Gap:
         batch, shape = self.batch, self.batch.shape
         self.attend(batch.tables[0])
         layer = partial(attention_reference.attend, soft_cap=shape.soft_cap, sinks=batch.sinks)
@@ -134,7 +131,7 @@ def _check(key_bits: int, shape: Shape, least_capability: int = 0) -> Check:
 
 # Few sequences merge their splits in a second launch, and many in the kernel itself.
 CHECKS = [
-    *(_check(bits, s) for bits in KEY_BITS.values() for s in (uniform(8, 16384), ragged(64))),
+    *(_check(f.key_bits, s) for f in FORMATS.values() for s in (uniform(8, 16384), ragged(64))),
     _check(4, grouped(32, 8, 2048, 200)),
     _check(4, uniform(8, 3000, ", wide, 4 queries", queries=4, **WIDE)),
     _check(8, uniform(4, 2000, ", 16 queries", queries=16)),

@@ -11,7 +11,8 @@ from vllm.v1.attention.backend import AttentionType, max_decode_query_len
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_overlay.common import connectors
-from vllm_overlay.dotcache.ops.format import HEAD_SIZES, KEY_BITS
+from vllm_overlay.dotcache.dtypes import is_on
+from vllm_overlay.dotcache.ops.format import FORMATS, HEAD_SIZES
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -34,12 +35,12 @@ _METHODS = (
     "draft_model",
     *EXACT_DRAFTERS,
 )
-_MOST_DRAFTS = 15
+_MAX_DRAFTS = 15
 
 
 @dataclass(frozen=True)
 class Options:
-    """From --additional-config '{"dotcache": {...}}'."""
+    """The options in --additional-config '{"dotcache": {...}}'."""
 
     calibration: Path | None = None
     shadow: bool = False
@@ -65,12 +66,8 @@ class Options:
         return hashlib.sha256(self.calibration.read_bytes()).hexdigest()
 
     def page_format(self) -> str:
-        """Engines can read each other's pages only if this is the same."""
+        """A name that engines must share to read each other's pages."""
         return f"{self.file_digest()} shadow={self.shadow}"
-
-
-def is_on(vllm_config: "VllmConfig") -> bool:
-    return vllm_config.cache_config.cache_dtype in KEY_BITS
 
 
 def must_agree(vllm_config: "VllmConfig") -> bool:
@@ -84,7 +81,7 @@ def must_agree(vllm_config: "VllmConfig") -> bool:
     return exchanges or vllm_config.parallel_config.enable_elastic_ep
 
 
-def decode_width(vllm_config: "VllmConfig") -> int:
+def max_decode_len(vllm_config: "VllmConfig") -> int:
     """The most tokens that a request has in a decode step of the model that is being built."""
     speculation = vllm_config.speculative_config
     is_target = vllm_config.model_config.runner_type != "draft"
@@ -98,7 +95,7 @@ def decode_width(vllm_config: "VllmConfig") -> int:
 
 
 def images_are_two_way(vllm_config: "VllmConfig") -> bool:
-    """In DotCache's layers. Gemma 4 has that only in its windows, which stay exact."""
+    """Whether DotCache's layers mask images. Gemma 4 does only in its windows, which stay exact."""
     model = vllm_config.model_config
     in_windows = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
     return model.is_mm_prefix_lm and not in_windows
@@ -107,18 +104,18 @@ def images_are_two_way(vllm_config: "VllmConfig") -> bool:
 def choose_backend(
     named: AttentionBackendEnum | None, vllm_config: "VllmConfig", layer: "AttentionSelectorConfig"
 ) -> AttentionBackendEnum | None:
-    """The cache type decides. A backend that the user names serves the layers that stay exact."""
+    """A layer's backend, by its cache type. One that the user names serves the exact layers."""
     ours = (AttentionBackendEnum.DOTCACHE, AttentionBackendEnum.DOTCACHE_SHADOW)
     if not is_on(vllm_config):
         # A drafter with a cache type of its own sees that as the engine's.
         drafters = getattr(vllm_config.speculative_config, "kv_cache_dtype", None)
         if Options.of(vllm_config) != Options() and drafters != layer.kv_cache_dtype:
             raise ValueError(
-                f'The "dotcache" options need --kv-cache-dtype {" or ".join(KEY_BITS)}.'
+                f'The "dotcache" options need --kv-cache-dtype {" or ".join(FORMATS)}.'
             )
         return named
     named = None if named in ours else named
-    if layer.kv_cache_dtype not in KEY_BITS:
+    if layer.kv_cache_dtype not in FORMATS:
         return named
     _check_spelling(vllm_config)
     options = Options.of(vllm_config)
@@ -132,7 +129,7 @@ def choose_backend(
     refuse_layer(lacks)
     # The decode kernel is causal, and with drafts it may get several of an image's tokens.
     two_way = layer.use_mm_prefix and images_are_two_way(vllm_config)
-    if two_way and (options.shadow or decode_width(vllm_config) > 1):
+    if two_way and (options.shadow or max_decode_len(vllm_config) > 1):
         raise ValueError(
             "DotCache does not support two-way attention in images together with speculation or "
             "shadow mode. Turn that off, or add --language-model-only."
@@ -146,18 +143,18 @@ def refuse_layer(lacks: dict[str, object], advice: str = KEEP_EXACT) -> None:
 
 
 def refuse_model(lacks: dict[str, object]) -> None:
-    """For what keeping layers exact cannot mend."""
+    """Refuse what keeping layers exact cannot mend."""
     refuse_layer(lacks, "Use another cache type.")
 
 
 def refuse_regrouping(layer: "Attention", vllm_config: "VllmConfig") -> None:
-    """For a layer that hands our builder other rows than the requests, and so other positions."""
+    """Refuse a layer that cuts the requests up for our builder, and so changes the positions."""
     if getattr(layer, "attention_chunk_size", 0) < vllm_config.model_config.max_model_len:
         refuse_layer({f"{type(layer).__name__} ({layer.layer_name})": True})
 
 
 def _offloads_to_own_memory(transfer: "KVTransferConfig") -> bool:
-    """Such pages never leave the engine, and go with its prefix cache."""
+    """Whether the pages never leave the engine, and go with its prefix cache."""
     extra = transfer.kv_connector_extra_config
     return {
         "OffloadingConnector": extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec",
@@ -166,7 +163,7 @@ def _offloads_to_own_memory(transfer: "KVTransferConfig") -> bool:
 
 
 def _check_spelling(vllm_config: "VllmConfig") -> None:
-    """Other keys of --additional-config are not ours to refuse, unless they were meant for us."""
+    """Refuse the keys of --additional-config that were meant for us, and no other."""
     extra = vllm_config.additional_config
     for key in extra.keys() - {"dotcache"} if isinstance(extra, dict) else ():
         word = str(key).lower()
@@ -190,8 +187,8 @@ def _check_engine(
         "context parallelism off": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size == 1
         ),
-        f"at most {_MOST_DRAFTS} speculative tokens": vllm_config.num_speculative_tokens
-        <= _MOST_DRAFTS,
+        f"at most {_MAX_DRAFTS} speculative tokens": vllm_config.num_speculative_tokens
+        <= _MAX_DRAFTS,
         f"a speculative method among {', '.join(_METHODS)}": (
             speculation is None or speculation.method in _METHODS
         ),
@@ -213,7 +210,7 @@ def _check_engine(
 
 
 def _check_pinned_file(vllm_config: "VllmConfig", options: Options) -> None:
-    """Where a connector cannot tell one file's pages from another's, the user vouches for one."""
+    """Have the user pin the file, where a connector cannot tell its pages from another's."""
     blind = [
         name
         for name, extra in connectors.configured(vllm_config)

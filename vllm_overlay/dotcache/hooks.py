@@ -5,14 +5,8 @@ vLLM's cache config imports this while it loads, so each hook imports what it ne
 
 from typing import TYPE_CHECKING
 
-from vllm_overlay.dotcache.dtypes import is_ours, register_dtypes
-from vllm_overlay.dotcache.graphs import (
-    most_splits,
-    note_step,
-    set_graph_defaults,
-    stays_eager,
-)
-from vllm_overlay.dotcache.ops.format import KEY_BITS
+from vllm_overlay.dotcache.dtypes import is_on, register_dtypes
+from vllm_overlay.dotcache.ops.format import FORMATS
 
 if TYPE_CHECKING:
     from vllm.config import CacheConfig, VllmConfig
@@ -22,50 +16,35 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheLayerConfig
     from vllm.v1.worker.gpu_worker import Worker
 
-__all__ = [
-    "choose_backend",
-    "drafter_is_exact",
-    "exact_cache_dtype",
-    "fit_exact_pages",
-    "fix_statistics",
-    "handshake_factors",
-    "keep_exact",
-    "layer_cache_dtype",
-    "most_splits",
-    "name_pages",
-    "note_step",
-    "ours_first",
-    "register_dtypes",
-    "set_graph_defaults",
-    "stays_eager",
-]
+
+__all__ = ["register_dtypes"]
 
 
 def keep_exact(vllm_config: "VllmConfig", cache_dtype: str) -> None:
-    if cache_dtype in KEY_BITS:
-        from vllm_overlay.dotcache import exact_layers
+    if cache_dtype in FORMATS:
+        from vllm_overlay.dotcache.unquantized import layers
 
-        exact_layers.keep_exact(vllm_config)
+        layers.keep_exact(vllm_config)
 
 
 def drafter_is_exact(vllm_config: "VllmConfig") -> bool:
-    if not is_ours(vllm_config.cache_config):
+    if not is_on(vllm_config):
         return False
-    from vllm_overlay.dotcache import exact_layers
+    from vllm_overlay.dotcache.unquantized import layers
 
-    return exact_layers.drafter_is_exact(vllm_config)
+    return layers.drafter_is_exact(vllm_config)
 
 
 def fit_exact_pages(vllm_config: "VllmConfig", layers: "dict[str, KVCacheLayerConfig]") -> None:
-    if is_ours(getattr(vllm_config, "cache_config", None)):
-        from vllm_overlay.dotcache import exact_pages
+    if is_on(vllm_config):
+        from vllm_overlay.dotcache.unquantized import pages
 
-        layers.update(exact_pages.fitted(vllm_config, layers))
+        layers.update(pages.fitted(vllm_config, layers))
 
 
 def layer_cache_dtype(cache_config: "CacheConfig", layer_name: str) -> str:
-    """For a layer that chooses its backend itself."""
-    if cache_config.cache_dtype in KEY_BITS and cache_config.kv_cache_dtype_skip_layers:
+    """The cache type of a layer that chooses its backend itself."""
+    if cache_config.cache_dtype in FORMATS and cache_config.kv_cache_dtype_skip_layers:
         from vllm.model_executor.models.utils import extract_layer_index
 
         if str(extract_layer_index(layer_name)) in cache_config.kv_cache_dtype_skip_layers:
@@ -84,38 +63,35 @@ def choose_backend(
 
 
 def ours_first(backends: "list[type[AttentionBackend]]") -> "list[type[AttentionBackend]]":
-    """vLLM asks the first backend how large a token is in the cache type, and only ours knows."""
+    """Put DotCache first: vLLM asks the first backend for a token's size in the cache type."""
     return sorted(backends, key=lambda backend: "DOTCACHE" not in backend.get_name())
 
 
 def exact_cache_dtype(cache_dtype: str) -> str:
     """The type of the layers that another backend serves, given the engine's."""
-    return "auto" if cache_dtype in KEY_BITS else cache_dtype
+    return "auto" if cache_dtype in FORMATS else cache_dtype
 
 
 def name_pages(vllm_config: "VllmConfig") -> None:
     """In the engine's process. The name joins the hash of each block that may leave the engine."""
     from vllm_overlay.common.weights.identity import set_page_format
-    from vllm_overlay.dotcache.config import Options, is_on, must_agree
+    from vllm_overlay.dotcache.config import Options, must_agree
 
     if vllm_config.kv_transfer_config and is_on(vllm_config) and must_agree(vllm_config):
         set_page_format(vllm_config, Options.of(vllm_config).page_format())
 
 
-def fix_statistics(worker: "Worker") -> None:
-    """Before any request's page is written. From then on they follow the weights."""
-    from vllm_overlay.dotcache.config import is_on
-
-    # Upstream's tests warm up workers that have no cache config.
-    if hasattr(worker.vllm_config, "cache_config") and is_on(worker.vllm_config):
-        from vllm_overlay.dotcache.start_up import set_up
+def calibrate_keys(worker: "Worker") -> None:
+    """Set the key statistics before any request's page is written. They then follow the weights."""
+    if is_on(worker.vllm_config):
+        from vllm_overlay.dotcache.calibration.start_up import set_up
 
         set_up(worker)
 
 
 def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
-    """Peers whose pages differ in statistics or in layout must refuse each other."""
-    from vllm_overlay.dotcache.config import Options, is_on
+    """What NIXL peers compare, so that those with other statistics or layouts refuse each other."""
+    from vllm_overlay.dotcache.config import Options
 
     if not is_on(vllm_config):
         return {}

@@ -1,7 +1,7 @@
 """Prefill: FlashAttention on the new tokens as they are, and then their cached context.
 
-A turn attends to it on the codes. For a wider row it is widened, a window at a time. A graph has
-one window, and reads the rest on the codes.
+Short prefills, called extends, read the quantized context directly. Long ones dequantize it in
+chunks for FlashAttention. A graph dequantizes one chunk, and reads the rest as extends do.
 """
 
 from dataclasses import dataclass, field
@@ -13,260 +13,184 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
+from vllm_overlay.common.attention.ops.prefill_view import PrefillView
+from vllm_overlay.common.attention.ops.stream_k import StreamKSchedule
 from vllm_overlay.dotcache import flash
-from vllm_overlay.dotcache.ops.basis import Basis
-from vllm_overlay.dotcache.ops.format import PageFormat
-from vllm_overlay.dotcache.ops.turn_plan import TurnPlan
-from vllm_overlay.dotcache.ops.turns import Scratch, add_context
-from vllm_overlay.dotcache.ops.widen import cut_into_windows, widen, widen_ends
+from vllm_overlay.dotcache.flash import Varlen
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
+from vllm_overlay.dotcache.ops.dequantize import cut_into_chunks, dequantize, dequantize_ends
+from vllm_overlay.dotcache.ops.extend import ExtendScratch, add_context
 
 # Tokens of context that are dense at one time.
-WINDOW_TOKENS = 8192
-GRAPH_WINDOW_TOKENS = 16384
-# With more new tokens than these, FlashAttention's speed pays for widening and its launches.
-WIDEST_TURN = 512
-
-
-@dataclass(frozen=True)
-class Span:
-    """Consecutive rows of the batch, and their query tokens."""
-
-    tokens: slice
-    offsets: torch.Tensor  # [rows + 1], from 0
-    longest: int
-
-    @classmethod
-    def of(cls, offsets: list[int], device: torch.device) -> Self:
-        lengths = [end - start for start, end in pairwise(offsets)]
-        return cls(
-            slice(offsets[0], offsets[-1]), _on(device, [0, *accumulate(lengths)]), max(lengths)
-        )
+DEQUANT_CHUNK_TOKENS = 8192
+GRAPH_DEQUANT_TOKENS = 16384
+# With more new tokens than these, FlashAttention's speed pays for dequantizing and its launches.
+MAX_EXTEND_LEN = 512
 
 
 @dataclass(frozen=True)
 class ContextPass:
-    queries: Span  # Its tokens count from the first of the prefill.
-    keys: Span  # Places in the buffer.
+    queries: Varlen  # Its tokens count from the first of the prefill.
+    keys: Varlen  # In the buffer.
     block_table: torch.Tensor
     starts: torch.Tensor
 
 
 @dataclass(frozen=True)
-class Turns:
+class Extends:
     tokens: slice  # From the first of the prefill.
-    plan: TurnPlan
-    block_table: torch.Tensor
-
-    @classmethod
-    def of(
-        cls, batch: CommonAttentionMetadata, offsets: torch.Tensor, tokens: int, widest: int,
-        plan: TurnPlan,
-    ) -> Self:  # fmt: skip
-        table = batch.block_table_tensor
-        plan.refresh(offsets, batch.seq_lens[: batch.num_reqs], table, tokens, widest)
-        return cls(slice(0, tokens), plan, table)
+    schedule: StreamKSchedule
 
 
 @dataclass(frozen=True)
 class Ends:
-    """A graph's window: the wide rows' latest context, each in front of the row's new tokens.
+    """A graph's chunk: the long prefills' latest context, each in front of its new tokens.
 
     Without any context it is still needed, to keep a graph's padding away from FlashAttention.
     """
 
-    keys: Span  # Places in the buffer.
+    keys: Varlen  # In the buffer.
     seq_lens: torch.Tensor
-    block_table: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """From the first wide row to the last. A decode row between them is computed again later."""
+    """The requests from the first prefill to the last. A decode between them is computed again."""
 
-    queries: Span
-    passes: list[ContextPass]
-    # Images whose tokens see each other both ways: those tokens, and the row's up to their last.
-    images: list[tuple[Span, Span]] = field(default_factory=list)
-    turns: Turns | None = None
+    queries: Varlen
+    block_table: torch.Tensor
+    extends: Extends | None
+    passes: list[ContextPass] = field(default_factory=list)
+    # Images whose tokens see each other both ways: those tokens, and all up to their last.
+    images: list[tuple[Varlen, Varlen]] = field(default_factory=list)
     ends: Ends | None = None
 
     @classmethod
-    def of_any(cls, batch: CommonAttentionMetadata, decode_width: int, plan: TurnPlan) -> Self:
-        """For a graph, which replays any batch of these sizes."""
-        offsets, tokens = batch.query_start_loc[: batch.num_reqs + 1], batch.num_actual_tokens
-        first = offsets[:-1].where(offsets.diff() > decode_width, offsets[-1]).amin()
-        offsets = offsets.maximum(first)
-        rows, lengths = Span(slice(0, tokens), offsets, tokens), batch.seq_lens[: batch.num_reqs]
-        keys = rows
-        if tokens > WIDEST_TURN:
-            widths = offsets.diff()
-            contexts = (lengths - widths).clamp_min(0) * (widths > WIDEST_TURN)
-            taken = contexts.cumsum(0, dtype=torch.int32).clamp_max(GRAPH_WINDOW_TOKENS)
-            taken, room = torch.nn.functional.pad(taken, (1, 0)), tokens + GRAPH_WINDOW_TOKENS
-            keys = Span(slice(0, room), offsets + taken, room)
-            batch = batch.replace(seq_lens=lengths - taken.diff())
-        turns = Turns.of(batch, offsets, tokens, tokens, plan)
-        return cls(rows, [], turns=turns, ends=Ends(keys, lengths, batch.block_table_tensor))
+    def for_graph(
+        cls, batch: CommonAttentionMetadata, view: PrefillView, schedule: StreamKSchedule
+    ) -> Self:
+        """Plan on the device, for a graph that replays any batch of these sizes."""
+        tokens, table = batch.num_actual_tokens, batch.block_table_tensor
+        seq_lens = left = batch.seq_lens[: batch.num_reqs]
+        view.refresh(batch.query_start_loc, seq_lens)
+        offsets = view.query_start_loc[: batch.num_reqs + 1]
+        queries = keys = Varlen(slice(0, tokens), offsets, tokens)
+        if tokens > MAX_EXTEND_LEN:
+            query_lens = offsets.diff()
+            contexts = (seq_lens - query_lens).clamp_min(0) * (query_lens > MAX_EXTEND_LEN)
+            taken = contexts.cumsum(0, dtype=torch.int32).clamp_max(GRAPH_DEQUANT_TOKENS)
+            taken, room = torch.nn.functional.pad(taken, (1, 0)), tokens + GRAPH_DEQUANT_TOKENS
+            keys, left = Varlen(slice(0, room), offsets + taken, room), seq_lens - taken.diff()
+        schedule.refresh(offsets, left, table, tokens, tokens)
+        return cls(queries, table, Extends(queries.tokens, schedule), ends=Ends(keys, seq_lens))
 
     @classmethod
     def of(
-        cls, batch: CommonAttentionMetadata, decode_width: int, plan: TurnPlan | None = None
+        cls, batch: CommonAttentionMetadata, max_decode_len: int, schedule: StreamKSchedule
     ) -> Self:
-        """Without a plan for turns, all context is widened."""
-        offsets, device = batch.query_start_loc_cpu.tolist(), batch.seq_lens.device
-        widths = [offsets[row + 1] - offsets[row] for row in range(batch.num_reqs)]
-        wide = [row for row, width in enumerate(widths) if width > decode_width]
-        # The bound is exact for prefills.
-        lengths = batch.seq_lens_cpu_upper_bound
-        lengths = (batch.seq_lens if lengths is None else lengths).tolist()
-        contexts = [(n - w) * (w > decode_width) for n, w in zip(lengths, widths, strict=False)]
-        turns, widest = None, 0 if plan is None else WIDEST_TURN
-        short = [row for row in wide if contexts[row] and widths[row] <= widest]
-        if plan is not None and short:
-            low, high = offsets[wide[0]], offsets[short[-1] + 1]
-            starts = [min(max(offset, low), high) - low for offset in offsets[: len(widths) + 1]]
-            turns = Turns.of(batch, _on(device, starts), high - low, widest, plan)
-        passes, widened = [], [n * (w > widest) for n, w in zip(contexts, widths, strict=True)]
-        for window in cut_into_windows(widened, WINDOW_TOKENS):
-            first, last = window.first_row, window.first_row + len(window.starts)
-            queries = [offset - offsets[wide[0]] for offset in offsets[first : last + 1]]
-            keys = Span.of([0, *accumulate(window.lengths)], device)
-            table, pieces = batch.block_table_tensor[first:last], _on(device, window.starts)
-            passes.append(ContextPass(Span.of(queries, device), keys, table, pieces))
-        images = []
-        for row in wide if batch.mm_req_doc_ranges else ():
-            first = offsets[row] - offsets[wide[0]]
-            for low, high in batch.mm_req_doc_ranges.get(row, ()):  # Positions, both included.
-                start = first + max(low - contexts[row], 0)
-                end = first + min(high + 1 - contexts[row], widths[row])
+        """Plan from the host's lengths."""
+        offsets, table = batch.query_start_loc_cpu.tolist(), batch.block_table_tensor
+        query_lens = [offsets[req + 1] - offsets[req] for req in range(batch.num_reqs)]
+        prefills = [req for req, count in enumerate(query_lens) if count > max_decode_len]
+        first_token, device = offsets[prefills[0]], table.device
+        bounds = batch.seq_lens_cpu_upper_bound  # They are exact for prefills.
+        lengths = zip((batch.seq_lens if bounds is None else bounds).tolist(), query_lens)  # noqa: B905
+        contexts = [(n - count) * (count > max_decode_len) for n, count in lengths]
+
+        extends, passes, images = None, [], []
+        if short := [r for r in prefills if contexts[r] and query_lens[r] <= MAX_EXTEND_LEN]:
+            tokens = offsets[short[-1] + 1] - first_token
+            starts = [min(max(n - first_token, 0), tokens) for n in offsets[: batch.num_reqs + 1]]
+            seq_lens = batch.seq_lens[: batch.num_reqs]
+            schedule.refresh(_on(device, starts), seq_lens, table, tokens, MAX_EXTEND_LEN)
+            extends = Extends(slice(0, tokens), schedule)
+        long = [n * (count > MAX_EXTEND_LEN) for n, count in zip(contexts, query_lens, strict=True)]
+        for chunk in cut_into_chunks(long, DEQUANT_CHUNK_TOKENS):
+            first, last = chunk.first_req, chunk.first_req + len(chunk.starts)
+            queries = _varlen([n - first_token for n in offsets[first : last + 1]], device)
+            keys = _varlen([0, *accumulate(chunk.lengths)], device)
+            passes.append(ContextPass(queries, keys, table[first:last], _on(device, chunk.starts)))
+        for req in prefills if batch.mm_req_doc_ranges else ():
+            first = offsets[req] - first_token
+            for low, high in batch.mm_req_doc_ranges.get(req, ()):  # Positions, both included.
+                start = first + max(low - contexts[req], 0)
+                end = first + min(high + 1 - contexts[req], query_lens[req])
                 if end - start > 1:
-                    images.append((Span.of([start, end], device), Span.of([first, end], device)))
-        return cls(Span.of(offsets[wide[0] : wide[-1] + 2], device), passes, images, turns)
+                    images.append((_varlen([start, end], device), _varlen([first, end], device)))
+        queries = _varlen(offsets[prefills[0] : prefills[-1] + 2], device)
+        return cls(queries, table, extends, passes, images)
 
     def attend(
-        self,
-        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-        cache: torch.Tensor,
-        basis: Basis,
-        form: PageFormat,
-        out: torch.Tensor,
-        *,
-        sinks: torch.Tensor | None = None,
-        **flash_options: float | None,
-    ) -> None:
+        self, qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor], cache: CodedCache,
+        out: torch.Tensor, options: flash.Options, sinks: torch.Tensor | None = None,
+    ) -> None:  # fmt: skip
         query, key, value, out = (tensor[self.queries.tokens] for tensor in (*qkv, out))
         keys = self.queries
         if ends := self.ends:
-            keys, buffer = ends.keys, key.new_empty(2, ends.keys.longest, *key.shape[1:])
-            widen_ends(
-                cache, ends.block_table, ends.seq_lens, self.queries.offsets, keys.offsets,
-                (key, value), basis, form, buffer,
+            keys, buffer = ends.keys, key.new_empty(2, ends.keys.max_len, *key.shape[1:])
+            dequantize_ends(
+                cache, self.block_table, ends.seq_lens, self.queries.offsets, keys.offsets,
+                (key, value), buffer,
             )  # fmt: skip
             key, value = buffer
-        log_sums = _flash(query, key, value, out, self.queries, keys, causal=True, **flash_options)
+        lse = flash.attend(query, key, value, out, self.queries, keys, options, causal=True)
         for image, seen in self.images:
-            own, earlier = image.tokens, seen.tokens
-            log_sums[:, own] = _flash(
-                query[own],
-                key[earlier],
-                value[earlier],
-                out[own],
-                image,
-                seen,
-                causal=False,
-                **flash_options,
-            )
+            tensors = query[image.tokens], key[seen.tokens], value[seen.tokens], out[image.tokens]
+            lse[:, image.tokens] = flash.attend(*tensors, image, seen, options, causal=False)
         if self.passes:
-            self._add_context(query, key, cache, basis, form, out, log_sums, flash_options)
-        if turns := self.turns:
-            own, scale = turns.tokens, flash_options.get("softmax_scale") or form.head_size**-0.5
+            self._add_chunks(query, key, cache, out, lse, options)
+        if extends := self.extends:
+            own = extends.tokens
             add_context(
-                query[own], cache, turns.block_table, turns.plan, basis, form, scale, out[own],
-                log_sums[:, own], soft_cap=flash_options.get("softcap") or 0.0,
+                query[own], cache, self.block_table, extends.schedule, options.scale, out[own],
+                lse[:, own], soft_cap=options.soft_cap,
             )  # fmt: skip
         if sinks is not None:  # Last, since a sink counts once for all passes.
-            out *= (log_sums - sinks[:, None]).sigmoid_().T[:, :, None]
+            out *= (lse - sinks[:, None]).sigmoid_().T[:, :, None]
 
-    def _add_context(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        cache: torch.Tensor,
-        basis: Basis,
-        form: PageFormat,
-        out: torch.Tensor,
-        log_sums: torch.Tensor,
-        flash_options: dict[str, float | None],
-    ) -> None:
-        buffer, spare = allocate_buffers(key, out)
-        for part in self.passes:
-            widen(
-                cache,
-                part.block_table,
-                part.starts,
-                part.keys.offsets,
-                part.keys.longest,
-                basis,
-                form,
-                buffer,
-            )
-            tokens, (keys, values) = part.queries.tokens, buffer[:, part.keys.tokens]
-            context_sums = _flash(
-                query[tokens],
-                keys,
-                values,
-                spare[tokens],
-                part.queries,
-                part.keys,
-                causal=False,
-                **flash_options,
-            )
-            so_far, merged = log_sums[:, tokens].contiguous(), torch.empty_like(context_sums)
-            merge_attn_states(out[tokens], spare[tokens], context_sums, out[tokens], so_far, merged)
-            log_sums[:, tokens] = merged
+    def _add_chunks(
+        self, query: torch.Tensor, key: torch.Tensor, cache: CodedCache, out: torch.Tensor,
+        lse: torch.Tensor, options: flash.Options,
+    ) -> None:  # fmt: skip
+        buffer, spare = _allocate_buffers(key, out)
+        for each in self.passes:
+            own, keys = each.queries.tokens, each.keys
+            dequantize(cache, each.block_table, each.starts, keys.offsets, keys.max_len, buffer)
+            (k, v), part = buffer[:, keys.tokens], spare[own]
+            part_lse = flash.attend(query[own], k, v, part, each.queries, keys, options, False)
+            so_far, merged = lse[:, own].contiguous(), torch.empty_like(part_lse)
+            merge_attn_states(out[own], part, part_lse, out[own], so_far, merged)
+            lse[:, own] = merged
 
 
-def allocate_buffers(key: torch.Tensor, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Their size does not depend on the context's. The profiling run makes them too."""
-    return key.new_empty(2, WINDOW_TOKENS, *key.shape[1:]), torch.empty_like(out)
+def _allocate_buffers(key: torch.Tensor, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A chunk of dense keys and values, and an output. No size depends on the context's."""
+    return key.new_empty(2, DEQUANT_CHUNK_TOKENS, *key.shape[1:]), torch.empty_like(out)
 
 
 def allocate_at_most(key: torch.Tensor, out: torch.Tensor) -> None:
-    """For the profiling run: what a prefill of this many tokens may hold at one time."""
-    allocate_buffers(key, out)
-    Scratch.allocate(out)
+    """Allocate, for the profiling run, what a prefill of this many tokens may hold at one time."""
+    _allocate_buffers(key, out)
+    ExtendScratch.allocate(out)
 
 
-def compile_widening(
-    key: torch.Tensor, cache: torch.Tensor, table: torch.Tensor, basis: Basis, form: PageFormat
-) -> None:
-    """vLLM's warm-up has no prefill over cached context. With no tokens, nothing runs."""
-    offsets, buffer = table.new_zeros(2), key.new_empty(2, 1, *key.shape[1:])
-    widen(cache, table, offsets[:1], offsets, 0, basis, form, buffer)
-
-
-def compile_turns(
-    query: torch.Tensor, cache: torch.Tensor, table: torch.Tensor, plan: TurnPlan, basis: Basis,
-    form: PageFormat, soft_cap: float,
+def compile_context_kernels(
+    query: torch.Tensor, key: torch.Tensor, cache: CodedCache, table: torch.Tensor,
+    schedule: StreamKSchedule, soft_cap: float,
 ) -> None:  # fmt: skip
-    """Likewise."""
-    log_sums = query.new_empty(query.shape[1], 1, dtype=torch.float32)
+    """Launch them with no tokens. vLLM's warm-up has no prefill over cached context."""
+    offsets, buffer = table.new_zeros(2), key.new_empty(2, 1, *key.shape[1:])
+    dequantize(cache, table, offsets[:1], offsets, 0, buffer)
+    lse = query.new_empty(query.shape[1], 1, dtype=torch.float32)
     out = query.new_empty(1, *query.shape[1:])
-    add_context(query[:0], cache, table, plan, basis, form, 1.0, out, log_sums, soft_cap=soft_cap)
+    add_context(query[:0], cache, table, schedule, 1.0, out, lse, soft_cap=soft_cap)
+
+
+def _varlen(offsets: list[int], device: torch.device) -> Varlen:
+    lengths = [end - start for start, end in pairwise(offsets)]
+    tokens = slice(offsets[0], offsets[-1])
+    return Varlen(tokens, _on(device, [0, *accumulate(lengths)]), max(lengths))
 
 
 def _on(device: torch.device, numbers: list[int]) -> torch.Tensor:
     return async_tensor_h2d(numbers, device, torch.int32)
-
-
-def _flash(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    queries: Span,
-    keys: Span,
-    **options: float | None,
-) -> torch.Tensor:
-    longest = queries.longest, keys.longest
-    return flash.attend(q, k, v, out, (queries.offsets, keys.offsets), longest, **options)

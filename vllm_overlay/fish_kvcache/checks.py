@@ -1,13 +1,13 @@
-"""For `vllm-graft verify` and the benchmark: the decode kernel beside FlashAttention."""
+"""The decode kernel beside FlashAttention, for `vllm-graft verify` and the benchmark."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from vllm_overlay.common.split_kv import reference
-from vllm_overlay.common.split_kv.plan import Plan
+from vllm_overlay.common.attention.ops import reference
+from vllm_overlay.common.attention.ops.plan import DecodePlan
 from vllm_overlay.common.trials.attention import (
-    BLOCK_SIZE,
     GPT_OSS,
     WIDE,
     Batch,
@@ -19,27 +19,23 @@ from vllm_overlay.common.trials.attention import (
 from vllm_overlay.common.trials.timing import time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
-from vllm_overlay.fish_kvcache.ops.tuning import make_planner
+from vllm_overlay.fish_kvcache.ops.tuning import choose
 
 
 class Decode(Trial):
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
         self.batch = batch = Batch(shape, dtype.itemsize, device)
         self.cache, self.query = batch.dense_cache(dtype), batch.query.to(dtype)
-        # As with --max-num-seqs 256, since planning takes longer in larger buffers.
-        rows = max(len(shape.lengths), 256)
-        self.planner = make_planner(
-            shape.geometry, dtype.itemsize, rows, device, block_size=BLOCK_SIZE
-        )
+        self.planner = batch.planner(replace(shape.geometry, element_size=dtype.itemsize), choose)
         self.plan = self.make_plan(batch.tables[0])
         self.factors, self.scales = (1.0, 1.0, 1.0), None
         if dtype.itemsize == 1:
             self.factors = (0.75, 1.5, 0.5)
             self.scales = Fp8Scales(*(torch.tensor([f], device=device) for f in self.factors))
 
-    def make_plan(self, table: torch.Tensor) -> Plan:
-        """It fits all of the batch's tables, which share alike."""
-        return self.planner.plan(self.batch.query_start_loc, self.batch.seq_lens, block_table=table)
+    def make_plan(self, table: torch.Tensor) -> DecodePlan:
+        """Plan for all of the batch's tables, which share alike."""
+        return self.planner.plan(self.batch.query_start_loc, self.batch.seq_lens, table)
 
     def attend(self, table: torch.Tensor) -> None:
         shape, out = self.batch.shape, self.batch.out
@@ -49,8 +45,8 @@ class Decode(Trial):
     def compare(self) -> list[Gap]:
         batch, (q_scale, k_scale, v_scale) = self.batch, self.factors
         self.attend(batch.tables[0])
-        wanted, layer = [], partial(reference.attend, window=batch.shape.window, sinks=batch.sinks)
-        layer = partial(layer, soft_cap=batch.shape.soft_cap)
+        wanted, layer = [], partial(reference.attend, sinks=batch.sinks)
+        layer = partial(layer, sliding_window=batch.shape.window, soft_cap=batch.shape.soft_cap)
         for row, query in enumerate(self.query.float().split(batch.shape.queries)):
             tokens = batch.pages(self.cache, row).float().transpose(0, 1)
             keys, values = tokens[: batch.shape.lengths[row]].chunk(2, dim=-1)
@@ -62,7 +58,7 @@ class Decode(Trial):
         return self.batch.time_us(self.attend)
 
     def planning_us(self) -> float:
-        """Once a step, for all layers."""
+        """The time of the schedule, which a step makes once for all layers."""
         return round(time_us([partial(self.make_plan, self.batch.tables[0])] * 8), 2)
 
     def stock_us(self) -> float:

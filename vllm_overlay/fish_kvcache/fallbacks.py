@@ -1,44 +1,36 @@
 """Why a batch goes to the kernel that runs prefills."""
 
 from enum import Enum
-from typing import TypeAlias
 
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.v1.attention.backend import AttentionType, max_decode_query_len
-from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
-from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from vllm_overlay.common.split_kv.schedule import HEAD_SIZES, MAX_QUERIES
+from vllm_overlay.fish_kvcache.ops.tuning import HEAD_SIZES, MAX_QUERY_LEN
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
-
-StockImpl: TypeAlias = FlashAttentionImpl | TritonAttentionImpl
 
 
 class Reason(Enum):
-    """The name in lower case is the counter's label; the value explains it."""
+    """A cause of a fallback. Its name in lower case is the counter's label."""
 
     PREFILL = "the batch holds a prefill, and too little to decode beside it"
     ENCODER = "the layer is not decoder self-attention"
     DISABLED = f"{SWITCH} is off"
     HEAD_SIZE = f"the head size is not one of {HEAD_SIZES}"
-    QUERY_LENGTH = f"speculation gives a request more than {MAX_QUERIES} query tokens"
+    QUERY_LENGTH = f"speculation gives a request more than {MAX_QUERY_LEN} query tokens"
     SLIDING_WINDOW = "the layer's window keeps the prompt, or moves by chunks"
     ALIBI = "the layer uses ALiBi"
     CONTEXT_PARALLEL = "context parallelism is on"
     BATCH_INVARIANT = "VLLM_BATCH_INVARIANT is on, and splits depend on the batch"
     NON_CAUSAL = "the mask is not plainly causal"
-    BATCH_SIZE = "the batch has more rows than --max-num-seqs"
-    # Released names that no layer gets: the fast path takes both.
-    SOFT_CAP = "the layer caps its logits"
-    SINKS = "the layer has attention sinks"
+    BATCH_SIZE = "the batch has more requests than --max-num-seqs"
 
     @property
     def concerns_decode(self) -> bool:
         return self not in (Reason.PREFILL, Reason.ENCODER)
 
 
-def layer_reason(impl: StockImpl, vllm_config: VllmConfig | None) -> Reason | None:
+def layer_reason(impl: AttentionImpl, vllm_config: VllmConfig | None) -> Reason | None:
     """What keeps all of a layer's batches off the fast path."""
     checks = {
         Reason.ENCODER: impl.attn_type != AttentionType.DECODER,
@@ -52,7 +44,7 @@ def layer_reason(impl: StockImpl, vllm_config: VllmConfig | None) -> Reason | No
         parallel = vllm_config.parallel_config
         ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
         checks[Reason.CONTEXT_PARALLEL] = ranks > 1
-        checks[Reason.QUERY_LENGTH] = max_decode_query_len(vllm_config) > MAX_QUERIES
+        checks[Reason.QUERY_LENGTH] = max_decode_query_len(vllm_config) > MAX_QUERY_LEN
         checks[Reason.SLIDING_WINDOW] |= model.rswa_window is not None
         checks[Reason.NON_CAUSAL] = (
             vllm_config.attention_config.use_non_causal or model.is_diffusion

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_overlay.common.graphs import capture_mixed_steps
-from vllm_overlay.fish_kvcache.selection import choose_backend, is_on
+from vllm_overlay.fish_kvcache.selection import choose_backend
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -24,7 +23,7 @@ def stock_names(backends: str) -> str:
 
 @contextmanager
 def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
-    """Around a model's own changes to the config, which must take FISH_KVCACHE for FLASH_ATTN."""
+    """Show FISH_KVCACHE as FLASH_ATTN while a model makes its own changes to the config."""
     fish, flash = AttentionBackendEnum.FISH_KVCACHE, AttentionBackendEnum.FLASH_ATTN
     attention = vllm_config.attention_config
     named = attention.backend is fish
@@ -38,5 +37,3 @@ def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
         attention.backend_per_kind.update(dict.fromkeys(kinds, fish))
         if named and attention.backend is flash:
             attention.backend = fish
-    if is_on(vllm_config):
-        capture_mixed_steps(vllm_config)

@@ -93,7 +93,7 @@ def _obstacles(backend: AttentionBackendEnum, layer: "AttentionSelectorConfig") 
 
 
 def _form_for(layer: "AttentionSelectorConfig") -> AttentionBackendEnum:
-    """If none fits, the plain one, which vLLM then refuses with its reasons."""
+    """The variant of the backend that fits, or the plain one, which vLLM then refuses."""
     fish = AttentionBackendEnum.FISH_KVCACHE
     for name in (
         "FISH_KVCACHE_IMAGES" if layer.use_mm_prefix else fish.name,

@@ -6,28 +6,13 @@ vLLM's config imports this module, so it imports vLLM's layers only when they ar
 from copy import copy
 from typing import TYPE_CHECKING
 
-from vllm_overlay.common import graph_sizes
-from vllm_overlay.recoverssm.config import SWITCH, is_on, select_recoverssm, will_be_on
+from vllm_overlay.recoverssm.config import SWITCH, is_on, select_recoverssm
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_states.interface import ModelState
 
 __all__ = ["select_recoverssm"]
-
-
-def cover_mixed_steps(vllm_config: "VllmConfig") -> None:
-    if will_be_on(vllm_config):
-        graph_sizes.cover_mixed_steps(vllm_config)
-
-
-def stays_out_of_full_graphs(vllm_config: "VllmConfig", max_query_len: int) -> bool:
-    """Such a batch needs no fixed count of FlashAttention's splits, whose buffers grow with it."""
-    if not is_on(vllm_config):
-        return False
-    from vllm.v1.attention.backend import max_decode_query_len
-
-    return max_query_len > max_decode_query_len(vllm_config)
 
 
 def for_page_size(vllm_config: "VllmConfig") -> "VllmConfig":

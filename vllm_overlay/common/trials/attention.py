@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from vllm_overlay.common.split_kv.schedule import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.plan import Choose, Planner
+from vllm_overlay.common.attention.ops.split_kv import ScheduleCounts
 from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
 
 BLOCK_SIZE, MAX_LENGTH, FA3_SPLITS = 64, 32768, 32
@@ -95,6 +97,11 @@ class Batch:
         self.tables = torch.zeros(used.shape, dtype=torch.int32, device=device)
         self.tables[used] = torch.randperm(self.blocks, dtype=torch.int32, device=device)
         self.tables[:, :, prefix] = self.tables[:, firsts, prefix]
+
+    def planner(self, geometry: Geometry, choose: Choose) -> Planner:
+        """A server's planner, with prefix caching and --max-num-seqs 256."""
+        max_num_seqs, counts = max(len(self.seq_lens), 256), ScheduleCounts.allocate(self.device)
+        return Planner(geometry, choose, max_num_seqs, self.device, BLOCK_SIZE, counts)
 
     def dense_cache(self, dtype: torch.dtype) -> torch.Tensor:
         """[blocks, KV heads, block size, 2 * head size], in vLLM's default layout."""

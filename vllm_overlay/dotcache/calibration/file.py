@@ -29,7 +29,7 @@ class LayerStatistics(Statistics):
         return cls(**vars(statistics))
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Each has the KV heads as its first axis."""
+        """The tensors by name. Each has the KV heads as its first axis."""
         return {name: t for name, t in vars(self).items() if isinstance(t, torch.Tensor)}
 
     def of_heads(self, heads: slice) -> Self:
@@ -101,7 +101,7 @@ class Calibration:
             ) from None
 
     def fits(self, name: str, signature: torch.Tensor) -> bool:
-        """The room is for weights that are loaded in another precision."""
+        """Whether the weights match, with room for a load in another precision."""
         ours = self.signatures[name]
         return ours.shape == signature.shape and ours.allclose(signature, rtol=0.01, atol=1e-4)
 

@@ -18,12 +18,12 @@ from vllm.v1.worker.gpu.warmup import _run_step, _warmup_block_counter
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.dotcache.calibration.file import Calibration, LayerStatistics
+from vllm_overlay.dotcache.calibration.layers import CodedLayer, layers_of
+from vllm_overlay.dotcache.calibration.rope import NO_ROPE, PROBE_TOKENS, identify
 from vllm_overlay.dotcache.calibration.sample import random_tokens
-from vllm_overlay.dotcache.graphs import CALIBRATION_REQUEST
-from vllm_overlay.dotcache.layers import Layer, layers_of
+from vllm_overlay.dotcache.graph_policy import CALIBRATION_REQUEST
 from vllm_overlay.dotcache.ops.basis import Statistics
 from vllm_overlay.dotcache.ops.format import MEAN_SPAN
-from vllm_overlay.dotcache.rope import PROBE_TOKENS, STILL, identify
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -37,24 +37,24 @@ class Observation:
     probe_keys: torch.Tensor  # Of one repeated token.
     prefills: Seen
 
-    def statistics(self, layer: Layer) -> LayerStatistics:
+    def statistics(self, layer: CodedLayer) -> LayerStatistics:
         queries, keys, positions = map(torch.cat, zip(*self.prefills, strict=True))
         # A drafter's last tokens are sampled, and not the prompt's.
-        probe = self.probe_keys[: -layer.impl.geometry.queries]
+        probe = self.probe_keys[: -layer.impl.geometry.max_query_len]
         found = identify(probe, layer.candidates)
-        length = min(layer.impl.longest, int(positions.max()) + MEAN_SPAN)
+        length = min(layer.impl.max_model_len, int(positions.max()) + MEAN_SPAN)
         rope = found.rope(length) if found else None
         measured = LayerStatistics.measure(
-            queries, keys, positions.long(), rope, turns=found is not STILL
+            queries, keys, positions.long(), rope, turns=found is not NO_ROPE
         )
         return replace(measured, rope=found.name if found else None)
 
 
 @torch.inference_mode()
 def observe(
-    worker: Worker, layers: Sequence[Layer], prompts: Sequence[list[int]]
+    worker: Worker, layers: Sequence[CodedLayer], prompts: Sequence[list[int]]
 ) -> dict[str, Observation]:
-    """This overwrites cache blocks, so the worker must hold no request and no cached prefix."""
+    """Record each layer's inputs. The worker must hold no request and no cached prefix."""
     token = random_tokens(1, worker.vllm_config.model_config.get_vocab_size())
     probe = _watch(worker, layers, [token * PROBE_TOKENS])
     seen = _watch(worker, layers, prompts)
@@ -67,7 +67,7 @@ def observe(
 
 
 def measure(
-    worker: Worker, layers: Sequence[Layer], prompts: Sequence[list[int]]
+    worker: Worker, layers: Sequence[CodedLayer], prompts: Sequence[list[int]]
 ) -> dict[str, LayerStatistics]:
     seen = observe(worker, layers, prompts)
     statistics = {layer.name: seen.pop(layer.name).statistics(layer) for layer in layers}
@@ -132,7 +132,7 @@ def describe_model(vllm_config: VllmConfig) -> dict[str, Any]:
 
 
 def _watch(
-    worker: Worker, layers: Sequence[Layer], prompts: Sequence[list[int]]
+    worker: Worker, layers: Sequence[CodedLayer], prompts: Sequence[list[int]]
 ) -> dict[str, Seen]:
     seen: dict[str, Seen] = defaultdict(list)
 
@@ -153,7 +153,7 @@ def _watch(
 
 
 def _prefill(worker: Worker, prompt: list[int]) -> None:
-    """One step on every rank, as vLLM's warm-up makes them. A first chunk never reads the cache."""
+    """Run one step on every rank, as vLLM's warm-up does. A first chunk never reads the cache."""
     runner, config = worker.model_runner, worker.vllm_config
     scheduler, groups = config.scheduler_config, runner.kv_cache_config.kv_cache_groups
     budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens

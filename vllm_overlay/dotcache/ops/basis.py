@@ -31,7 +31,7 @@ FEEDBACK_STEPS = ((0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3))
 
 @cache
 def hadamard(size: int) -> torch.Tensor:
-    """Orthogonal. The rows' signs (Rudin-Shapiro) keep a constant vector from becoming a spike."""
+    """An orthogonal matrix whose signs (Rudin-Shapiro) keep a constant vector from a spike."""
     signs = [
         [(i & j).bit_count() + (i & i >> 1).bit_count() for j in range(size)] for i in range(size)
     ]
@@ -65,7 +65,7 @@ class Rope:
         return vectors[..., :pairs], vectors[..., pairs : 2 * pairs]
 
     def turn(self, vectors: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        """[n or 1, heads, D] by n angles."""
+        """Turn vectors [n or 1, heads, D] by n angles."""
         turned = vectors.expand(len(cos), -1, -1).clone()
         (a, b), (new_a, new_b) = self.partners(vectors), self.partners(turned)
         new_a[:], new_b[:] = (
@@ -106,7 +106,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of one layer. They hold for every position."""
+    """One layer's statistics. They hold for every position."""
 
     key_mean: torch.Tensor  # [KV heads, D], before RoPE if `turns`
     key_gain: torch.Tensor  # [KV heads, D]
@@ -124,7 +124,7 @@ class Statistics:
         *,
         turns: bool | None = None,
     ) -> Self:
-        """From what attention receives: [tokens, heads, D], [tokens, KV heads, D] and [tokens].
+        """Measure what attention gets: [tokens, heads, D], [tokens, KV heads, D] and [tokens].
 
         `turns` says whether the layer uses `rope`. By default the keys decide.
         """
@@ -160,7 +160,7 @@ class Statistics:
 
 
 def _moments(queries: torch.Tensor, kv_heads: int) -> torch.Tensor:
-    """Few queries show correlations that are not there, so those are shrunk by their count."""
+    """The queries' second moments, shrunk by their count: few show false correlations."""
     rows = queries.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
     count, size = rows.shape[1:]
     moments = rows.mT @ rows / count
@@ -194,7 +194,7 @@ class Basis:
     def plain(
         cls, kv_heads: int, head_size: int, length: int, device: torch.device | None = None
     ) -> Self:
-        """Rotation alone, for sequences of up to that length."""
+        """The basis of a rotation alone, for sequences of up to that length."""
         gain = torch.ones(kv_heads, head_size, dtype=torch.float32, device=device)
         means = gain.new_zeros(-(-length // MEAN_SPAN), *gain.shape, dtype=torch.float16)
         quarter = head_size // 4
@@ -220,7 +220,7 @@ class Basis:
         return type(self)(self.key_gain.to(device), self.key_means.to(device), feedback)
 
     def copy_(self, other: Self) -> None:
-        """In place, into one that `plain` made: graphs may hold the addresses."""
+        """Copy in place, into a basis that `plain` made: graphs may hold the addresses."""
         assert self.key_feedback is not None
         self.key_gain.copy_(other.key_gain)
         self.key_means.copy_(other.key_means)

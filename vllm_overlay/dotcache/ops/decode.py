@@ -1,157 +1,122 @@
-"""Decode attention on the codes, for a few query tokens a request."""
+"""Decode attention on the codes, for up to 16 query tokens a request."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay.common import dependent_launch
-from vllm_overlay.common.split_kv import merge as split_merge
-from vllm_overlay.common.split_kv import schedule as split_schedule
-from vllm_overlay.common.split_kv.merge import LOG2_E, LOWEST
-from vllm_overlay.common.split_kv.plan import Plan
-from vllm_overlay.dotcache.ops import quarters, read_codes, tiles
-from vllm_overlay.dotcache.ops.basis import Basis
-from vllm_overlay.dotcache.ops.format import PageFormat
-from vllm_overlay.dotcache.ops.tuning import choose, make_planner, merged_at_once, reserve_scratch
+from vllm_overlay.common.attention.ops import frame, merge
+from vllm_overlay.common.attention.ops.geometry import QTiling
+from vllm_overlay.common.attention.ops.plan import DecodePlan
+from vllm_overlay.common.attention.ops.variants import LOG2_E
+from vllm_overlay.common.attention.ops.work_items import QueryRows
+from vllm_overlay.dotcache.ops import read_codes, tiles
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 
-__all__ = ["MAX_QUERIES", "attend", "choose", "make_planner", "reserve_scratch"]
 
-# Query tokens a request that the kernel is tuned and tested for.
-MAX_QUERIES = 16
-
-_LOG2_E = tl.constexpr(LOG2_E)
+class _Layer(NamedTuple):
+    pages: read_codes.Pages
+    tiling: QTiling
+    STAGES: tl.constexpr
+    PREFIX_STAGES: tl.constexpr
 
 
 @triton.jit
-def _load_work(items_ptr: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The second half of this program's item. The loop has no registers in which to keep it."""
-    return split_schedule.load_span(items_ptr + tl.program_id(1) * 8 + 4)
+def _open_head(layer: _Layer, kv_head: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The head's first page, its gains and its first mean."""
+    pages_ptr = layer.pages.ptr + kv_head * layer.pages.head_stride
+    offset = kv_head * layer.pages.D
+    return pages_ptr, layer.pages.key_gain_ptr + offset, layer.pages.key_means_ptr + offset
+
+
+@triton.jit
+def _read_prefix(
+    layer: _Layer, head: tl.tuple, query_ptrs: tl.tensor, rows: QueryRows, kv: frame.KVRange
+) -> tuple[tl.tensor, ...]:
+    return read_codes.attend(
+        layer.pages, head, query_ptrs, rows.live, kv, 0, kv.end, layer.tiling.GROUP,
+        layer.PREFIX_STAGES, False,
+    )  # fmt: skip
+
+
+@triton.jit
+def _read_request(
+    layer: _Layer, head: tl.tuple, query_ptrs: tl.tensor, rows: QueryRows, kv: frame.KVRange,
+    query_len: tl.tensor, RELEASE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    first_row = tl.program_id(0) % layer.tiling.Q_TILES_PER_KV_HEAD * layer.tiling.BLOCK_Q
+    return read_codes.attend(
+        layer.pages, head, query_ptrs, rows.live, kv, first_row, kv.seq_len - query_len + 1,
+        layer.tiling.GROUP, layer.STAGES, RELEASE,
+    )  # fmt: skip
 
 
 @triton.jit
 def _dotcache_decode_kernel(
-    out_ptr: tl.tensor, out_row_stride: tl.tensor, items_ptr: tl.tensor, partials_ptr: tl.tensor,
-    log_sums_ptr: tl.tensor, arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor,
-    block_table_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor,
-    scale: tl.tensor, spans: tl.tensor, query_row_stride: tl.tensor, query_head_stride: tl.tensor,
-    cache_block_stride: tl.tensor, cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor,
-    sinks_ptr: tl.tensor | None, SOFT_CAP: tl.constexpr, WARPS: tl.constexpr,
-    KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, D: tl.constexpr, GROUP: tl.constexpr,
-    UNITS_A_HEAD: tl.constexpr, UNITS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    STAGES: tl.constexpr, MERGE_APART: tl.constexpr, ON_GPU: tl.constexpr, PDL: tl.constexpr,
-    MERGED_AT_ONCE: tl.constexpr,
-    members_ptr: tl.tensor | None = None, slots_ptr: tl.tensor | None = None,
-    MEMBER_ROWS: tl.constexpr = 0, TEAM_ROWS: tl.constexpr = 0, TEAM_TILE: tl.constexpr = 0,
-    TEAM_STAGES: tl.constexpr = 0,
+    out_ptr: tl.tensor, out_token_stride: tl.tensor, lse_ptr: tl.tensor | None,
+    items_ptr: tl.tensor, partials_ptr: tl.tensor, partial_lse_ptr: tl.tensor,
+    arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
+    key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor, scale: tl.tensor, spans: tl.tensor,
+    query_token_stride: tl.tensor, query_head_stride: tl.tensor, cache_block_stride: tl.tensor,
+    cache_head_stride: tl.tensor, table_row_stride: tl.tensor, sinks_ptr: tl.tensor | None,
+    SOFT_CAP: tl.constexpr, WARPS: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    D: tl.constexpr, GROUP: tl.constexpr, Q_TILES_PER_KV_HEAD: tl.constexpr, Q_TILES: tl.constexpr,
+    BLOCK_Q: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, SEPARATE_MERGE: tl.constexpr,
+    ON_GPU: tl.constexpr, PDL: tl.constexpr, members_ptr: tl.tensor | None = None,
+    partial_idx_ptr: tl.tensor | None = None, MEMBER_ROWS: tl.constexpr = 0,
+    PREFIX_BLOCK_Q: tl.constexpr = 0, PREFIX_TILE: tl.constexpr = 0,
+    PREFIX_STAGES: tl.constexpr = 0,
 ) -> None:  # fmt: skip
-    """Teams and rows share one launch, so that a batch without teams pays for no second one."""
-    tl.static_assert(TILE % tiles.TILE.value == 0, "Items must start at whole tiles.")
+    tl.static_assert(TILE % tiles.TILE.value == 0, "Splits must start at whole tiles.")
     # With so little work for each byte, six programs hide the latency better than a deep pipeline.
-    SHALLOW: tl.constexpr = KEY_BITS == 8 and D == 128 and ROWS <= 8
-    # A team's queries lie in shared memory: with a third stage, an SM would hold a program less.
-    SHALLOW_TEAM: tl.constexpr = KEY_BITS == 8 and (D == 128 or D == 256) and ROWS <= 8
-    unit = tl.program_id(0)
-    kv_head = (unit // UNITS_A_HEAD).to(tl.int64)
-    # Its load of the first block brings that part of the table into this SM's cache.
-    reading, work = split_schedule.begin_item(
-        items_ptr, block_table_ptr, block_table_row_stride, BLOCK_SIZE, BLOCK_SIZE, PDL
-    )
-    start, end, length, table_row_ptr, _ = reading
-    first_token, queries, first_slot, parts = work
-    dependent_launch.release(PDL and MERGE_APART)
-    first_row = unit % UNITS_A_HEAD * ROWS
-    if (parts == 0) | (first_row >= queries * GROUP):
-        return
-    run, head_ptr = (table_row_ptr, start, end), cache_ptr + kv_head * cache_head_stride
-    gain_ptr = key_gain_ptr + kv_head * D
-    means = key_means_ptr + kv_head * D, spans, UNITS // UNITS_A_HEAD * D
-
-    if TEAM_ROWS:  # noqa: SIM102 (the first test is decided at compile time)
-        if parts < 0:
-            first_member, members, part, _parts = work
-            _row, tokens, heads, _slots, exist = split_schedule.team_rows(
-                members_ptr, first_member, members, GROUP, MEMBER_ROWS, TEAM_ROWS
-            )
-            team_ptrs = query_ptr + tokens * query_row_stride + heads * query_head_stride
-            outputs, log_sums = read_codes.attend(
-                (team_ptrs, exist, 0, end), run, head_ptr, cache_block_stride, gain_ptr, means,
-                scale, D, GROUP, KEY_BITS, BLOCK_SIZE, SOFT_CAP, TEAM_STAGES - SHALLOW_TEAM,
-                WARPS, ON_GPU, False,
-            )  # fmt: skip
-            first_member, members, part, _parts = _load_work(items_ptr)
-            row, tokens, heads, first_slots, exist = split_schedule.team_rows(
-                members_ptr, first_member, members, GROUP, MEMBER_ROWS, TEAM_ROWS
-            )
-            split_merge.finish_team(
-                quarters.saturate(outputs, out_ptr), log_sums, partials_ptr, log_sums_ptr,
-                arrivals_ptr, row, first_slots, exist, part, UNITS, ROWS, MERGE_APART,
-            )  # fmt: skip
-            return
-
-    _place, token, head, live = split_schedule.unit_rows(
-        unit, first_token, queries, GROUP, UNITS_A_HEAD, ROWS, 8 if ROWS < 8 else ROWS
-    )
-    query_ptrs = query_ptr + token * query_row_stride + head * query_head_stride
-    output, log_sum = read_codes.attend(
-        (query_ptrs, live, first_row, length - queries + 1), run, head_ptr, cache_block_stride,
-        gain_ptr, means, scale, D, GROUP, KEY_BITS, BLOCK_SIZE, SOFT_CAP, STAGES - SHALLOW, WARPS,
-        ON_GPU, PDL and not MERGE_APART,
-    )  # fmt: skip
-    first_token, queries, first_slot, parts = _load_work(items_ptr)
-    if TEAM_ROWS:
-        slot, shared_parts = split_schedule.load_slot(slots_ptr)
-    else:
-        slot, shared_parts = None, None
-    if sinks_ptr is not None:  # A token of value zero, which a row's last item counts.
-        sink = tl.load(sinks_ptr + head, mask=live, other=0.0).to(tl.float32) * _LOG2_E
-        sink = tl.where(end == length, sink, LOWEST)
-        top = tl.maximum(log_sum, sink)
-        kept = tl.exp2(log_sum - top)
-        total = kept + tl.exp2(sink - top)
-        output, log_sum = output * (kept / total)[:, None], top + tl.log2(total)
-    split_merge.finish(
-        quarters.saturate(output, out_ptr), log_sum, out_ptr, out_row_stride, partials_ptr,
-        log_sums_ptr, arrivals_ptr, first_token, queries, first_slot, parts, GROUP, UNITS_A_HEAD,
-        UNITS, ROWS, MERGE_APART, slot, shared_parts, MERGED_AT_ONCE,
+    SHALLOW: tl.constexpr = KEY_BITS == 8 and D == 128 and BLOCK_Q <= 8
+    # A prefix group's queries lie in shared memory: a third stage would cost an SM one program.
+    SHALLOW_PREFIX: tl.constexpr = KEY_BITS == 8 and (D == 128 or D == 256) and BLOCK_Q <= 8
+    MERGED_AT_ONCE: tl.constexpr = 2048 if D <= 128 and BLOCK_Q >= 8 else 4096  # More would spill.
+    tiling: tl.constexpr = QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q)
+    # The frame's load of the first block brings that part of the table into this SM's cache.
+    frame.run(
+        _open_head, _read_prefix, _read_request,
+        _Layer(
+            read_codes.Pages(
+                cache_ptr, cache_block_stride, cache_head_stride, key_gain_ptr, key_means_ptr,
+                spans, scale, Q_TILES // Q_TILES_PER_KV_HEAD, D, KEY_BITS, BLOCK_SIZE, SOFT_CAP,
+                WARPS, ON_GPU,
+            ),
+            tiling, STAGES - SHALLOW, PREFIX_STAGES - SHALLOW_PREFIX,
+        ),
+        frame.Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),
+        frame.Work(
+            items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr, partial_idx_ptr,
+            MEMBER_ROWS, PREFIX_BLOCK_Q,
+        ),
+        merge.Results(
+            out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, arrivals_ptr,
+            SEPARATE_MERGE, MERGED_AT_ONCE,
+        ),
+        tiling, PDL, FIRST_TILE=BLOCK_SIZE, RELOAD=True, SKIP_EMPTY=True,
     )  # fmt: skip
 
 
 def attend(
     query: torch.Tensor,  # [tokens, heads, D]
-    cache: torch.Tensor,  # uint8 [blocks, KV heads, block size, token bytes]
+    cache: CodedCache,
     block_table: torch.Tensor,
-    plan: Plan,
-    basis: Basis,
-    form: PageFormat,
+    plan: DecodePlan,
     scale: float,
     out: torch.Tensor,
     *,
     soft_cap: float = 0.0,
     sinks: torch.Tensor | None = None,  # [heads]
+    lse: torch.Tensor | None = None,  # float32 [tokens, heads], to be written
 ) -> None:
-    """Causal attention for the rows that the plan holds."""
-    assert query.stride(2) == 1 and cache.stride()[2:] == (form.token_bytes, 1)
-    assert (cache.data_ptr() | cache.stride(0) | cache.stride(1)) % 16 == 0
-    assert not (sharing := plan.tuning.rule.sharing) or sharing.block_size == cache.shape[2]
+    """Causal attention for the requests that the plan holds."""
+    pages, basis = cache.pages, cache.basis
+    assert (pages.data_ptr() | pages.stride(0) | pages.stride(1)) % 16 == 0
     plan.launch(
-        _dotcache_decode_kernel,
-        out,
-        query_ptr=query,
-        cache_ptr=cache,
-        block_table_ptr=block_table,
-        key_gain_ptr=basis.key_gain,
-        key_means_ptr=basis.key_means,
-        scale=scale * LOG2_E,
-        spans=len(basis.key_means),
-        query_row_stride=query.stride(0),
-        query_head_stride=query.stride(1),
-        cache_block_stride=cache.stride(0),
-        cache_head_stride=cache.stride(1),
-        block_table_row_stride=block_table.stride(0),
-        sinks_ptr=sinks,
-        SOFT_CAP=soft_cap * LOG2_E,
-        WARPS=plan.tuning.warps,
-        MERGED_AT_ONCE=merged_at_once(plan.geometry),
-        KEY_BITS=form.key_bits,
-        BLOCK_SIZE=cache.shape[2],
-    )
+        _dotcache_decode_kernel, query, pages, block_table, out, lse, key_gain_ptr=basis.key_gain,
+        key_means_ptr=basis.key_means, scale=scale * LOG2_E.value, spans=len(basis.key_means),
+        sinks_ptr=sinks, SOFT_CAP=soft_cap * LOG2_E.value, WARPS=plan.tuning.warps,
+        KEY_BITS=cache.form.key_bits,
+    )  # fmt: skip

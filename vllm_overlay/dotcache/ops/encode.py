@@ -4,14 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay.common import dependent_launch
+from vllm_overlay.common import dependent_launch, gpu
 from vllm_overlay.dotcache.ops import quarters, reference
-from vllm_overlay.dotcache.ops.basis import FEEDBACK_STEPS, Basis
-from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.basis import FEEDBACK_STEPS
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN, SHARE_STEPS, SHARE_ZERO
 
 (_KEY_CLIP,) = map(tl.constexpr, reference.KEY_CLIPS)
-_LEAST_VALUE_CLIP, _MOST_VALUE_CLIP = map(tl.constexpr, reference.VALUE_CLIPS)
+_MIN_VALUE_CLIP, _MAX_VALUE_CLIP = map(tl.constexpr, reference.VALUE_CLIPS)
 _STEPS = tl.constexpr(len(FEEDBACK_STEPS))
 # In a sum with this, fp32 keeps no fraction, and the whole number stands in the lowest bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
@@ -19,7 +19,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 @triton.jit
 def _nearest(numbers: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
-    """By addition: the GPU's conversions have an eighth of its rate."""
+    """Round by addition: the GPU's conversions have an eighth of its rate."""
     return (tl.minimum(tl.maximum(numbers, 0.0), 1.0 * TOP) + _ROUNDER) - _ROUNDER
 
 
@@ -53,22 +53,22 @@ def _load_rotated(x_ptrs: tl.tensor, mask: tl.tensor, Q: tl.constexpr) -> tuple[
 @triton.jit
 def _best_range(
     x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor,
-    TOP: tl.constexpr, LEAST_CLIP: tl.constexpr, MOST_CLIP: tl.constexpr,
+    TOP: tl.constexpr, MIN_CLIP: tl.constexpr, MAX_CLIP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Its scale and its zero byte."""
+    """The scale and the zero byte of the range with the least error."""
     low = tl.minimum(tl.min(tl.minimum(tl.minimum(x0, x1), tl.minimum(x2, x3)), axis=0), 0.0)
     high = tl.max(tl.maximum(tl.maximum(x0, x1), tl.maximum(x2, x3)), axis=0)
     # The rotation spreads a NaN or an infinity over all channels, and the scale must keep it.
     step = (tl.maximum(high, 0.0, propagate_nan=tl.PropagateNan.ALL) - low) / TOP
     best_scale, best_zero_byte, least = step, step, step
     # Not unrolled: a decode step waits for instructions more than for data.
-    for i in range(1 if LEAST_CLIP == MOST_CLIP else 4):
-        below = tl.where(i < 2, LEAST_CLIP, MOST_CLIP)
-        kept = 1 - (below + tl.where(i % 2 == 0, LEAST_CLIP, MOST_CLIP)) / TOP
+    for i in range(1 if MIN_CLIP == MAX_CLIP else 4):
+        below = tl.where(i < 2, MIN_CLIP, MAX_CLIP)
+        kept = 1 - (below + tl.where(i % 2 == 0, MIN_CLIP, MAX_CLIP)) / TOP
         scale = tl.maximum(step * kept, 1e-20, propagate_nan=tl.PropagateNan.ALL)
         scale = scale.to(tl.bfloat16).to(tl.float32)
         zero_byte = _nearest(-(low + below * step) / scale * (255 / TOP), 255)
-        if LEAST_CLIP == MOST_CLIP:
+        if MIN_CLIP == MAX_CLIP:
             best_scale, best_zero_byte = scale, zero_byte
         else:
             inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
@@ -94,7 +94,7 @@ def _feed(
 
 @triton.jit
 def _prefetch(feedback_ptr: tl.tensor, Q: tl.constexpr) -> None:
-    """Into L2. A decode step would otherwise wait for the memory at each quarter."""
+    """Prefetch into L2. A decode step would otherwise wait for the memory at each quarter."""
     LINES: tl.constexpr = _STEPS * Q * Q // 64
     line = tl.minimum(tl.arange(0, Q * Q // 8), LINES - 1)
     tl.inline_asm_elementwise(
@@ -107,11 +107,11 @@ def _prefetch(feedback_ptr: tl.tensor, Q: tl.constexpr) -> None:
 def _round_and_store(
     word_ptrs: tl.tensor, header_ptrs: tl.tensor, mask: tl.tensor, x0: tl.tensor, x1: tl.tensor,
     x2: tl.tensor, x3: tl.tensor, share_byte: tl.tensor, feedback_ptr: tl.tensor | None,
-    BITS: tl.constexpr, LEAST_CLIP: tl.constexpr, MOST_CLIP: tl.constexpr,
+    BITS: tl.constexpr, MIN_CLIP: tl.constexpr, MAX_CLIP: tl.constexpr,
 ) -> None:  # fmt: skip
     """As the reference's `Codes.round`: x = scale * (codes - zero)."""
     TOP: tl.constexpr = 2**BITS - 1
-    scale, zero_byte = _best_range(x0, x1, x2, x3, TOP, LEAST_CLIP, MOST_CLIP)
+    scale, zero_byte = _best_range(x0, x1, x2, x3, TOP, MIN_CLIP, MAX_CLIP)
     inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
     x0, x1, x2, x3 = x0 * inverse, x1 * inverse, x2 * inverse, x3 * inverse
     c0, c1, c2, c3 = x0 + zero, x1 + zero, x2 + zero, x3 + zero
@@ -191,53 +191,29 @@ def _encode_kernel(
         x0, x1, x2, x3 = _load_rotated(x_ptrs, token < tokens, Q)
         _round_and_store(
             value_ptrs, header_ptrs + GROUP_TOKENS, mask, x0, x1, x2, x3, 0, None, 4,
-            _LEAST_VALUE_CLIP, _MOST_VALUE_CLIP,
+            _MIN_VALUE_CLIP, _MAX_VALUE_CLIP,
         )  # fmt: skip
 
 
 def encode(
     keys: torch.Tensor,  # [tokens, KV heads, D]
     values: torch.Tensor,
-    cache: torch.Tensor,  # uint8 [blocks, KV heads, block size, token bytes]; a page is contiguous
+    cache: CodedCache,
     slots: torch.Tensor,  # [tokens]; -1 for padding
     positions: torch.Tensor,  # [tokens], within their sequences
-    basis: Basis,
-    form: PageFormat,
-    *,
-    tile: int = 8,
-    warps: int = 1,
-    registers: int | None = None,
 ) -> None:
-    if form.head_size > 128:  # Hopper multiplies these by warpgroups, which fault on fewer tokens.
-        tile, warps = max(tile, 16), form.head_size // 64
-    tokens, heads, pdl = min(len(slots), len(keys)), keys.shape[1], dependent_launch.is_available()
-    assert keys.stride()[1:] == values.stride()[1:] == (form.head_size, 1) or heads == 1
-    assert cache.stride()[2:] == (form.token_bytes, 1) and cache.shape[2] % GROUP_TOKENS.value == 0
+    (_, heads, size), pdl = keys.shape, dependent_launch.is_available()
+    # Hopper multiplies larger heads by warpgroups, which fault on fewer tokens.
+    tile, warps = (16, size // 64) if size > 128 else (8, 1)
+    tile = tile if gpu.capability() else 256  # The interpreter's time goes by the program.
+    tokens = min(len(slots), len(keys))
+    assert keys.stride()[1:] == values.stride()[1:] == (size, 1) or heads == 1
     _encode_kernel[triton.cdiv(tokens, tile), heads, 2](
-        keys_ptr=keys,
-        values_ptr=values,
-        cache_ptr=cache,
-        slots_ptr=slots,
-        positions_ptr=positions,
-        key_gain_ptr=basis.key_gain,
-        key_means_ptr=basis.key_means,
-        feedback_ptr=basis.key_feedback if form.key_bits == 4 else None,
-        tokens=tokens,
-        spans=len(basis.key_means),
-        keys_row_stride=keys.stride(0),
-        values_row_stride=values.stride(0),
-        cache_block_stride=cache.stride(0),
-        cache_head_stride=cache.stride(1),
-        HEADS=heads,
-        D=form.head_size,
-        KEY_BITS=form.key_bits,
-        BLOCK_SIZE=cache.shape[2],
-        TILE=tile,
-        PDL=pdl,
-        launch_pdl=pdl,
-        num_warps=warps,
-        maxnreg=registers,
-    )
+        keys_ptr=keys, values_ptr=values, slots_ptr=slots, positions_ptr=positions,
+        feedback_ptr=cache.basis.key_feedback if cache.form.key_bits == 4 else None, tokens=tokens,
+        keys_row_stride=keys.stride(0), values_row_stride=values.stride(0), **cache.arguments,
+        TILE=tile, PDL=pdl, launch_pdl=pdl, num_warps=warps,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -245,9 +221,9 @@ def _positions_kernel(
     query_start_loc_ptr: tl.tensor, seq_lens_ptr: tl.tensor, positions_ptr: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0)
-    first, last = tl.load(query_start_loc_ptr + row), tl.load(query_start_loc_ptr + row + 1)
-    shift = tl.load(seq_lens_ptr + row) - last
+    req = tl.program_id(0)
+    first, last = tl.load(query_start_loc_ptr + req), tl.load(query_start_loc_ptr + req + 1)
+    shift = tl.load(seq_lens_ptr + req) - last
     for start in range(first, last, BLOCK):
         token = start + tl.arange(0, BLOCK)
         position_ptrs, position = positions_ptr + token, tl.maximum(token + shift, 0)

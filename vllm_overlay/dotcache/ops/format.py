@@ -11,14 +11,29 @@ share (8 bits; 0 for a value), the zero (8 bits, in 255ths of the top code) and 
 
 from dataclasses import dataclass
 
+import torch
+
 HEAD_SIZES = (64, 128, 256, 512)
 GROUP_TOKENS = 16
 VALUE_BITS = 4
-KEY_BITS = {"dotcache_k4v4": 4, "dotcache_k8v4": 8}
 # Positions that share a mean key.
 MEAN_SPAN = 256
 # share = (stored byte - SHARE_ZERO) / SHARE_STEPS
 SHARE_ZERO, SHARE_STEPS = 32, 128
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    key_bits: int
+    # Any type of one byte that no other format has: vLLM's cache spec carries this, and no name.
+    storage: torch.dtype
+
+
+# By the value of --kv-cache-dtype.
+FORMATS = {
+    "dotcache_k4v4": CacheFormat(key_bits=4, storage=torch.uint8),
+    "dotcache_k8v4": CacheFormat(key_bits=8, storage=torch.int8),
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +42,7 @@ class PageFormat:
     key_bits: int = 4
 
     def __post_init__(self) -> None:
-        if self.head_size not in HEAD_SIZES or self.key_bits not in KEY_BITS.values():
+        if self.head_size not in HEAD_SIZES or self.key_bits not in (4, 8):
             raise ValueError(
                 "DotCache needs a head size of 64, 128, 256 or 512 and keys of 4 or 8 bits, "
                 f"not {self.head_size} and {self.key_bits}."
@@ -43,5 +58,5 @@ class PageFormat:
 
     @property
     def token_bytes(self) -> int:
-        """Of one KV head."""
+        """The bytes of one token in one KV head."""
         return self.code_bytes + 8

@@ -1,6 +1,6 @@
 """The rotation of queries and outputs, through one fp16 product for each quarter.
 
-Decode rotates in every work item, and rounds queries and weights to fp16 anyway. This takes half
+Decode rotates in each work item, and rounds queries and weights to fp16 anyway. This takes half
 the instructions of `quarters.rotate`, which keeps fp32's accuracy.
 """
 

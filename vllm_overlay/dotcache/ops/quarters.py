@@ -38,7 +38,7 @@ def _scramble(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tup
 
 @triton.jit
 def _times(matrix: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """Two tf32 terms hold x to fp32 accuracy; the matrix is exact in one."""
+    """The product to fp32's accuracy. Two tf32 terms hold x, and the matrix is exact in one."""
     high = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
     low = tl.dot(matrix, x - high, input_precision="tf32")
     return tl.dot(matrix, high, low, input_precision="tf32")
@@ -74,7 +74,7 @@ def rotate_back(
 
 @triton.jit
 def load(x_ptrs: tl.tensor, mask: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """As fp32, from a pointer to each vector."""
+    """Load as fp32, from a pointer to each vector."""
     x_ptrs, mask = x_ptrs[None, :] + tl.arange(0, Q)[:, None], mask[None, :]
     return (
         tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32),
@@ -92,14 +92,14 @@ def load_one(x_ptr: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def join(x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor) -> tl.tensor:
-    """To [vectors, D]."""
+    """Join the quarters to [vectors, D]."""
     stacked = tl.permute(tl.join(tl.join(x0, x2), tl.join(x1, x3)), (1, 2, 3, 0))
     return tl.reshape(stacked, (x0.shape[1], 4 * x0.shape[0]))
 
 
 @triton.jit
 def saturate(x: tl.tensor, out_ptr: tl.tensor) -> tl.tensor:
-    """The format's error must not carry a number past the largest fp16."""
+    """Keep the format's error from carrying a number past the largest fp16."""
     if out_ptr.dtype.element_ty == tl.float16:
         x = tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
     return x
@@ -120,7 +120,7 @@ def locate(
 
 @triton.jit
 def read_header(header: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Scale, zero and share."""
+    """A header's scale, zero and share."""
     scale = (header & -0x10000).to(tl.float32, bitcast=True)
     zero = (header >> 8 & 255).to(tl.float32) * ((2**BITS - 1) / 255)
     return scale, zero, ((header & 255) - SHARE_ZERO).to(tl.float32) * (1 / SHARE_STEPS)

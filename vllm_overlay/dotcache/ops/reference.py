@@ -42,9 +42,9 @@ class Codes:
         clips: Sequence[float] = (),
         feedback: torch.Tensor | None = None,
     ) -> Self:
-        """Without `clips`, to the nearest codes in each vector's whole range.
+        """Round to the nearest codes in each vector's whole range.
 
-        With them, in the range that leaves the least error. The scale is then set so that the
+        With `clips`, in the range that leaves the least error. The scale is then set so that the
         error is orthogonal to the vector: the queries that attend to a key point along it, and
         values that all shrank would not average out.
         """
@@ -71,7 +71,7 @@ class Codes:
     def share(self) -> torch.Tensor:
         return (self.share_byte - SHARE_ZERO) / SHARE_STEPS
 
-    def widen(self) -> torch.Tensor:
+    def dequantize(self) -> torch.Tensor:
         return self.scale * (self.codes - self.zero)
 
 
@@ -82,7 +82,7 @@ def _nearest(numbers: torch.Tensor, top: int) -> torch.Tensor:
 def _best_range(
     vectors: torch.Tensor, top: int, clips: Sequence[float]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its scale and its zero byte."""
+    """The scale and the zero byte of the range with the least error."""
     low, high = vectors.amin(-1, True).clamp_max(0), vectors.amax(-1, True).clamp_min(0)
     step, tried = (high - low) / top, []
     for below, above in product(clips, clips):
@@ -116,7 +116,7 @@ def means_from(basis: Basis, start: int, count: int) -> torch.Tensor:
 def encode(
     keys: torch.Tensor, values: torch.Tensor, basis: Basis, form: PageFormat, start: int = 0
 ) -> tuple[Codes, Codes]:
-    """Tokens at consecutive positions from `start`."""
+    """Encode tokens at consecutive positions from `start`."""
     means = means_from(basis, start, len(keys))
     keys, values = rotate(keys.float() * basis.key_gain), rotate(values.float())
     if form.key_bits == 4:
@@ -129,12 +129,12 @@ def encode(
 def decode(
     keys: Codes, values: Codes, basis: Basis, start: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    rotated = keys.widen() + keys.share * means_from(basis, start, len(keys.codes))
-    return rotate_back(rotated) / basis.key_gain, rotate_back(values.widen())
+    rotated = keys.dequantize() + keys.share * means_from(basis, start, len(keys.codes))
+    return rotate_back(rotated) / basis.key_gain, rotate_back(values.dequantize())
 
 
 def pack(keys: Codes, values: Codes, form: PageFormat) -> torch.Tensor:
-    """To uint8 [KV heads, tokens, token bytes]. Zeros fill the last group."""
+    """Pack as uint8 [KV heads, tokens, token bytes]. Zeros fill the last group."""
     words = torch.cat([_words(keys), _words(values)], -1)
     groups = []
     for part in (words, _headers(keys), _headers(values)):

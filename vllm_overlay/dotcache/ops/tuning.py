@@ -1,103 +1,76 @@
-"""Decode's settings as a rule, measured on Hopper. It sees the batch's size, never its lengths.
+"""The kernels' settings as rules, measured on Hopper. They see a batch's size, never its lengths.
 
 A warp spends most of its time waiting for its own results, so speed follows the warps on an SM,
 and those follow the registers.
 """
 
-from dataclasses import asdict, dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
 
-import torch
-
-from vllm_overlay.common.gpu import GpuLimits, gpu_limits
-from vllm_overlay.common.split_kv.plan import (
-    Planner,
-    TeamTuning,
-    Tuning,
-    most_items,
-    shared_scratch,
-)
-from vllm_overlay.common.split_kv.prefixes import SharingRule
-from vllm_overlay.common.split_kv.schedule import Geometry, SplitRule
+from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill
+from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
+from vllm_overlay.common.gpu import H100, GpuLimits
 from vllm_overlay.dotcache.ops import tiles
 
 _TILE, _STAGES = tiles.TILE.value, 3
-# What sharing must save for each row of a batch, in tokens of all KV heads.
-_LEAST_SAVED_TOKENS = 2048
+# What sharing must save for each request of a batch, in tokens of all KV heads.
+_MIN_SAVED_TOKENS = 2048
+
+
+def for_codes(geometry: Geometry) -> Geometry:
+    """Bound the q tile. A larger one would spill, or at small heads cost more than it saves."""
+    return replace(geometry, max_block_q={64: 16, 512: 8}.get(geometry.head_size, 32))
+
+
+def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
+    """The decode kernel's settings, for a geometry from `for_codes`."""
+    block_q, size = geometry.block_q, geometry.head_size
+    # With no limit, a thread has 255 registers. They bound the query rows of a prefix group.
+    if size <= 128 and block_q <= 16:
+        warps, registers, per_sm, prefix_block_q = 2, 168, 6, 16
+    elif size == 128 or (size == 256 and block_q <= 8):
+        warps, registers, per_sm, prefix_block_q = 2, None, 4, 16
+    else:
+        warps, registers, per_sm, prefix_block_q = 4, None, 2, 32 if size <= 256 else 8
+    items = items_to_fill(geometry, gpu, per_sm)
+    if 32 * num_reqs < items:  # So few sequences would lose in their merge what more splits gain.
+        items = items_to_fill(geometry, gpu, min(per_sm, 4))
+    # The last program to finish merges a request's splits one after another, and tall ones slowly.
+    tall = block_q * size > 2048
+    separate_merge = 8 * num_reqs < items * (7 if tall else 2)
+    crowded = 8 * num_reqs >= items * (7 if tall else 5)
+    min_split_len = 512 if tall and crowded else 256 if crowded else 128
+    sharing = prefix = None
+    if block_size and (members := prefix_block_q // geometry.query_rows) > 1:
+        saved = _MIN_SAVED_TOKENS * min(max(num_reqs, 8), 64) // geometry.kv_heads
+        sharing = SharingRule(block_size, members, items, 256, min_saved_tokens=saved)
+        prefix = PrefixTuning(prefix_block_q, _TILE, _STAGES)
+    rule = SplitRule(items, _TILE, min_split_len, round_to_nearest=crowded, sharing=sharing)
+    return Tuning(rule, _STAGES, separate_merge, warps, prefix, registers)
 
 
 @dataclass(frozen=True)
-class _Units(Geometry):
-    @cached_property
-    def unit_rows(self) -> int:
-        """More would spill, or at small heads cost more programs than they save work."""
-        return min(super().unit_rows, {64: 16, 512: 8}.get(self.head_size, 32))
-
-
-@dataclass(frozen=True)
-class _Program:
+class ExtendTuning:
+    block_q: int
+    tile: int  # Tokens of context.
+    channels: int  # Of a value, in one program. Its accumulator bounds them.
     warps: int
-    registers: int | None  # None leaves a thread all 255.
-    per_sm: int
-    team_rows: int  # The most query rows that fit in those registers.
+    stages: int = 3
+    programs_per_sm: int = 1
+    vector_warps: int = 4  # Of a program that rotates queries or merges partials.
+
+    def programs(self, head_size: int, gpu: GpuLimits) -> int:
+        """As many as the GPU runs at once, for each slice of the value's channels."""
+        return max(1, gpu.sms * self.programs_per_sm * self.channels // head_size)
 
 
-def _program(geometry: Geometry) -> _Program:
-    rows, size = geometry.unit_rows, geometry.head_size
-    if size <= 128 and rows <= 16:
-        return _Program(2, 168, 6, 16)
-    if size == 128 or (size == 256 and rows <= 8):
-        return _Program(2, None, 4, 16)
-    return _Program(4, None, 2, 32 if size <= 256 else 8)
-
-
-def merged_at_once(geometry: Geometry) -> int:
-    """Numbers of a row's parts that its last program loads together. More would spill."""
-    return 2048 if geometry.head_size <= 128 and geometry.unit_rows >= 8 else 4096
-
-
-def choose(geometry: Geometry, rows: int, gpu: GpuLimits, *, block_size: int = 0) -> Tuning:
-    """With the cache's block size, rows may share their prefixes."""
-    program = _program(geometry)
-    items = most_items(geometry, gpu, program.per_sm)
-    if 32 * rows < items:  # So few sequences would lose in their merge what more items gain.
-        items = most_items(geometry, gpu, min(program.per_sm, 4))
-    # The last program to finish merges a row's parts one after another, and tall parts slowly.
-    tall = geometry.unit_rows * geometry.head_size > 2048
-    merge_apart = 8 * rows < items * (7 if tall else 2)
-    crowded = 8 * rows >= items * (7 if tall else 5)
-    shortest = 512 if tall and crowded else 256 if crowded else 128
-    sharing = team = None
-    members = program.team_rows // (geometry.group * geometry.queries)
-    if block_size and members > 1:
-        saving = _LEAST_SAVED_TOKENS * min(max(rows, 8), 64) // geometry.kv_heads
-        sharing = SharingRule(block_size, members, items, shortest=256, least_saving=saving)
-        team = TeamTuning(program.team_rows, _TILE, _STAGES)
-    rule = SplitRule(items, _TILE, shortest, round_to_nearest=crowded, sharing=sharing)
-    return Tuning(rule, _STAGES, merge_apart, program.warps, team, program.registers)
-
-
-def make_planner(
-    geometry: Geometry, most_rows: int, device: torch.device, *, block_size: int = 0
-) -> Planner:
-    units, gpu = _Units(**asdict(geometry)), gpu_limits(device)
-    return Planner(
-        units, lambda rows: choose(units, rows, gpu, block_size=block_size), most_rows, device
-    )
-
-
-def reserve_scratch(
-    geometry: Geometry, most_rows: int, device: torch.device, sharing: bool
-) -> None:
-    """Make now what the planners will find later, when the block size is known."""
-    units = _Units(**asdict(geometry))
-    slots = _most_slots(units, most_rows, gpu_limits(device), sharing)
-    shared_scratch(units, device, slots=slots)
-
-
-@cache
-def _most_slots(geometry: Geometry, most_rows: int, gpu: GpuLimits, sharing: bool) -> int:
-    return max(
-        choose(geometry, rows, gpu, block_size=16 * sharing).rule.most_slots(rows)
-        for rows in range(1, most_rows + 1)
-    )
+def choose_for_extends(head_size: int, gpu: GpuLimits) -> ExtendTuning:
+    if head_size >= 128 and gpu.shared_bytes < H100.shared_bytes:
+        channels = min(head_size, 256)
+        return ExtendTuning(2**14 // head_size, 2**12 // channels, channels, warps=4, stages=2)
+    return {
+        64: ExtendTuning(128, 64, 64, warps=4, programs_per_sm=2),
+        128: ExtendTuning(128, 128, 128, warps=8),
+        256: ExtendTuning(128, 64, 256, warps=8),
+        512: ExtendTuning(128, 32, 256, warps=8, stages=2, vector_warps=8),
+    }[head_size]

@@ -26,7 +26,8 @@ from vllm_overlay.dotcache.backend import (
     DotCacheMetadata,
     DotCacheMetadataBuilder,
 )
-from vllm_overlay.dotcache.ops.format import KEY_BITS, PageFormat
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
+from vllm_overlay.dotcache.ops.format import FORMATS, PageFormat
 from vllm_overlay.dotcache.shadow.figures import FIGURES, PREFIX
 
 
@@ -44,7 +45,7 @@ class Measurements:
         self._decode_ms: deque[float] = deque(maxlen=128)
 
     def add(self, exact: torch.Tensor, ours: torch.Tensor, events: list[torch.cuda.Event]) -> None:
-        """Outputs [tokens, heads, D], and events before encode, before decode and after it."""
+        """Add outputs [tokens, heads, D], with events before encode, before decode and after."""
         exact = exact.flatten(1).float()
         error = ours.flatten(1).float() - exact
         relative = error.norm(dim=1) / exact.norm(dim=1).clamp_min(1e-20)
@@ -78,7 +79,7 @@ class ShadowMetadata(DotCacheMetadata):
 
 class ShadowMetadataBuilder(DotCacheMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.NEVER
-    supports_draft_decode_metadata_update = False
+    supports_draft_decode_metadata_update = captures_any_batch = False
 
     def __init__(
         self,
@@ -107,7 +108,7 @@ class ShadowMetadataBuilder(DotCacheMetadataBuilder):
 class ShadowImpl(DotCacheImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.head_size > 256 and self._fa_version != 4:
+        if self.head_size > 256 and self._flash.version != 4:
             raise ValueError(
                 f"At head size {self.head_size}, DotCache's shadow mode needs FlashAttention 4, "
                 "which does not run here. Turn it off, and use vllm-graft compare."
@@ -140,7 +141,9 @@ class ShadowImpl(DotCacheImpl):
         ours = torch.empty_like(output)
         if not isinstance(attn_metadata, ShadowMetadata):
             return super().forward(layer, query, key, value, kv_cache, None, output)
-        compressed, dense = self.split(kv_cache, key.dtype)
+        pages, dense = self.split(kv_cache, key.dtype)
+        compressed = CodedCache(pages, self.basis(key.device), self.form)
+        decodes_only = attn_metadata.plan.get().prefill is None
         self._dense.do_kv_cache_update(layer, key, value, dense, attn_metadata.slot_mapping)
         self._dense.forward(layer, query, key, value, dense, attn_metadata.dense, output)
 
@@ -149,9 +152,9 @@ class ShadowImpl(DotCacheImpl):
         events = [_now()]
         self.write(key, value, compressed, attn_metadata)
         events.append(_now())
-        if attn_metadata.prefill is None or self.observer is not None:
+        if decodes_only or self.observer is not None:
             self.read((query, key, value), compressed, attn_metadata, ours)
-        if attn_metadata.prefill is None and self.measurements is not None:
+        if decodes_only and self.measurements is not None:
             events.append(_now())
             tokens = attn_metadata.num_actual_tokens
             # Dummy batches write nowhere, and are not traffic. One NaN would spoil every figure.
@@ -206,13 +209,13 @@ class ShadowBackend(DotCacheBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        """vLLM also asks about exact layers, and fails if their tokens are smaller than ours.
+        """The spec with our bytes a token, also for exact layers: vLLM fails on smaller ones.
 
         Told that they are equal, it leaves the block size be, and later pads the smaller pages.
         """
         if spec.kv_quant_mode == KVQuantMode.CUSTOM:
             return super().customize_spec(spec)
-        key_bits = KEY_BITS[get_current_vllm_config().cache_config.cache_dtype]
+        key_bits = FORMATS[get_current_vllm_config().cache_config.cache_dtype].key_bits
         size = cls.token_bytes(PageFormat(spec.head_size, key_bits))
         return replace(spec, state_content_bytes=size)
 

@@ -1,1 +1,1 @@
-"""The kernel, which must equal `common.split_kv.reference`. Nothing here imports vLLM."""
+"""The kernel, which must equal `common.attention.ops.reference`. Nothing here imports vLLM."""

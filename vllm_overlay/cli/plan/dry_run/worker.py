@@ -84,7 +84,7 @@ class MetaWorker(WorkerBase):
         self.model_runner = _MetaRunner(self.vllm_config)
         DescribedCard.update_block_size_for_backend(self.vllm_config)
         if self.cache_config.cache_dtype.startswith("dotcache"):
-            from vllm_overlay.dotcache.start_up import check_layers
+            from vllm_overlay.dotcache.calibration.start_up import check_layers
 
             for layer in check_layers(self):
                 layer.impl.basis(DEVICE)  # The profiling run would make it.

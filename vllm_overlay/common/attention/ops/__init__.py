@@ -1,0 +1,1 @@
+"""Schedulers, the kernel frame, variants and the merge. Nothing here imports vLLM."""
