@@ -6,15 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
 from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, planned
 from vllm_overlay.recoverssm.ops import batch, reference, rings
 from vllm_overlay.recoverssm.ops.batch import BatchPlan, plan_batch
-from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
 from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
-from vllm_overlay.recoverssm.ops.plan import Paging, Plan
+from vllm_overlay.recoverssm.ops.plan import Paging
 from vllm_overlay.recoverssm.ops.prefill import gdn_prefill
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, LayerStack, ShortConv, Tokens
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, ShortConv, Tokens
 from vllm_overlay.recoverssm.ops.verify import gdn_verify
 
 
@@ -259,34 +257,3 @@ def test_prefills_equal_token_by_token_decoding(device, shape, activation):
     assert error(layer.states[9], states[127]) < limit
     layer.states[2:10] = NAN
     assert layer.pages.isnan().all(), "another block was written"
-
-
-def launch_a_mixed_step(window):
-    layer = Layer(Shape(16, 32, 128, 128, window), "cpu", blocks=2)
-    plan, (tokens, gate) = plan_for("cpu", [4], [9], [[1]], block_size=64), layer.tokens(4)
-    norm = GatedNorm(gate, torch.ones(128), 1e-6, False)
-    out, qkv = gate.contiguous(), tokens.qkv.contiguous()
-    conv = ShortConv(qkv.new_empty(8192, 4), qkv.new_empty(2, 2 + window, 8192).mT)
-    for rows in (plan.first_rows(1), plan.first_rows(1, counted=True)):
-        conv_rows(tokens.qkv, conv, rows, qkv)
-        gdn_verify(tokens, layer.gates, layer.states, rows, layer.records, out, norm)
-    conv_prefills(tokens.qkv, conv, plan.prefills, qkv, unit_heads=32)
-    gdn_prefill(tokens, layer.gates, layer.states, plan.prefills, out, norm)
-    moves, paging = Plan.allocate(1, "cpu"), Paging(ints([[1]], "cpu"), ints([9], "cpu"), 64)
-    stack = LayerStack([(conv.windows, moves.moves, rows.blocks, paging.block_table)])
-    commit_windows(conv.windows, 3, stack, ints([2], "cpu"), rows, paging, moves)
-    stack = LayerStack([(layer.states, *vars(layer.records).values(), moves.moves)])
-    commit_states(layer.states, layer.records, stack, moves, 1, rows.rings, ints([0], "cpu"))
-
-
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_a_mixed_step_compiles_with_few_spills(capability):
-    kernels = compile_launches(launch_a_mixed_step, capability, 4)
-    assert len(kernels) == 11
-    for kernel in kernels:
-        assert kernel.stack_bytes <= 16, kernel.name
-        assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name
-        if "verify" in kernel.name:
-            # Room for four programs on a Hopper SM, and none for a second copy of a tile.
-            assert kernel.shared_bytes <= SHARED_MEMORY[90] // 4
-            assert "wgmma" not in kernel.ptx and "tcgen05" not in kernel.ptx

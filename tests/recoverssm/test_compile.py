@@ -1,0 +1,95 @@
+"""Each kernel compiles for a GPU, in the variants that a server launches."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
+from support.gdn import Layer, Shape, ints
+from vllm_overlay.recoverssm.ops import batch
+from vllm_overlay.recoverssm.ops.batch import BatchPlan, plan_batch
+from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
+from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
+from vllm_overlay.recoverssm.ops.plan import Paging, Plan
+from vllm_overlay.recoverssm.ops.prefill import gdn_prefill
+from vllm_overlay.recoverssm.ops.tensors import GatedNorm, LayerStack, ShortConv
+from vllm_overlay.recoverssm.ops.verify import gdn_verify
+
+DRAFTS, CHANNELS = 3, 8192
+PLE_SPILLS = pytest.mark.xfail(reason="with channels first, PLE's verify conv spills", strict=True)
+
+
+def short_conv(dilation, conv_layout):
+    state = torch.empty(2, 3 * dilation + DRAFTS, CHANNELS, dtype=torch.bfloat16).mT
+    state = state.contiguous() if conv_layout == "DS" else state
+    return ShortConv(state.new_empty(CHANNELS, 4), state, dilation)
+
+
+def launch_a_servers_kernels(conv_layout):
+    layer = Layer(Shape(16, 32, 128, 128, 1 + DRAFTS), "cpu", blocks=2)
+    (projected, gate), folded = layer.tokens(4), ints([0], "cpu")
+    x, out = projected.qkv, gate.contiguous()
+    tokens = replace(projected, qkv=x.contiguous())
+    layout, moves = BatchPlan.allocate(256, 4096, "cpu"), Plan.allocate(256, "cpu")
+    # Full graphs and eager steps have a program for each row, and piecewise graphs loop.
+    rows, looping = layout.first_rows(1), layout.first_rows(1, counted=True)
+    paging = Paging(ints([[1] * 16], "cpu"), ints([9], "cpu"), 64)
+
+    for block_size in (paging.block_size, None):
+        requests, offsets = ints([[0] * batch.COLUMNS], "cpu"), ints([0, 4], "cpu")
+        table = paging.block_table if block_size else ints([[1]], "cpu")
+        plan_batch(requests, offsets, paging.seq_lens, table, block_size, folded, layout)
+    gdn, ple = short_conv(1, conv_layout), short_conv(3, conv_layout)
+    # PLE adds its residuals in the conv, except under sequence parallelism.
+    for conv, residual, heads in ((gdn, None, 32), (ple, tokens.qkv, 0), (ple, None, 0)):
+        for grid in (rows, looping):
+            conv_rows(x, conv, grid, tokens.qkv, residual)
+        conv_prefills(x, conv, layout.prefills, tokens.qkv, residual, unit_heads=heads)
+        for each in (paging, None):
+            tables = (rows.blocks, each.block_table) if each else (rows.blocks,)
+            stack = LayerStack([(conv.windows, moves.moves, *tables)])
+            commit_windows(conv.windows, conv.history, stack, folded, rows, each, moves)
+    for sigmoid in (False, True):
+        norm = GatedNorm(gate, x.new_ones(128), 1e-6, sigmoid)
+        for grid in (rows, looping):
+            gdn_verify(tokens, layer.gates, layer.states, grid, layer.records, out, norm)
+        gdn_prefill(tokens, layer.gates, layer.states, layout.prefills, out, norm)
+    stack = LayerStack([(layer.states, *vars(layer.records).values(), moves.moves)])
+    commit_states(layer.states, layer.records, stack, moves, 1, rows.rings, folded)
+
+
+@cache
+def compiled(capability, conv_layout):
+    return compile_launches(launch_a_servers_kernels, capability, conv_layout)
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("conv_layout", ["SD", "DS"])
+def test_each_variant_compiles_and_fits(capability, conv_layout):
+    kernels = compiled(capability, conv_layout)
+    assert Counter(kernel.name for kernel in kernels) == {
+        "_plan_batch_kernel": 2,
+        "_conv_rows_kernel": 6,
+        "_conv_prefills_kernel": 3,
+        "_commit_windows_kernel": 4,
+        "_gdn_verify_kernel": 4,
+        "_prepare_chunks_kernel": 1,
+        "_scan_chunks_kernel": 1,
+        "_norm_chunks_kernel": 2,
+        "_commit_states_kernel": 1,
+    }
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name
+        if "verify" in kernel.name:
+            # Room for four programs on a Hopper SM, and none for a second copy of a tile.
+            assert kernel.shared_bytes <= SHARED_MEMORY[90] // 4
+            assert "wgmma" not in kernel.ptx and "tcgen05" not in kernel.ptx
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("conv_layout", ["SD", pytest.param("DS", marks=PLE_SPILLS)])
+def test_few_registers_spill(capability, conv_layout):
+    assert [k.name for k in compiled(capability, conv_layout) if k.stack_bytes > 16] == []
