@@ -138,9 +138,9 @@ def test_every_feature_passes_on_a_cold_cache(tmp_path):
 # The file, its right and wrong text, and what `verify` must then call wrong.
 FAULTS = {
     "recoverssm": [
-        ("recoverssm/ops/verify.py", ">= s, output", "> s, output", "outputs"),
-        ("recoverssm/ops/commit.py", "tl.fma(state, decay,", "tl.fma(state, 1.0,", "states"),
-        ("recoverssm/ops/commit.py", "(accepted - 1) *", "0 *", "conv windows"),
+        ("recoverssm/gdn/ops/verify.py", ">= s, output", "> s, output", "outputs"),
+        ("recoverssm/ops/commit.py", "tl.fma(state, decay,", "tl.fma(state, 1.0,", "SSM states"),
+        ("recoverssm/ops/commit.py", "(accepted - 1) *", "0 *", "conv states"),
     ],
     "fish_kvcache": [
         ("common/split_kv/merge.py", "tokens[:, None] < ", "tokens[:, None] <= ", "outputs"),

@@ -18,7 +18,7 @@ from vllm_overlay.scale_refresh import checks as scale_refresh
 SHAPE = Shape("small", (130, 20), heads=2, kv_heads=1, head_size=64, queries=2)
 GDN = recoverssm.Sizes(3, 2, 1, 1, 16, group=2)
 TRIALS = {
-    "recoverssm": [partial(recoverssm.Speculation, GDN), partial(recoverssm.Prefill, 70, GDN)],
+    "recoverssm": [partial(recoverssm.Speculation, GDN), partial(recoverssm.MixedStep, 70, GDN)],
     "fish_kvcache": [partial(fish.Decode, SHAPE, t) for t in (torch.bfloat16, torch.float8_e4m3fn)],
     "dotcache": [partial(dotcache.Decode, SHAPE, 4)],
     "scale_refresh": [scale_refresh.Overwrite],

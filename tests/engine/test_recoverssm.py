@@ -108,22 +108,22 @@ def gap_to_prefill(llm, prompts, tokens):
 
 def gap_without(llm, name, prompts):
     """The same, while one of the commit's launches does next to nothing."""
-    from vllm_overlay.recoverssm import step
-    from vllm_overlay.recoverssm.ops.tensors import LayerStack
+    from vllm_overlay.recoverssm.ops import commit
 
-    real = getattr(step, name)
+    real = getattr(commit, name)
 
-    def fold_into_a_spare_block(states, records, _, *rest):
+    def fold_into_a_spare_block(states, records, _, moves, *rest):
         spare = states[:1].clone().expand_as(states)
-        real(spare, records, LayerStack([(spare, *vars(records).values())]), *rest)
+        stack = commit.LayerStack([commit.ssm_tensors(spare, records, moves)])
+        real(spare, records, stack, moves, *rest)
 
     # Both also keep the books for what follows, so they still run.
     idle = {
-        "commit_states": fold_into_a_spare_block,
-        "commit_windows": lambda windows, *rest: real(windows[:, :1], *rest),
+        "commit_ssm_states": fold_into_a_spare_block,
+        "commit_conv_states": lambda states, *rest: real(states[:, :1], *rest),
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step, name, idle[name])
+        patch.setattr(commit, name, idle[name])
         gap = gap_to_prefill(llm, prompts, 48)
     llm.reset_prefix_cache()
     return gap
@@ -131,7 +131,7 @@ def gap_without(llm, name, prompts):
 
 def eager_layer_calls(llm, prompts):
     """How often a GDN or PLE layer's Python runs while these are answered."""
-    from vllm_overlay.recoverssm.step import Launches
+    from vllm_overlay.recoverssm.launches import Launches
 
     calls, choose = [], Launches.choose
     with pytest.MonkeyPatch.context() as patch:
@@ -165,7 +165,7 @@ def test_mixed_steps_run_in_graphs_up_to_the_captured_sizes(engines, name, cover
 
 
 @pytest.mark.parametrize(
-    ("name", "launch"), [("qwen3_5", "commit_states"), ("qwen4_exp", "commit_windows")]
+    ("name", "launch"), [("qwen3_5", "commit_ssm_states"), ("qwen4_exp", "commit_conv_states")]
 )
 def test_that_agreement_needs_the_commit(engines, name, launch):
     gap = engines[name].call(gap_without, launch, prompts_of([40] * 8, seed=1))

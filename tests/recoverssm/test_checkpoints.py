@@ -1,4 +1,4 @@
-"""A prefill checkpoint, from vLLM's real scheduler through our planner to a prefix hit."""
+"""A prefill checkpoint, from vLLM's real scheduler through our builder to a prefix hit."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def scheduler_for(model):
     with one_rank(config):
         gdn = model.gdn.get_kv_cache_config(config)
     layers = [
-        {model.gdn.prefix: gdn, "layers.0.ple": replace(gdn, spec=model.groups[1].kv_cache_spec)}
+        {model.gdn.prefix: gdn, model.ple.prefix: replace(gdn, spec=model.groups[1].kv_cache_spec)}
     ]
     groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers[0].items()]
     planned, _ = kv_cache_planning.plan_kv_cache(config, layers, [2**30], groups)
@@ -92,8 +92,8 @@ def test_groups_that_are_built_apart_still_commit_in_one_launch(make_model):
     """vLLM reuses no metadata in a step with a checkpoint, whose block differs by group."""
     model = make_model(block_size=BLOCK)
     twin, builder = model.twin()
-    model.slots.add("decoding", 0, may_wait=False)
-    model.slots.begin_step(np.array([0, 1]), in_prompt=np.array([False, True]))
+    model.slots.add("decoding", 0, may_defer=False)
+    model.slots.begin_step(np.array([0, 1]), is_prefilling=np.array([False, True]))
     inputs, metadata = model.inputs(4 + 130), []
     for layer, each, blocks in (
         (model.gdn, model.builders[0], (1, 2, 3)),

@@ -9,14 +9,14 @@ import torch
 
 from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
 from support.gdn import Layer, Shape, ints
-from vllm_overlay.recoverssm.ops import batch
-from vllm_overlay.recoverssm.ops.batch import BatchPlan, plan_batch
-from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
-from vllm_overlay.recoverssm.ops.plan import Paging, Plan
-from vllm_overlay.recoverssm.ops.prefill import gdn_prefill
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, LayerStack, ShortConv
-from vllm_overlay.recoverssm.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.gdn.ops.prefill import gdn_prefill
+from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm
+from vllm_overlay.recoverssm.gdn.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.ops import commit
+from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
+from vllm_overlay.recoverssm.ops.layout import COLUMNS, BatchLayout, fill_layout
+from vllm_overlay.recoverssm.ops.moves import Paging, StateMoves
+from vllm_overlay.recoverssm.ops.tensors import ShortConv
 
 DRAFTS, CHANNELS = 3, 8192
 PLE_SPILLS = pytest.mark.xfail(reason="with channels first, PLE's verify conv spills", strict=True)
@@ -33,32 +33,33 @@ def launch_a_servers_kernels(conv_layout):
     (projected, gate), folded = layer.tokens(4), ints([0], "cpu")
     x, out = projected.qkv, gate.contiguous()
     tokens = replace(projected, qkv=x.contiguous())
-    layout, moves = BatchPlan.allocate(256, 4096, "cpu"), Plan.allocate(256, "cpu")
+    layout, moves = BatchLayout.allocate(256, 4096, "cpu"), StateMoves.allocate(256, "cpu")
     # Full graphs and eager steps have a program for each row, and piecewise graphs loop.
-    rows, looping = layout.first_rows(1), layout.first_rows(1, counted=True)
+    rows, looping = layout.first_rows(1), layout.first_rows(1, persistent=True)
     paging = Paging(ints([[1] * 16], "cpu"), ints([9], "cpu"), 64)
 
     for block_size in (paging.block_size, None):
-        requests, offsets = ints([[0] * batch.COLUMNS], "cpu"), ints([0, 4], "cpu")
+        requests, offsets = ints([[0] * COLUMNS], "cpu"), ints([0, 4], "cpu")
         table = paging.block_table if block_size else ints([[1]], "cpu")
-        plan_batch(requests, offsets, paging.seq_lens, table, block_size, folded, layout)
+        fill_layout(requests, offsets, paging.seq_lens, table, block_size, folded, layout)
     gdn, ple = short_conv(1, conv_layout), short_conv(3, conv_layout)
     # PLE adds its residuals in the conv, except under sequence parallelism.
     for conv, residual, heads in ((gdn, None, 32), (ple, tokens.qkv, 0), (ple, None, 0)):
         for grid in (rows, looping):
-            conv_rows(x, conv, grid, tokens.qkv, residual)
-        conv_prefills(x, conv, layout.prefills, tokens.qkv, residual, unit_heads=heads)
+            conv_verify(x, conv, grid, tokens.qkv, residual)
+        conv_prefill(x, conv, layout.prefills, tokens.qkv, residual, l2norm_heads=heads)
         for each in (paging, None):
-            tables = (rows.blocks, each.block_table) if each else (rows.blocks,)
-            stack = LayerStack([(conv.windows, moves.moves, *tables)])
-            commit_windows(conv.windows, conv.history, stack, folded, rows, each, moves)
+            stack = commit.LayerStack([commit.conv_tensors(conv.conv_state, moves, rows, each)])
+            commit.commit_conv_states(
+                conv.conv_state, conv.state_len, stack, folded, rows, each, moves
+            )
     for sigmoid in (False, True):
         norm = GatedNorm(gate, x.new_ones(128), 1e-6, sigmoid)
         for grid in (rows, looping):
             gdn_verify(tokens, layer.gates, layer.states, grid, layer.records, out, norm)
         gdn_prefill(tokens, layer.gates, layer.states, layout.prefills, out, norm)
-    stack = LayerStack([(layer.states, *vars(layer.records).values(), moves.moves)])
-    commit_states(layer.states, layer.records, stack, moves, 1, rows.rings, folded)
+    stack = commit.LayerStack([commit.ssm_tensors(layer.states, layer.records, moves)])
+    commit.commit_ssm_states(layer.states, layer.records, stack, moves, 1, rows, folded)
 
 
 @cache
@@ -71,15 +72,15 @@ def compiled(capability, conv_layout):
 def test_each_variant_compiles_and_fits(capability, conv_layout):
     kernels = compiled(capability, conv_layout)
     assert Counter(kernel.name for kernel in kernels) == {
-        "_plan_batch_kernel": 2,
-        "_conv_rows_kernel": 6,
-        "_conv_prefills_kernel": 3,
-        "_commit_windows_kernel": 4,
+        "_fill_layout_kernel": 2,
+        "_conv_verify_kernel": 6,
+        "_conv_prefill_kernel": 3,
+        "_commit_conv_states_kernel": 4,
         "_gdn_verify_kernel": 4,
         "_prepare_chunks_kernel": 1,
         "_scan_chunks_kernel": 1,
         "_norm_chunks_kernel": 2,
-        "_commit_states_kernel": 1,
+        "_commit_ssm_states_kernel": 1,
     }
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name

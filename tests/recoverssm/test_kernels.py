@@ -7,14 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, planned, rows_of
+from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, moves_of, rows_of
 from vllm_overlay.recoverssm.checks import Sizes, Speculation
-from vllm_overlay.recoverssm.ops import reference
-from vllm_overlay.recoverssm.ops.plan import Paging
-from vllm_overlay.recoverssm.ops.tensors import (
-    GatedNorm,
-    LayerStack,
-)
+from vllm_overlay.recoverssm.ops.commit import LayerStack
+from vllm_overlay.recoverssm.ops.moves import Paging
 
 
 @pytest.fixture(autouse=True)
@@ -26,48 +22,45 @@ def test_outputs_round_as_exact_ones_do(device):
     # An error well below one bf16 step still flips roundings, and moves logprobs away from stock's.
     layer = Layer(Shape(1, 4, 128, 128), device)
     layer.fill([1])
-    tokens, _ = layer.tokens(4)
-    out = layer.verify(tokens, rows_of([4], [1], device))
-    exact, _ = layer.expected(layer.states[1], tokens, 0, 4)
+    tokens, gate = layer.tokens(4)
+    out = layer.verify(tokens, gate, rows_of([4], [1], device))
+    exact, _ = layer.expected(layer.states[1], tokens, gate, 0, 4)
     assert (out != exact.to(out.dtype)).float().mean() < 0.005
 
 
 @pytest.mark.parametrize(
-    ("shape", "activation"),
+    "shape",
     [
-        (Shape(2, 6, 128, 128), "sigmoid"),
-        (Shape(window=2, dtype=torch.float16), "silu"),
-        (Shape(2, 2, 16, 32, window=7, beta_scale=2.0), None),
-        (Shape(window=16), "silu"),
-        (Shape(1, 1, 256, 256, window=9), None),
-        (Shape(state_dtype=torch.bfloat16), None),
-        (Shape(state_dtype=torch.float16), "silu"),
+        Shape(2, 6, 128, 128, sigmoid=True),
+        Shape(max_query_len=2, dtype=torch.float16),
+        Shape(2, 2, 16, 32, max_query_len=7, beta_scale=2.0),
+        Shape(max_query_len=16),
+        Shape(1, 1, 256, 256, max_query_len=9),
+        Shape(state_dtype=torch.bfloat16),
+        Shape(state_dtype=torch.float16, sigmoid=True),
     ],
 )
-def test_verify_and_commit_equal_token_by_token_decoding(device, shape, activation):
-    window = shape.window
+def test_verify_and_commit_equal_token_by_token_decoding(device, shape):
+    max_query_len = shape.max_query_len
     # Full, no drafts, a prefill, partly accepted, and padding.
-    lengths, blocks = [window, 1, window + 3, window, 0], [5, 2, 0, 9, 0]
-    sampled = [window, 1, 1, window - 1]
-    rows, layers = rows_of(lengths, blocks, device), [Layer(shape, device) for _ in range(2)]
+    lengths, blocks = [max_query_len, 1, max_query_len + 3, max_query_len, 0], [5, 2, 0, 9, 0]
+    sampled = [max_query_len, 1, 1, max_query_len - 1]
+    rows = rows_of(lengths, blocks, device, max_query_len)
+    layers = [Layer(shape, device) for _ in range(2)]
     wanted = []
     for layer in layers:
         layer.fill(blocks)
         before = layer.pages.clone()
         tokens, gate = layer.tokens(sum(lengths))
-        weight = torch.randn(shape.value_size).to(device, shape.dtype)
-        norm = activation and GatedNorm(gate, weight, 1e-6, activation == "sigmoid")
-        out = layer.verify(tokens, rows, norm)
+        out = layer.verify(tokens, gate, rows)
         torch.testing.assert_close(layer.pages, before, atol=0, rtol=0, equal_nan=True)
         for row in (0, 1, 3):
             start, stop = sum(lengths[:row]), sum(lengths[: row + 1])
-            outputs, states = layer.expected(layer.states[blocks[row]], tokens, start, stop)
-            if norm:
-                outputs = reference.gated_norm(outputs, replace(norm, gate=gate[start:stop]))
+            outputs, states = layer.expected(layer.states[blocks[row]], tokens, gate, start, stop)
             assert error(out[start:stop], outputs) < torch.finfo(shape.dtype).eps
             wanted.append((layer, blocks[row], states[sampled[row] - 1]))
 
-    commit(layers, planned(sampled, rows))
+    commit(layers, moves_of(sampled, rows), rows)
     tolerance = max(FP32_ROUNDING, torch.finfo(shape.state_dtype).eps)
     for layer, block, state in wanted:
         assert error(layer.states[block], state) < tolerance
@@ -76,16 +69,17 @@ def test_verify_and_commit_equal_token_by_token_decoding(device, shape, activati
 
 
 def test_repeated_keys_and_extreme_gates(device):
-    layer, rows = Layer(Shape(window=16, beta_scale=2.0), device), rows_of([16], [1], device)
+    layer = Layer(Shape(max_query_len=16, beta_scale=2.0), device)
+    rows = rows_of([16], [1], device, max_query_len=16)
     layer.fill([1])
-    tokens, _ = layer.tokens(16)
+    tokens, gate = layer.tokens(16)
     tokens.qkv[:, :64] = tokens.qkv[0, :64].clone()
     tokens.qkv[3] = 0
     tokens.b.fill_(30)
     tokens.a.fill_(-30)[5, 0] = 3e4
-    outputs, states = layer.expected(layer.states[1], tokens, 0, 16)
-    assert error(layer.verify(tokens, rows), outputs) < 2**-7
-    commit([layer], planned([16], rows))
+    outputs, states = layer.expected(layer.states[1], tokens, gate, 0, 16)
+    assert error(layer.verify(tokens, gate, rows), outputs) < 2**-7
+    commit([layer], moves_of([16], rows), rows)
     assert error(layer.states[1], states[-1]) < 5 * FP32_ROUNDING
 
 
@@ -98,18 +92,18 @@ def test_each_column_gets_the_state_that_prefix_caching_expects(device, computed
     source = table[(computed + length - 1) // block_size]
     layer, rows = Layer(Shape(1, 1), device), rows_of([length], [source], device)
     layer.fill([source])
-    tokens, _ = layer.tokens(length)
-    _, states = layer.expected(layer.states[source], tokens, 0, length)
+    tokens, gate = layer.tokens(length)
+    _, states = layer.expected(layer.states[source], tokens, gate, 0, length)
     wanted = {source: layer.states[source].double()}
     for kept in range(1, accepted + 1):
         if kept == accepted or (computed + kept) % block_size == 0:
             wanted[table[(computed + kept - 1) // block_size]] = states[kept - 1]
 
-    layer.verify(tokens, rows)
+    layer.verify(tokens, gate, rows)
     paging = Paging(ints([table], device), ints([computed + length], device), block_size)
-    plan = planned([sampled], rows, paging)
-    commit([layer], plan)
-    assert plan.origins.item() + sampled == computed + accepted
+    moves = moves_of([sampled], rows, paging)
+    commit([layer], moves, rows)
+    assert moves.num_computed_tokens.item() + sampled == computed + accepted
     for block, state in enumerate(layer.states):
         assert (
             error(state, wanted[block]) < FP32_ROUNDING if block in wanted else state.isnan().all()
@@ -117,21 +111,21 @@ def test_each_column_gets_the_state_that_prefix_caching_expects(device, computed
 
 
 @pytest.mark.parametrize("channels_first", [False, True], ids=["SD", "DS"])
-@pytest.mark.parametrize(("history", "channels"), [(3, 1100), (9, 300)], ids=["GDN", "PLE"])
-def test_windows_move_to_the_front(device, channels_first, history, channels):
+@pytest.mark.parametrize(("state_len", "channels"), [(3, 1100), (9, 300)], ids=["GDN", "PLE"])
+def test_conv_states_move_to_the_front(device, channels_first, state_len, channels):
     # Blocks of 8: stays; crosses; falls back a column; ends on the boundary; keeps one token.
     computed, sampled = [1, 6, 6, 6, 1], [3, 4, 1, 2, 0]
     table = torch.arange(1, 11).view(5, 2).int().to(device)
     rows = rows_of([4] * 5, [1, 4, 6, 8, 9], device)
     moves = {1: (1, 3), 3: (4, 2), 4: (4, 4), 5: (6, 1), 7: (8, 2)}
-    layers = [torch.randn(11, history + 3, channels).bfloat16().to(device).mT for _ in range(2)]
-    layers = [windows.contiguous() if channels_first else windows for windows in layers]
-    wanted = [windows.clone() for windows in layers]
-    for windows, result in zip(layers, wanted, strict=True):
+    layers = [torch.randn(11, state_len + 3, channels).bfloat16().to(device).mT for _ in range(2)]
+    layers = [conv_state.contiguous() if channels_first else conv_state for conv_state in layers]
+    wanted = [conv_state.clone() for conv_state in layers]
+    for conv_state, result in zip(layers, wanted, strict=True):
         for target, (source, kept) in moves.items():
-            result[target, :, :history] = windows[source, :, kept - 1 : kept - 1 + history]
+            result[target, :, :state_len] = conv_state[source, :, kept - 1 : kept - 1 + state_len]
 
-    planned(sampled, rows, Paging(table, ints(computed, device) + 4, 8), layers, history)
+    moves_of(sampled, rows, Paging(table, ints(computed, device) + 4, 8), layers, state_len)
     assert all(map(torch.equal, layers, wanted))
 
 
@@ -141,10 +135,10 @@ def test_offsets_beyond_int32(device):
     pages = torch.empty(2**11 + 1, 2**20, dtype=torch.float16, device=device)
     layer.states = pages[:, :1024].unflatten(1, layer.states.shape[1:])
     layer.fill([2**11])
-    tokens, _ = layer.tokens(3)
-    _, states = layer.expected(layer.states[-1], tokens, 0, 3)
-    layer.verify(tokens, rows)
-    commit([layer], planned([3], rows))
+    tokens, gate = layer.tokens(3)
+    _, states = layer.expected(layer.states[-1], tokens, gate, 0, 3)
+    layer.verify(tokens, gate, rows)
+    commit([layer], moves_of([3], rows), rows)
     assert error(layer.states[-1], states[-1]) < 1e-3
 
 

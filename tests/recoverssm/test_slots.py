@@ -8,20 +8,21 @@ import torch
 from vllm.platforms import current_platform
 
 from support.configs import one_rank, vllm_config
-from vllm_overlay.recoverssm.gdn_layer import RecoverSSMGatedDeltaNet
-from vllm_overlay.recoverssm.ops import batch
-from vllm_overlay.recoverssm.slots import Pool, Slots
+from vllm_overlay.recoverssm.gdn.layer import RecoverSSMGatedDeltaNet
+from vllm_overlay.recoverssm.ops import layout
+from vllm_overlay.recoverssm.ops.layout import RecordPool
+from vllm_overlay.recoverssm.protocol import bind_slots
 
 GIB = 2**30
 
 
 @pytest.fixture
 def make_slots(as_on_nvidia):
-    def make(gib=None, drafts=3, most=1024, device="meta", extensible=False, **arguments):
+    def make(gib=None, drafts=3, max_num_seqs=1024, device="meta", extensible=False, **arguments):
         speculation = {"method": "ngram", "num_speculative_tokens": drafts}
         config = vllm_config(
-            "qwen3_5", use_replayssm=True, speculative_config=speculation, max_num_seqs=most,
-            kv_cache_memory_bytes=gib and int(gib * GIB), **arguments,
+            "qwen3_5", use_replayssm=True, speculative_config=speculation,
+            max_num_seqs=max_num_seqs, kv_cache_memory_bytes=gib and int(gib * GIB), **arguments,
         )  # fmt: skip
         # vLLM turns this on by default on a GPU, and refuses it on the CPU.
         config.cache_config.enable_extensible_kv_cache = extensible
@@ -31,7 +32,7 @@ def make_slots(as_on_nvidia):
         # The records go where `folded` is, so a card that is not here holds nothing.
         empty = torch.empty
         with patch("torch.empty", lambda *a, **k: empty(*a, **k | {"device": "meta"})):
-            return Slots(config, torch.device(device))
+            return bind_slots(config, torch.device(device))
 
     return make
 
@@ -67,11 +68,11 @@ def test_without_a_cache_size_the_card_sets_the_budget(
 
 
 def test_slots_do_not_overlap():
-    pool = Pool.within(100, requests=9, window=4)
+    pool = RecordPool.within(100, requests=9, max_query_len=4)
     table = pool.table()
     assert (pool.rings, pool.records) == (4, 96)
-    assert table[:, batch.SIZE].tolist() == [19] * 4 + [4] * 5
-    assert (table[1:, batch.BASE] == (table[:, batch.BASE] + table[:, batch.SIZE])[:-1]).all()
+    assert table[:, layout.SIZE].tolist() == [19] * 4 + [4] * 5
+    assert (table[1:, layout.BASE] == (table[:, layout.BASE] + table[:, layout.SIZE])[:-1]).all()
 
 
 def test_rings_go_first_and_come_back(make_slots):
@@ -79,24 +80,24 @@ def test_rings_go_first_and_come_back(make_slots):
     requests, rings = slots.pool.requests, slots.pool.rings
     assert 0 < rings < requests - 1
 
-    def intervals(*indices, in_prompt=False):
-        slots.begin_step(np.array(indices), np.full(len(indices), in_prompt))
-        return slots.rows(len(indices))[:, [batch.INTERVAL, batch.WAITS]].tolist()
+    def intervals(*indices, is_prefilling=False):
+        slots.begin_step(np.array(indices), np.full(len(indices), is_prefilling))
+        return slots.rows(len(indices))[:, [layout.INTERVAL, layout.HAS_PENDING]].tolist()
 
-    slots.add("streams", 99, may_wait=False)
+    slots.add("streams", 99, may_defer=False)
     for index in range(requests - 1):
-        slots.add(str(index), index, may_wait=True)
-    assert intervals(0, in_prompt=True) == [[1, 0]]
+        slots.add(str(index), index, may_defer=True)
+    assert intervals(0, is_prefilling=True) == [[1, 0]]
     assert intervals(0, rings, 99) == [[16, 0], [1, 0], [1, 0]]
     assert intervals(99, 0) == [[1, 0], [16, 1]]
     with pytest.raises(RuntimeError, match=f"--max-num-seqs {requests}"):
-        slots.add("one too many", 50, may_wait=True)
+        slots.add("one too many", 50, may_defer=True)
     slots.remove("0")
-    slots.add("next", 0, may_wait=True)
+    slots.add("next", 0, may_defer=True)
     assert intervals(0) == [[16, 0]]  # Nothing of the last owner waits.
 
 
 def test_the_pool_grows_to_what_the_cache_holds(make_slots):
-    slots = make_slots(0.05, most=20)
-    slots.hold(500)
+    slots = make_slots(0.05, max_num_seqs=20)
+    slots.reserve(500)
     assert slots.pool.requests == 20

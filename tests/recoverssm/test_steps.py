@@ -9,7 +9,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import checkpoint, mamba_utils
 
 from support.configs import batch_of, one_rank
-from support.recurrent_layers import BLOCK_SIZE, WINDOW, assert_near
+from support.recurrent_layers import BLOCK_SIZE, MAX_QUERY_LEN, assert_near
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
 
@@ -22,15 +22,15 @@ def layout(request, monkeypatch):
     mamba_utils.get_conv_state_layout.cache_clear()
 
 
-def decode(model, steps, table, history=None, may_wait=True):
+def decode(model, steps, table, history=None, may_defer=True):
     """One request through (tokens, sampled) steps, beside a padding row. Returns its history."""
     history = history or model.inputs(0)
     caching = model.config.cache_config.enable_prefix_caching
     column = max(len(history[0]) - 1, 0) // BLOCK_SIZE
     model.slots.remove("request")
-    model.slots.add("request", 5, may_wait=may_wait)
+    model.slots.add("request", 5, may_defer=may_defer)
     for length, sampled in steps:
-        model.slots.begin_step(np.array([5]), in_prompt=np.array([sampled == 0]))
+        model.slots.begin_step(np.array([5]), is_prefilling=np.array([sampled == 0]))
         computed, inputs = len(history[0]), model.inputs(length)
         if caching:  # vLLM's copy before the forward pass.
             for cache in model.caches():
@@ -87,18 +87,18 @@ def test_a_tensor_parallel_rank_keeps_its_own_heads(make_model, monkeypatch):
     make_model()
     monkeypatch.setattr(get_tp_group(), "world_size", 2)
     model = make_model(prefix_caching=False)
-    assert model.gdn.records.updates.shape[1:] == (2, WINDOW, 16)
-    assert model.gdn.records.keys.shape[1:] == (1, WINDOW, 16)
+    assert model.gdn.records.updates.shape[1:] == (2, MAX_QUERY_LEN, 16)
+    assert model.gdn.records.keys.shape[1:] == (1, MAX_QUERY_LEN, 16)
     decode(model, [(4, 3), (4, 2)], [3])
 
 
-@pytest.mark.parametrize("may_wait", [True, False])
-def test_only_a_page_that_nothing_reads_may_lag(make_model, may_wait):
+@pytest.mark.parametrize("may_defer", [True, False])
+def test_only_a_page_that_nothing_reads_may_lag(make_model, may_defer):
     model = make_model(prefix_caching=False)
-    history = decode(model, [(1, 0), (4, 4), (4, 2)], [3], may_wait=may_wait)
-    assert_near(model.gdn.kv_cache[1][3], model.expected(history)[2][0 if may_wait else -1])
-    if not may_wait:  # As streaming input does: added anew, it goes on from its page.
-        decode(model, [(4, 3)], [3], history, may_wait=False)
+    history = decode(model, [(1, 0), (4, 4), (4, 2)], [3], may_defer=may_defer)
+    assert_near(model.gdn.kv_cache[1][3], model.expected(history)[2][0 if may_defer else -1])
+    if not may_defer:  # As streaming input does: added anew, it goes on from its page.
+        decode(model, [(4, 3)], [3], history, may_defer=False)
 
 
 def test_one_graph_serves_any_mixed_batch(make_model):
@@ -125,22 +125,22 @@ def test_one_graph_serves_any_mixed_batch(make_model):
 
 
 def test_beyond_the_graphs_stock_gets_the_prefills(make_model):
-    model = make_model(widest_graph=16)
-    # A prefill, drafts, a plain decode, no drafts, and a dummy's row that is too wide to verify.
+    model = make_model(max_capture_tokens=16)
+    # A prefill, drafts, a plain decode, no drafts, and a dummy's row that is too long to verify.
     table = [[1, 2], [3, 4], [5, 0], [6, 0], [7, 0]]
     metadata = model.build([9, 4, 1, 1, 5], [9, 10, 3, 2, 5], table, [-1, 3, -1, 0, 4])
     for group in metadata:
-        assert group.step.rows.blocks.tolist() == [0, 4, 0, 6, 0]
+        assert group.commit.rows.blocks.tolist() == [0, 4, 0, 6, 0]
     assert metadata[0].prefill_state_indices.tolist() == [2, 5, 7]
     assert metadata[0].non_spec_token_indx.tolist() == [*range(9), 13, *range(15, 20)]
     assert model.commit(metadata, [0, 2, 1, 1, 1]) == [1, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("lengths", [[4, 2], [4, 9], [9, 9]], ids=["verify", "mixed", "prefill"])
-@pytest.mark.parametrize("widest_graph", [8, 256])
-def test_a_second_group_has_its_own_blocks(make_model, lengths, widest_graph):
-    model = make_model(prefix_caching=False, widest_graph=widest_graph)
-    drafts = [length - 1 if length <= WINDOW else -1 for length in lengths]
+@pytest.mark.parametrize("max_capture_tokens", [8, 256])
+def test_a_second_group_has_its_own_blocks(make_model, lengths, max_capture_tokens):
+    model = make_model(prefix_caching=False, max_capture_tokens=max_capture_tokens)
+    drafts = [length - 1 if length <= MAX_QUERY_LEN else -1 for length in lengths]
     first, _ = model.build(lengths, [20, 20], [[1], [2]], drafts)
     with one_rank(model.config):
         builder = type(model.builders[0])(
@@ -148,8 +148,8 @@ def test_a_second_group_has_its_own_blocks(make_model, lengths, widest_graph):
         )
     second = builder.update_block_table(first, torch.tensor([[5], [6]], dtype=torch.int32), None)
     for metadata, blocks in ((first, [1, 2]), (second, [5, 6])):
-        verifying = metadata.step.rows.blocks.tolist() if metadata.step else []
-        prefilling = metadata.plan.prefills.rows[: metadata.num_prefills, 2].tolist()
+        verifying = metadata.commit.rows.blocks.tolist() if metadata.commit else []
+        prefilling = metadata.layout.prefills.rows[: metadata.num_prefills, 2].tolist()
         if metadata.stock_prefills:
             prefilling = metadata.prefill_state_indices.tolist()
         assert [*filter(None, verifying), *prefilling] == blocks
@@ -179,10 +179,10 @@ def test_capture_and_replay_read_the_same_addresses(make_model):
     dummy = batch_of([4, 4], [4, 4], torch.zeros(2, 1, dtype=torch.int32))
     captured = model.builders[0].build_for_cudagraph_capture(dummy)
     model.build([4, 0], [9, 0], [[5], [0]], [3, -1])
-    assert captured.step.rows.blocks.tolist() == [5, 0]
+    assert captured.commit.rows.blocks.tolist() == [5, 0]
 
 
-def test_blocks_smaller_than_the_window_are_refused(make_model):
+def test_blocks_smaller_than_a_verifying_row_are_refused(make_model):
     with pytest.raises(ValueError, match="at least 4 tokens"):
         make_model(block_size=2)
 
@@ -199,11 +199,13 @@ def test_the_first_step_launches_the_checkpoint_export_on_no_rows(make_model, mo
     assert [grid[0] for grid in grids] == [0]
 
 
-@pytest.mark.parametrize("widest_graph", [4, 256])
-def test_decodes_verify_where_vllm_gives_no_draft_counts(make_model, widest_graph):
+@pytest.mark.parametrize("max_capture_tokens", [4, 256])
+def test_decodes_verify_where_vllm_gives_no_draft_counts(make_model, max_capture_tokens):
     """As with prefill_skip_draft_verification, whose decode graphs hold the verify kernels."""
-    model = make_model(prefix_caching=False, widest_graph=widest_graph, verifies_drafts=False)
+    model = make_model(
+        prefix_caching=False, max_capture_tokens=max_capture_tokens, verifies_drafts=False
+    )
     batch = batch_of([1, 9, 0], [7, 9, 0], torch.tensor([[1], [2], [0]], dtype=torch.int32))
     batch.is_prefilling = torch.tensor([False, True, False])
     for metadata in (builder.build(0, batch) for builder in model.builders):
-        assert (metadata.step.rows.blocks.tolist(), metadata.num_prefills) == ([1, 0, 0], 1)
+        assert (metadata.commit.rows.blocks.tolist(), metadata.num_prefills) == ([1, 0, 0], 1)

@@ -10,12 +10,12 @@ from support.weight_updates import stream
 pytestmark = pytest.mark.slow
 
 
-def gap_of_the_second_turn(llm, turns, tokens, may_wait):
-    context, session = [], f"session-{may_wait}"
+def gap_of_the_second_turn(llm, turns, tokens, may_defer):
+    context, session = [], f"session-{may_defer}"
     slots = llm.collective_rpc(lambda worker: worker.model_runner.model_state.slots)[0]
     add = type(slots).add
-    if may_wait:  # As if the worker did not know that the request streams.
-        slots.add = lambda *args, **_: add(slots, *args, may_wait=True)
+    if may_defer:  # As if the worker did not know that the request streams.
+        slots.add = lambda *args, **_: add(slots, *args, may_defer=True)
     for turn in turns:
         prompt, answer = context + turn, stream(llm, turn, tokens, session)
         context = prompt + answer.tokens[:-1]

@@ -5,18 +5,13 @@ from math import prod
 
 import torch
 
-from vllm_overlay.recoverssm.ops import reference
-from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.plan import Plan
-from vllm_overlay.recoverssm.ops.tensors import (
-    MAX_WINDOW,
-    Gates,
-    LayerStack,
-    Records,
-    Rows,
-    Tokens,
-)
-from vllm_overlay.recoverssm.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.gdn.ops import reference
+from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
+from vllm_overlay.recoverssm.gdn.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.ops import commit as ops
+from vllm_overlay.recoverssm.ops.layout import BatchLayout, RecordPool, fill_layout
+from vllm_overlay.recoverssm.ops.moves import StateMoves
+from vllm_overlay.recoverssm.ops.tensors import MAX_QUERY_LEN, RecordSpec
 
 NAN = float("nan")
 FP32_ROUNDING = 2e-6
@@ -36,23 +31,26 @@ class Shape:
     value_heads: int = 2
     key_size: int = 32
     value_size: int = 16
-    window: int = 4
+    max_query_len: int = 4
     dtype: torch.dtype = torch.bfloat16
     state_dtype: torch.dtype = torch.float32
     beta_scale: float = 1.0
+    sigmoid: bool = False  # The norm's gate. Otherwise SiLU.
 
 
 class Layer:
     """States in padded pages, all NaN until `fill` gives a block a state."""
 
-    def __init__(self, shape, device, blocks=12, rows=8):
+    def __init__(self, shape, device, blocks=12, records=128):
         self.shape, self.device = shape, device
         state = (shape.value_heads, shape.value_size, shape.key_size)
         self.pages = torch.full((blocks, prod(state) + 32), NAN, dtype=shape.state_dtype).to(device)
         self.states = self.pages[:, 16:-16].unflatten(1, state)
-        self.records = Records.allocate(
-            rows, shape.window, shape.key_heads, state, shape.dtype, device
-        )
+        spec = RecordSpec(shape.key_heads, shape.dtype, state, shape.state_dtype)
+        self.records = spec.allocate(records, shape.max_query_len, device)
+        for record in (self.records.updates, self.records.keys, self.records.decays):
+            record.fill_(NAN)
+        self.norm_weight = torch.randn(shape.value_size).to(device, shape.dtype)
         a_log, dt_bias = torch.randn(2, shape.value_heads).to(device)
         self.gates = Gates(a_log - 2, dt_bias.to(shape.dtype), shape.beta_scale)
 
@@ -69,31 +67,42 @@ class Layer:
         qkv, gate, a, b = packed[:, : sum(sizes)].split(sizes, dim=1)
         return Tokens(qkv, a, b), gate.unflatten(1, (s.value_heads, -1))
 
-    def verify(self, tokens, rows, norm=None):
-        for record in vars(self.records).values():
-            record.fill_(NAN)
-        out = tokens.qkv.new_full((len(tokens.qkv), *self.states.shape[1:3]), NAN)
-        gdn_verify(tokens, self.gates, self.states, rows, self.records, out, norm)
+    def norm(self, gate):
+        return GatedNorm(gate, self.norm_weight, 1e-6, self.shape.sigmoid)
+
+    def verify(self, tokens, gate, rows):
+        out = torch.full_like(gate, NAN).contiguous()
+        gdn_verify(tokens, self.gates, self.states, rows, self.records, out, self.norm(gate))
         return out
 
-    def expected(self, state, tokens, start, stop):
-        part = Tokens(*(tensor[start:stop] for tensor in vars(tokens).values()))
-        return reference.decode(state.double(), part, self.gates)
+    def expected(self, state, tokens, gate, start, stop):
+        """The normed outputs of these tokens, and the state after each."""
+        outputs, states = reference.decode(state.double(), tokens[start:stop], self.gates)
+        return reference.gated_norm(outputs, self.norm(gate[start:stop])), states
 
 
-def rows_of(lengths, blocks, device):
-    return Rows(ints([0, *lengths], device).cumsum(0).int(), ints(blocks, device))
+def rows_of(lengths, blocks, device, max_query_len=4):
+    """Rows whose slots have no ring, so that each commit folds all. Block 0 does not verify."""
+    count = len(lengths)
+    requests = torch.tensor(RecordPool(count, 0, max_query_len).table(), device=device)
+    layout, seq_lens = BatchLayout.allocate(count, 0, device), ints(lengths, device)
+    offsets, table = ints([0, *lengths], device).cumsum(0).int(), ints(blocks, device)[:, None]
+    fill_layout(requests, offsets, seq_lens, table, None, ints([-99] * count, device), layout)
+    return layout.first_rows(count)
 
 
-def planned(sampled, rows, paging=None, layers=None, history=3):
-    """Also moves these layers' windows. By default every block shares a spare one."""
+def moves_of(sampled, rows, paging=None, layers=None, state_len=3):
+    """Also moves these layers' conv states. By default every block shares a spare one."""
     device = rows.blocks.device
-    layers = layers or [torch.zeros(1, 1, history + MAX_WINDOW, device=device).expand(2, -1, -1)]
-    plan, stack = Plan.allocate(len(sampled), device), LayerStack([[each] for each in layers])
-    commit_windows(layers[0], history, stack, ints(sampled, device), rows, paging, plan)
-    return plan
+    spare = torch.zeros(1, 1, state_len + MAX_QUERY_LEN, device=device).expand(2, -1, -1)
+    layers, moves = layers or [spare], StateMoves.allocate(len(sampled), device)
+    stack = ops.LayerStack([ops.conv_tensors(each, moves, rows, paging) for each in layers])
+    ops.commit_conv_states(layers[0], state_len, stack, ints(sampled, device), rows, paging, moves)
+    return moves
 
 
-def commit(layers, plan, *rings):
-    stack = LayerStack([(layer.states, *vars(layer.records).values()) for layer in layers])
-    commit_states(layers[0].states, layers[0].records, stack, plan, len(plan.moves), *rings)
+def commit(layers, moves, rows, folded=None):
+    first, count = layers[0], len(moves.table)
+    folded = moves.table.new_empty(count) if folded is None else folded
+    stack = ops.LayerStack([ops.ssm_tensors(each.states, each.records, moves) for each in layers])
+    ops.commit_ssm_states(first.states, first.records, stack, moves, count, rows, folded)

@@ -1,12 +1,14 @@
-"""A real GDN layer and a PLE conv with their builders, and what they should compute."""
+"""Real GDN and PLE layers with their builders, and what they should compute."""
 
+from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
@@ -15,31 +17,34 @@ from vllm.v1.worker.utils import AttentionGroup
 from harness import model_folder
 from harness.weights import seed_weights
 from support.configs import batch_of, one_rank, vllm_config
-from vllm_overlay.recoverssm.ops import reference
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, ShortConv, Tokens
-from vllm_overlay.recoverssm.ple_backend import PleRecoverSSMBackend, short_conv
-from vllm_overlay.recoverssm.step import Launches, conv_windows
+from vllm_overlay.recoverssm.gdn.ops import reference
+from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
+from vllm_overlay.recoverssm.hooks import ple_layer_class
+from vllm_overlay.recoverssm.protocol import bind_slots
 
-BLOCK_SIZE, WINDOW, DILATION = 8, 4, 3
+BLOCK_SIZE, MAX_QUERY_LEN, DILATION = 8, 4, 3
 SMALL = {"hidden_size": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 SMALL |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 
 
-class PleCache:
-    """All that the builder reads of a PLE layer. The layer itself needs CUDA."""
+def ple_layer(config):
+    """The real layer, less its n-gram embedding, which needs CUDA."""
+    sizes = {"hidden_size": 16, "hc_count": 2, "ple_embed_dim": 16, "ple_conv_kernel_size": 4}
+    text = SimpleNamespace(**sizes, ngram_size=DILATION, rms_norm_eps=1e-6)
+    with patch("vllm.models.qwen4_exp.nvidia.ple_layer.Qwen4ExpNGramEmbedding", torch.nn.Identity):
+        layer = ple_layer_class(config)(text, vllm_config=config, prefix="layers.0.ple")
+    layer.conv1d.weight.normal_()
+    return layer
 
-    def __init__(self):
-        shape = (8, 32, 9 + 3) if mamba_utils.is_conv_state_dim_first() else (8, 9 + 3, 32)
-        self.kv_cache = (torch.zeros(shape, dtype=torch.float16),)
-        self.weights = torch.randn(32, 4).half()
 
-
-def config_for(folder, prefix_caching=True, widest_graph=256, verifies_drafts=True, **arguments):
+def config_for(
+    folder, prefix_caching=True, max_capture_tokens=256, verifies_drafts=True, **arguments
+):
     config = vllm_config(
         model_folder(folder, "qwen3_5", **SMALL),
         dtype="float16",
         use_replayssm=True,
-        speculative_config={"method": "ngram", "num_speculative_tokens": WINDOW - 1},
+        speculative_config={"method": "ngram", "num_speculative_tokens": MAX_QUERY_LEN - 1},
         enable_prefix_caching=prefix_caching,
         **arguments,
     )
@@ -48,13 +53,13 @@ def config_for(folder, prefix_caching=True, widest_graph=256, verifies_drafts=Tr
     # Unlike the spec's, as when another group shrinks it.
     config.cache_config.block_size = 4
     config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-    config.compilation_config.prefill_cudagraph_capture_token_sizes = [widest_graph]
+    config.compilation_config.prefill_cudagraph_capture_token_sizes = [max_capture_tokens]
     config.compilation_config.max_cudagraph_capture_size = 256
     return config
 
 
 class Model:
-    """A GDN layer and a PLE conv, each in its cache group."""
+    """A GDN layer and a PLE layer, each in its cache group."""
 
     def __init__(self, config, block_size=BLOCK_SIZE):
         self.config = config
@@ -64,19 +69,23 @@ class Model:
             seed_weights(self.gdn)
             self.spec = replace(self.gdn.get_kv_cache_config(config).spec, block_size=block_size)
             self.bind()
-            self.ple = config.compilation_config.static_forward_context["ple"] = PleCache()
+            self.ple = ple_layer(config)
+            self.ple.bind_kv_cache(self.pages())
+            self.slots = bind_slots(config, torch.device("cpu"))
             ple_spec = replace(self.spec, mamba_type=MambaAttentionBackendEnum.SHORT_CONV)
             self.groups = [
                 AttentionGroup(self.gdn.get_attn_backend(), [self.gdn.prefix], self.spec, 0),
-                AttentionGroup(PleRecoverSSMBackend, ["ple"], ple_spec, 1),
+                AttentionGroup(self.ple.get_attn_backend(), [self.ple.prefix], ple_spec, 1),
             ]
             for group in self.groups:
                 group.create_metadata_builders(config, torch.device("cpu"))
         self.builders = [group.get_metadata_builder() for group in self.groups]
-        self.slots, self.ple_launches = self.gdn.slots, Launches(config)
+
+    def pages(self):
+        return torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8)
 
     def bind(self):
-        self.gdn.bind_kv_cache(torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8))
+        self.gdn.bind_kv_cache(self.pages())
 
     def twin(self):
         """A second GDN layer with the same weights, and the builder of its own group."""
@@ -84,8 +93,9 @@ class Model:
             text = self.config.model_config.hf_text_config
             twin = type(self.gdn)(text, self.config, "layers.1.gdn")
             twin.load_state_dict(self.gdn.state_dict())
-            twin.bind_kv_cache(torch.zeros(8, 1, 1, self.spec.page_size_bytes, dtype=torch.int8))
-            twin.allocate_records(len(self.gdn.records.keys))
+            twin.bind_kv_cache(self.pages())
+            twin.slots = self.slots
+            self.slots.records[twin.prefix] = deepcopy(self.gdn.records)
             builder = type(self.builders[0])
             return twin, builder(self.spec, [twin.prefix], self.config, torch.device("cpu"))
 
@@ -99,18 +109,17 @@ class Model:
 
     def forward(self, metadata, inputs, mode=CUDAGraphMode.NONE):
         qkv, b, a, gate, ple_input = inputs
-        gdn_out, ple_out = torch.full_like(gate, torch.nan), torch.empty_like(ple_input)
-        conv = ShortConv(self.ple.weights, conv_windows(self.ple), DILATION)
-        by_layer = {self.gdn.prefix: metadata[0]}
+        gdn_out, ple_out = torch.full_like(gate, torch.nan), torch.ones_like(ple_input)
+        by_layer = {self.gdn.prefix: metadata[0], self.ple.prefix: metadata[1]}
         with set_forward_context(by_layer, self.config, cudagraph_runtime_mode=mode):
             self.gdn._forward_core_fused_norm(qkv, b, a, gate, gdn_out)
-            short_conv(self.ple_launches, metadata[1], conv, ple_input, ple_out, None)
+            self.ple._short_conv(ple_input, ple_out, -ple_out)  # The two residuals cancel.
         return gdn_out, ple_out
 
     def commit(self, metadata, sampled):
         """Returns each row's running column, as vLLM then holds it."""
         state, rows = RecoverSSMState(), len(sampled)
-        by_layer = {self.gdn.prefix: metadata[0], "ple": metadata[1]}
+        by_layer = {self.gdn.prefix: metadata[0], self.ple.prefix: metadata[1]}
         state.record_step(by_layer, [[group] for group in self.groups], for_capture=False)
         columns, accepted = torch.full((2, rows), -1, dtype=torch.int32)
         sampled = torch.tensor(sampled, dtype=torch.int32)
@@ -137,7 +146,7 @@ class Model:
         empty = torch.zeros(self.gdn.get_state_shape()[1], dtype=torch.float64)
         outputs, states = reference.decode(empty, tokens, Gates(self.gdn.A_log, self.gdn.dt_bias))
         outputs = reference.gated_norm(outputs, GatedNorm(gate, self.gdn.norm.weight, 1e-6, False))
-        return outputs, conv(ple_input, self.ple.weights, DILATION), states
+        return outputs, conv(ple_input, self.ple.conv1d.weight, DILATION), states
 
     def caches(self):
         return (*self.gdn.kv_cache, *self.ple.kv_cache)

@@ -1,6 +1,5 @@
-"""RecoverSSM for Qwen's GDN layers and Qwen4Exp's PLE short conv.
+"""RecoverSSM for recurrent layers. Each kind of layer has a folder, and implements `protocol.py`.
 
 Verify reads a request's one recurrent state and records what each token would change. After
-sampling, a commit applies the accepted tokens. `ops` needs only torch and triton; the modules
-beside it are the glue to vLLM.
+sampling, a commit applies the accepted tokens.
 """

@@ -8,29 +8,25 @@ import torch
 
 from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
-from vllm_overlay.recoverssm.ops import reference, rings
-from vllm_overlay.recoverssm.ops.batch import WAITS, BatchPlan, plan_batch
-from vllm_overlay.recoverssm.ops.commit import commit_states, commit_windows
-from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
-from vllm_overlay.recoverssm.ops.plan import Plan
-from vllm_overlay.recoverssm.ops.prefill import gdn_prefill
-from vllm_overlay.recoverssm.ops.tensors import (
-    GatedNorm,
-    Gates,
-    LayerStack,
-    Records,
-    ShortConv,
-    Tokens,
-)
-from vllm_overlay.recoverssm.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.gdn.ops import reference
+from vllm_overlay.recoverssm.gdn.ops.prefill import gdn_prefill
+from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
+from vllm_overlay.recoverssm.gdn.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.ops import commit, layout
+from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
+from vllm_overlay.recoverssm.ops.layout import BatchLayout, RecordPool, fill_layout
+from vllm_overlay.recoverssm.ops.moves import StateMoves
+from vllm_overlay.recoverssm.ops.reference import short_conv
+from vllm_overlay.recoverssm.ops.rings import FOLD_INTERVAL
+from vllm_overlay.recoverssm.ops.tensors import RecordSpec, ShortConv
 
-_HISTORY = 3  # Columns of the conv window.
+_STATE_LEN = 3  # Columns of the conv state.
 _UPSTREAMS_RING = 16  # The default of --replayssm-buffer-len.
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """By default Qwen's."""
+    """A trial's batch and layer sizes, by default Qwen's."""
 
     batch: int
     drafts: int
@@ -41,16 +37,21 @@ class Sizes:
     accepted: float | None = None  # Mean tokens a step, in the timed one. By default, all.
 
     @property
-    def state_bytes(self) -> int:
-        return self.value_heads * self.head_size**2 * 4
+    def spec(self) -> RecordSpec:
+        shape = (self.value_heads, self.head_size, self.head_size)
+        return RecordSpec(self.key_heads, torch.bfloat16, shape, torch.float32)
+
+    @property
+    def pool(self) -> RecordPool:
+        return RecordPool(self.batch, rings=self.batch, max_query_len=self.drafts + 1)
 
 
 class _Layer:
     """One GDN layer's inputs."""
 
     def __init__(self, sizes: Sizes, blocks: int = 0) -> None:
-        heads, size, window = sizes.value_heads, sizes.head_size, sizes.drafts + 1
-        channels, tokens = (2 * sizes.key_heads + heads) * size, sizes.batch * window
+        heads, size, query_len = sizes.value_heads, sizes.head_size, sizes.drafts + 1
+        channels, tokens = (2 * sizes.key_heads + heads) * size, sizes.batch * query_len
         noise = partial(torch.randn, dtype=torch.bfloat16)
         packed = noise(tokens, channels + heads * size)
         self.tokens = Tokens(packed[:, :channels], *noise(tokens, 2 * heads).chunk(2, 1))
@@ -58,77 +59,70 @@ class _Layer:
         self.norm = GatedNorm(gate, noise(size), 1e-6, False)
         self.gates = Gates(torch.randn(heads) - 2, noise(heads))
         self.states = torch.randn(blocks or 1 + sizes.batch, heads, size, size)
-        self.windows = noise(blocks or 1 + sizes.batch, _HISTORY + sizes.drafts, channels).mT
-        slots = -(-sizes.batch * (rings.INTERVAL - 1 + window) // window)
-        self.records = Records.allocate(
-            slots, window, sizes.key_heads, self.states.shape[1:], torch.bfloat16
-        )
-        for record in vars(self.records).values():
+        self.conv_state = noise(blocks or 1 + sizes.batch, _STATE_LEN + sizes.drafts, channels).mT
+        self.records = sizes.spec.allocate(sizes.pool.records, query_len, self.states.device)
+        for record in (self.records.updates, self.records.keys, self.records.decays):
             record.uniform_(0.5, 1)
         self.out = torch.full(gate.shape, torch.nan, dtype=torch.bfloat16)
 
 
 class Speculation(Trial):
-    """In the timed step the rings are at all stages, so the folds are those of a mean step."""
+    """Verify and commit. The timed step's rings are at all stages, so its folds are the mean."""
 
     def __init__(self, sizes: Sizes, device: torch.device) -> None:
         self.sizes = sizes
-        self.batch, self.window, group = sizes.batch, sizes.drafts + 1, sizes.group
-        copies = copies_for_cold_cache(sizes.batch * sizes.state_bytes, device)
+        self.batch, self.query_len, group = sizes.batch, sizes.drafts + 1, sizes.group
+        copies = copies_for_cold_cache(sizes.batch * sizes.spec.state_bytes, device)
         with device:
             self.layers = [_Layer(sizes) for _ in range(-(-copies // group) * group)]
             self.slots = (torch.randperm(self.batch) + 1).int()[:, None]
-            self.offsets = torch.arange(self.batch + 1).int() * self.window
-            row, size = torch.arange(self.batch).int(), rings.INTERVAL - 1 + self.window
+            self.offsets = torch.arange(self.batch + 1).int() * self.query_len
+            row = torch.arange(self.batch).int()
             # Each 16 rows accept alike, so that the share of them that folds is exact.
-            sums = (sizes.accepted or self.window) * (
-                row // rings.INTERVAL + torch.arange(2)[:, None]
-            )
+            steps = row // FOLD_INTERVAL + torch.arange(2)[:, None]
+            sums = (sizes.accepted or self.query_len) * steps
             self.accepted = sums.round().diff(dim=0)[0].int()
-            self.requests = torch.tensor(
-                [[i, i * size, size, rings.INTERVAL, 1, 0, 0] for i in range(self.batch)]
-            ).int()
-            self.stages, self.folded = row % rings.INTERVAL, torch.zeros_like(row)
-        self.batch_plan = BatchPlan.allocate(self.batch, 0, device)
-        self.rows = self.batch_plan.first_rows(self.batch)
-        self._timed = (self.requests, self.stages + self.window, torch.zeros_like(row))
-        self._plan_batch(*self._timed)
-        self.plan = Plan.allocate(self.batch, device)
-        self.groups = [
-            (
-                layers[0],
-                LayerStack([(layer.states, *vars(layer.records).values()) for layer in layers]),
-                LayerStack([(layer.windows,) for layer in layers]),
-            )
-            for layers in (self.layers[i : i + group] for i in range(0, len(self.layers), group))
-        ]
+            self.requests = torch.tensor(sizes.pool.table())
+            self.requests[:, layout.HAS_PENDING] = 1
+            self.stages, self.folded = row % FOLD_INTERVAL, torch.zeros_like(row)
+        self.layout = BatchLayout.allocate(self.batch, 0, device)
+        self.rows = self.layout.first_rows(self.batch)
+        self._timed = (self.requests, self.stages + self.query_len, torch.zeros_like(row))
+        self._fill_layout(*self._timed)
+        self.moves = moves = StateMoves.allocate(self.batch, device)
+        self.groups = []
+        for layers in (self.layers[i : i + group] for i in range(0, len(self.layers), group)):
+            conv = [commit.conv_tensors(each.conv_state, moves, self.rows, None) for each in layers]
+            ssm = [commit.ssm_tensors(each.states, each.records, moves) for each in layers]
+            self.groups.append((layers[0], commit.LayerStack(conv), commit.LayerStack(ssm)))
 
-    def _plan_batch(
+    def _fill_layout(
         self, requests: torch.Tensor, seq_lens: torch.Tensor, folded: torch.Tensor
     ) -> None:
-        plan_batch(requests, self.offsets, seq_lens, self.slots, None, folded, self.batch_plan)
+        fill_layout(requests, self.offsets, seq_lens, self.slots, None, folded, self.layout)
 
     def _upstreams_ring(self) -> Callable[[], None]:
-        """Its verify kernel, which also folds, and its norm. Its rings too are at all stages."""
+        """Return upstream's verify, which also folds, and norm. Its rings are at all stages."""
         from vllm.model_executor.layers.mamba.ops.gdn_replayssm import gdn_replayssm_verify
         from vllm.third_party.flash_linear_attention.ops.layernorm_guard import layer_norm_fwd
 
         sizes, blocks = self.sizes, 1 + self.batch
-        heads, size, rows = sizes.value_heads, sizes.head_size, _UPSTREAMS_RING + 1 + self.window
-        accepted = sizes.accepted or self.window
-        steps = int((_UPSTREAMS_RING - self.window) / accepted) + 1  # From one fold to the next.
+        heads, size, rows = sizes.value_heads, sizes.head_size, _UPSTREAMS_RING + 1 + self.query_len
+        accepted = sizes.accepted or self.query_len
+        steps = int((_UPSTREAMS_RING - self.query_len) / accepted) + 1  # From one fold to the next.
         with self.slots.device:
             shapes = (heads, rows, size), (sizes.key_heads, rows, size), (heads, rows)
             records = [[-torch.rand(blocks, *s) / size for s in shapes] for _ in self.layers]
-            waiting = (accepted * (1 + torch.arange(blocks) % steps)).int()
-        starts = torch.zeros_like(waiting)
+            pending = (accepted * (1 + torch.arange(blocks) % steps)).int()
+        starts = torch.zeros_like(pending)
 
         def run() -> None:
             for layer, ring in zip(self.layers, records, strict=True):
                 gdn_replayssm_verify(
-                    *vars(layer.tokens).values(), layer.gates.a_log, layer.gates.dt_bias,
-                    layer.states, *ring, starts, waiting, self.slots[:, 0], self.offsets, layer.out,
-                    max_query_len=self.window, logical_window=_UPSTREAMS_RING, scale=size**-0.5,
+                    layer.tokens.qkv, layer.tokens.a, layer.tokens.b, layer.gates.a_log,
+                    layer.gates.dt_bias, layer.states, *ring, starts, pending, self.slots[:, 0],
+                    self.offsets, layer.out, max_query_len=self.query_len,
+                    logical_window=_UPSTREAMS_RING, scale=size**-0.5,
                 )  # fmt: skip
                 out, norm = layer.out.flatten(1), layer.norm
                 layer_norm_fwd(
@@ -145,41 +139,44 @@ class Speculation(Trial):
 
     def commit(self, accepted: torch.Tensor | None = None) -> None:
         sampled = self.accepted if accepted is None else accepted
-        for first, states, windows in self.groups[:: 1 if accepted is None else len(self.groups)]:
-            commit_windows(first.windows, _HISTORY, windows, sampled, self.rows, None, self.plan)
-            ring = (self.rows.rings, self.folded)
-            commit_states(first.states, first.records, states, self.plan, self.batch, *ring)
-            self._plan_batch(*self._timed)  # The engine plans each group at each step.
+        rows, moves = self.rows, self.moves
+        for first, conv, ssm in self.groups[:: 1 if accepted is None else len(self.groups)]:
+            commit.commit_conv_states(
+                first.conv_state, _STATE_LEN, conv, sampled, rows, None, moves
+            )
+            commit.commit_ssm_states(
+                first.states, first.records, ssm, moves, self.batch, rows, self.folded
+            )
+            self._fill_layout(*self._timed)  # The engine fills each layout at each step.
 
     def compare(self) -> list[Gap]:
-        """Two steps of the first layer. The second meets waiting records, and some rows fold."""
-        layer, blocks, window = self.layers[0], self.rows.blocks.long(), self.window
-        counts = [window - row % window for row in range(self.batch)]
+        """Run two steps of the first layer. The second has pending records, and some folds."""
+        layer, blocks, query_len = self.layers[0], self.rows.blocks.long(), self.query_len
+        counts = [query_len - row % query_len for row in range(self.batch)]
         history = [[state] for state in layer.states[blocks].double()]
-        starts, sampled = rings.INTERVAL - 1 - self.stages, self.accepted.new_tensor(counts)
+        starts, sampled = FOLD_INTERVAL - 1 - self.stages, self.accepted.new_tensor(counts)
         for step in range(2):
-            windows, requests = layer.windows[blocks], self.requests.clone()
-            requests[:, WAITS] = step
-            self._plan_batch(requests, starts + step * sampled + window, self.folded)
+            conv_state, requests = layer.conv_state[blocks], self.requests.clone()
+            requests[:, layout.HAS_PENDING] = step
+            self._fill_layout(requests, starts + step * sampled + query_len, self.folded)
             self.verify()
             self.commit(sampled)
 
             outputs, kept = [], []
             for row, count in enumerate(counts):
-                part = slice(row * window, (row + 1) * window)
-                tokens = Tokens(*(tensor[part] for tensor in vars(layer.tokens).values()))
-                plain, after = reference.decode(history[row][-1], tokens, layer.gates)
+                part = slice(row * query_len, (row + 1) * query_len)
+                plain, after = reference.decode(history[row][-1], layer.tokens[part], layer.gates)
                 norm = replace(layer.norm, gate=layer.norm.gate[part])
                 outputs.append(reference.gated_norm(plain, norm))
-                kept.append(windows[row, :, count - 1 : count - 1 + _HISTORY])
+                kept.append(conv_state[row, :, count - 1 : count - 1 + _STATE_LEN])
                 history[row] += after[:count]
-        due = (starts + 2 * sampled) // rings.INTERVAL * rings.INTERVAL - starts
+        due = (starts + 2 * sampled) // FOLD_INTERVAL * FOLD_INTERVAL - starts
         states = torch.stack([history[row][n] for row, n in enumerate(due.clamp(0).tolist())])
-        moved = layer.windows[blocks][..., :_HISTORY]
+        moved = layer.conv_state[blocks][..., :_STATE_LEN]
         return [
             Gap.between("outputs", layer.out, torch.cat(outputs), 2e-2),
-            Gap.between("states", layer.states[blocks].flatten(2), states.flatten(2), 5e-5),
-            Gap.between("conv windows", moved.mT, torch.stack(kept).mT, 1e-9),
+            Gap.between("SSM states", layer.states[blocks].flatten(2), states.flatten(2), 5e-5),
+            Gap.between("conv states", moved.mT, torch.stack(kept).mT, 1e-9),
         ]
 
     def us_a_layer(self, *parts: Callable[[], object]) -> float:
@@ -192,38 +189,39 @@ class Speculation(Trial):
         return self.us_a_layer(self._upstreams_ring())
 
 
-class Prefill(Trial):
+class MixedStep(Trial):
     """A layer's convs and its chunked prefill: a verifying row, and then a prompt's second part."""
 
     def __init__(self, length: int, sizes: Sizes, device: torch.device) -> None:
-        self.sizes, self.window = sizes, sizes.drafts + 1
+        self.sizes, self.query_len = sizes, sizes.drafts + 1
         with device:
-            self.layer = _Layer(replace(sizes, batch=1 + -(-length // self.window)), blocks=3)
-            weight = torch.randn(self.layer.windows.shape[1], _HISTORY + 1).bfloat16()
-            requests = torch.tensor([[0, 0, self.window, 1, 0, 0, 0], [-1, *[0] * 6]]).int()
-            offsets = torch.tensor([0, self.window, self.window + length]).int()
+            self.layer = _Layer(replace(sizes, batch=1 + -(-length // self.query_len)), blocks=3)
+            weight = torch.randn(self.layer.conv_state.shape[1], _STATE_LEN + 1).bfloat16()
+            requests = torch.tensor(RecordPool(2, 0, self.query_len).table())
+            requests[1, layout.SLOT] = -1
+            offsets = torch.tensor([0, self.query_len, self.query_len + length]).int()
             table = torch.tensor([[1], [2]]).int()
-        self.conv, self.end = ShortConv(weight, self.layer.windows), self.window + length
+        self.conv, self.end = ShortConv(weight, self.layer.conv_state), self.query_len + length
         self.tokens = replace(self.layer.tokens, qkv=self.layer.tokens.qkv.contiguous())
-        self.plan = BatchPlan.allocate(2, self.end, device)
-        plan_batch(requests, offsets, offsets[1:] + 99, table, None, offsets, self.plan)
+        self.layout = BatchLayout.allocate(2, self.end, device)
+        fill_layout(requests, offsets, offsets[1:] + 99, table, None, offsets, self.layout)
 
     def run(self) -> None:
-        layer, prefills = self.layer, self.plan.prefills
-        conv_rows(layer.tokens.qkv, self.conv, self.plan.first_rows(2), self.tokens.qkv)
-        conv_prefills(
+        layer, prefills = self.layer, self.layout.prefills
+        conv_verify(layer.tokens.qkv, self.conv, self.layout.first_rows(2), self.tokens.qkv)
+        conv_prefill(
             layer.tokens.qkv, self.conv, prefills, self.tokens.qkv,
-            unit_heads=2 * self.sizes.key_heads, head_size=self.sizes.head_size,
+            l2norm_heads=2 * self.sizes.key_heads, head_size=self.sizes.head_size,
         )  # fmt: skip
         gdn_prefill(self.tokens, layer.gates, layer.states, prefills, layer.out, layer.norm)
 
     def compare(self) -> list[Gap]:
-        layer, part = self.layer, slice(self.window, self.end)
+        layer, part = self.layer, slice(self.query_len, self.end)
         verified, prompt = (
-            reference.short_conv(torch.cat([window[:, :_HISTORY].T, inputs]).double(), self.conv)
-            for window, inputs in (
-                (layer.windows[1], layer.tokens.qkv[: self.window]),
-                (layer.windows[2], layer.tokens.qkv[part]),
+            short_conv(torch.cat([state[:, :_STATE_LEN].T, inputs]).double(), self.conv)
+            for state, inputs in (
+                (layer.conv_state[1], layer.tokens.qkv[: self.query_len]),
+                (layer.conv_state[2], layer.tokens.qkv[part]),
             )
         )
         tokens = Tokens(prompt, layer.tokens.a[part], layer.tokens.b[part])
@@ -231,7 +229,7 @@ class Prefill(Trial):
         outputs = reference.gated_norm(plain, replace(layer.norm, gate=layer.norm.gate[part]))
         self.run()
         return [
-            Gap.between("conv outputs", self.tokens.qkv[: self.window], verified, 4e-3),
+            Gap.between("conv outputs", self.tokens.qkv[: self.query_len], verified, 4e-3),
             Gap.between("prefill outputs", layer.out[part].flatten(1), outputs.flatten(1), 2e-2),
             Gap.between("prefill states", layer.states[2].flatten(1), states[-1].flatten(1), 2e-2),
         ]
@@ -245,5 +243,5 @@ CHECKS = [
         Check(f"batch {sizes.batch}, {sizes.drafts} drafts", partial(Speculation, sizes))
         for sizes in (Sizes(32, 3, accepted=3), Sizes(16, 7, accepted=4))
     ),
-    Check("prefill of 150 tokens", partial(Prefill, 150, Sizes(1, 3))),
+    Check("prefill of 150 tokens", partial(MixedStep, 150, Sizes(1, 3))),
 ]

@@ -7,7 +7,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from vllm_overlay.common import connectors
-from vllm_overlay.recoverssm.ops.tensors import HEAD_SIZES, MAX_WINDOW
+from vllm_overlay.recoverssm.ops.tensors import HEAD_SIZES, MAX_QUERY_LEN
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -24,20 +24,20 @@ _BOUNDARY_CONNECTORS = (*connectors.OFFLOADING, *connectors.NIXL)
 
 
 def is_on(vllm_config: "VllmConfig") -> bool:
-    """Once the config is validated. Kimi's RecoverSSM sets the same field, and is upstream's."""
+    """Whether a validated config uses RecoverSSM. Upstream's own, for Kimi, sets the same field."""
     # Upstream's tests pass stand-ins that lack fields.
     field = getattr(getattr(vllm_config, "cache_config", None), "use_kda_recoverssm", False)
     return field is True and _has_gdn_layers(_target(vllm_config))
 
 
 def will_be_on(vllm_config: "VllmConfig") -> bool:
-    """The same while the config is being made."""
+    """Whether a config that is still being made will use RecoverSSM."""
     flag = getattr(vllm_config.cache_config, "use_replayssm", False) is True
     return flag and not _is_switched_off(vllm_config) and not _unmet_needs(vllm_config)
 
 
 def select_recoverssm(vllm_config: "VllmConfig") -> bool:
-    """Given --use-replayssm: whether it means RecoverSSM. If not, upstream's checks follow.
+    """Whether --use-replayssm means RecoverSSM. If not, upstream's checks follow.
 
     Those also refuse pipeline parallelism, stochastic rounding and other Mamba backends for us.
     """
@@ -58,8 +58,8 @@ def select_recoverssm(vllm_config: "VllmConfig") -> bool:
     return False
 
 
-def widest_mixed_graph(vllm_config: "VllmConfig") -> int:
-    """In tokens. Prefills in wider steps go to stock's prefill backend."""
+def max_capture_tokens(vllm_config: "VllmConfig") -> int:
+    """The size of the largest mixed graph. Prefills in larger steps go to stock's backend."""
     compilation = vllm_config.compilation_config
     if not compilation.cudagraph_mode.mixed_mode():
         return 0
@@ -75,13 +75,13 @@ def why_pages_must_be_current(vllm_config: "VllmConfig") -> str | None:
 
 
 def _target(vllm_config: "VllmConfig") -> "ModelConfig | None":
-    """A drafter's config shares the target's cache config, so both must get the same answer."""
+    """The target's model config. A drafter shares its cache config, so both must decide alike."""
     speculation = vllm_config.speculative_config
     return (speculation and speculation.target_model_config) or vllm_config.model_config
 
 
 def _has_gdn_layers(model: "ModelConfig | None") -> bool:
-    """By the sizes that the layer reads. Its class decides when the model is built."""
+    """Whether the config has GDN's sizes. The layer's class decides when the model is built."""
     sizes = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
     return bool(model and model.is_hybrid and all(hasattr(model.hf_text_config, s) for s in sizes))
 
@@ -104,7 +104,7 @@ def _unmet_needs(vllm_config: "VllmConfig") -> list[str]:
         return ["a --speculative-config"]
     text = model.hf_text_config
     parallel = speculation.target_parallel_config or vllm_config.parallel_config
-    drafts = vllm_config.num_speculative_tokens
+    drafts, max_drafts = vllm_config.num_speculative_tokens, MAX_QUERY_LEN - 1
     head_sizes = {text.linear_key_head_dim, text.linear_value_head_dim}
     needs = {
         "an NVIDIA GPU": current_platform.is_cuda(),
@@ -113,7 +113,7 @@ def _unmet_needs(vllm_config: "VllmConfig") -> list[str]:
         "a draft model with no recurrent layers, as it commits only the target's": not (
             speculation.method == "draft_model" and speculation.draft_model_config.is_hybrid
         ),
-        f"num_speculative_tokens of at most {MAX_WINDOW - 1}, not {drafts}": drafts < MAX_WINDOW,
+        f"num_speculative_tokens of at most {max_drafts}, not {drafts}": drafts <= max_drafts,
         f"--dtype bfloat16 or float16, not {model.dtype}": (
             model.dtype in (torch.bfloat16, torch.float16)
         ),

@@ -56,7 +56,7 @@ def layer_class(stock: type) -> type:
         return stock
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
-    from vllm_overlay.recoverssm.gdn_layer import RecoverSSMGatedDeltaNet
+    from vllm_overlay.recoverssm.gdn.layer import RecoverSSMGatedDeltaNet
 
     if stock is QwenGatedDeltaNetAttention:
         return RecoverSSMGatedDeltaNet
@@ -70,9 +70,9 @@ def layer_class(stock: type) -> type:
 
 
 def ple_layer_class(vllm_config: "VllmConfig") -> type:
-    """Qwen4Exp's PLE layer is not pluggable, so its model asks."""
+    """The class of Qwen4Exp's PLE layer, which is not pluggable."""
     if is_on(vllm_config):
-        from vllm_overlay.recoverssm.ple_layer import RecoverSSMPLELayer
+        from vllm_overlay.recoverssm.ple.layer import RecoverSSMPLELayer
 
         return RecoverSSMPLELayer
     from vllm.models.qwen4_exp.nvidia.ple_layer import Qwen4ExpPLELayer

@@ -1,4 +1,4 @@
-"""The runner tells a model's state which requests come and go. RecoverSSM gives each a slot."""
+"""A model state that gives each request a slot of records, as the runner adds and removes them."""
 
 import torch
 from vllm.config import VllmConfig
@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.mamba_utils import get_mamba_groups
 
-from vllm_overlay.recoverssm.slots import Slots
+from vllm_overlay.recoverssm.protocol import bind_slots
 
 
 class _WithSlots(MambaHybridModelState):
@@ -22,7 +22,7 @@ class _WithSlots(MambaHybridModelState):
         device: torch.device,
     ) -> None:
         super().__init__(vllm_config, model, encoder_cache, device)
-        self.slots = Slots(vllm_config, device)
+        self.slots = bind_slots(vllm_config, device)
 
     def initialize_kv_cache(
         self, kv_cache_config: KVCacheConfig, block_tables: BlockTables
@@ -32,7 +32,7 @@ class _WithSlots(MambaHybridModelState):
         # A request holds a block in each Mamba group, and in at least one attention group.
         groups = len(set().union(*get_mamba_groups(kv_cache_config).values()))
         groups += groups < len(kv_cache_config.kv_cache_groups)
-        self.slots.hold(kv_cache_config.num_blocks // groups)
+        self.slots.reserve(kv_cache_config.num_blocks // groups)
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
@@ -40,8 +40,8 @@ class _WithSlots(MambaHybridModelState):
             new_req_data.req_id,
             req_index,
             # Streaming input adds the request anew, and goes on from its page.
-            may_wait=not new_req_data.resumable,
-            shares=self._block_tables.redirect_writes_to_null_block,
+            may_defer=not new_req_data.resumable,
+            read_only=self._block_tables.redirect_writes_to_null_block,
         )
 
     def remove_request(self, req_id: str) -> None:
@@ -49,7 +49,7 @@ class _WithSlots(MambaHybridModelState):
         self.slots.remove(req_id)
 
     def preprocess_state(self, input_batch: InputBatch, *args: object, **kwargs: object) -> None:
-        """The runner skips this for dummy batches."""
+        """Begin a step. The runner skips this for dummy batches."""
         super().preprocess_state(input_batch, *args, **kwargs)
         self.slots.begin_step(input_batch.idx_mapping_np, input_batch.is_prefilling_np)
 
@@ -61,5 +61,5 @@ class _WithSlots(MambaHybridModelState):
 
 
 def with_slots(stock: type[MambaHybridModelState]) -> type[MambaHybridModelState]:
-    """A model may have a state class of its own."""
+    """Add the slots to a model's state class, which may be its own."""
     return type(stock.__name__, (_WithSlots, stock), {})

@@ -1,1 +1,1 @@
-"""The kernels and their reference. Nothing here imports vLLM."""
+"""The kernels that serve any kind of recurrent layer. Nothing here imports vLLM."""

@@ -1,8 +1,8 @@
-"""The short convs of GDN and PLE, for verifying rows and for prefills.
+"""Short causal convs, for verifying rows and for prefills.
 
-    out[t] = silu(sum(weight[tap] * x[t - history + tap * dilation]))
+    out[t] = silu(sum(weight[tap] * x[t - state_len + tap * dilation]))
 
-Inputs before a row's first come from its window. A verifying row leaves the window shifted by one
+Inputs before a row's first come from its conv state. A verifying row leaves that shifted by one
 token, with all its inputs behind it, and the commit moves the accepted part to the front. A prefill
 leaves its last inputs there.
 """
@@ -12,33 +12,33 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.recoverssm.ops.batch import chunk_programs, load_prefill
-from vllm_overlay.recoverssm.ops.tensors import CHUNK, Prefills, Rows, ShortConv
+from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_prefill
+from vllm_overlay.recoverssm.ops.tensors import CHUNK, Prefills, ShortConv, VerifyRows
 
 
 @triton.jit
-def _inputs(
-    x_ptr: tl.tensor, x_row_stride: tl.tensor, window_ptr: tl.tensor, step: tl.tensor,
-    mask: tl.tensor, resumes: tl.tensor, HISTORY: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
+def _load_inputs(
+    x_ptr: tl.tensor, x_row_stride: tl.tensor, state_ptr: tl.tensor, step: tl.tensor,
+    mask: tl.tensor, has_state: tl.tensor, STATE_LEN: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A row's inputs [steps, channels]. Negative steps lie in the window."""
+    """Load a row's inputs [steps, channels]. Negative steps lie in the conv state."""
     new = tl.load(x_ptr + step * x_row_stride, mask=mask & (step >= 0), other=0.0)
-    old_ptr = window_ptr + (step + HISTORY) * COLUMN_STRIDE
-    old = tl.load(old_ptr, mask=mask & (step < 0) & resumes, other=0.0)
+    old_ptr = state_ptr + (step + STATE_LEN) * COLUMN_STRIDE
+    old = tl.load(old_ptr, mask=mask & (step < 0) & has_state, other=0.0)
     return tl.where(step >= 0, new, old.to(new.dtype))
 
 
 @triton.jit
 def _convolve(
-    x_ptr: tl.tensor, x_row_stride: tl.tensor, window_ptr: tl.tensor, weight_ptr: tl.tensor,
-    step: tl.tensor, is_token: tl.tensor, is_channel: tl.tensor, resumes: tl.tensor,
+    x_ptr: tl.tensor, x_row_stride: tl.tensor, state_ptr: tl.tensor, weight_ptr: tl.tensor,
+    step: tl.tensor, is_token: tl.tensor, is_channel: tl.tensor, has_state: tl.tensor,
     TAPS: tl.constexpr, DILATION: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     total = tl.zeros([step.shape[0], is_channel.shape[1]], tl.float32)
     for tap in tl.static_range(TAPS):
-        x = _inputs(
-            x_ptr, x_row_stride, window_ptr, step - (TAPS - 1 - tap) * DILATION,
-            is_token & is_channel, resumes, (TAPS - 1) * DILATION, COLUMN_STRIDE,
+        x = _load_inputs(
+            x_ptr, x_row_stride, state_ptr, step - (TAPS - 1 - tap) * DILATION,
+            is_token & is_channel, has_state, (TAPS - 1) * DILATION, COLUMN_STRIDE,
         )  # fmt: skip
         weight = tl.load(weight_ptr + tap, mask=is_channel, other=0.0)
         total += x.to(tl.float32) * weight.to(tl.float32)
@@ -46,7 +46,7 @@ def _convolve(
 
 
 @triton.jit
-def _deliver(
+def _store_output(
     y: tl.tensor, out_ptr: tl.tensor, residual_ptr: tl.tensor, place: tl.tensor, mask: tl.tensor
 ) -> None:
     if residual_ptr is not None:
@@ -56,15 +56,15 @@ def _deliver(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _conv_rows_kernel(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, windows_ptr: tl.tensor, out_ptr: tl.tensor,
+def _conv_verify_kernel(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, conv_state_ptr: tl.tensor, out_ptr: tl.tensor,
     residual_ptr: tl.tensor, query_start_loc_ptr: tl.tensor, blocks_ptr: tl.tensor,
     count_ptr: tl.tensor, x_row_stride: tl.tensor, block_stride: tl.tensor, rows: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, BLOCK_C: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    HISTORY: tl.constexpr = (TAPS - 1) * DILATION
+    STATE_LEN: tl.constexpr = (TAPS - 1) * DILATION
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
     channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
@@ -77,72 +77,70 @@ def _conv_rows_kernel(
         length = tl.load(query_start_loc_ptr + row + 1) - first
         is_channel = (channels < CHANNELS) & (block != 0)
         row_ptr = x_ptr + first.to(tl.int64) * x_row_stride + channels
-        window_ptr = windows_ptr + block * block_stride + channels * CHANNEL_STRIDE
+        state_ptr = conv_state_ptr + block * block_stride + channels * CHANNEL_STRIDE
         y = _convolve(
-            row_ptr, x_row_stride, window_ptr, weight_ptr + channels * TAPS, step, step < length,
+            row_ptr, x_row_stride, state_ptr, weight_ptr + channels * TAPS, step, step < length,
             is_channel, True, TAPS, DILATION, COLUMN_STRIDE,
         )  # fmt: skip
-        kept = is_channel & (column < HISTORY - 1 + length)
-        window = _inputs(
-            row_ptr, x_row_stride, window_ptr, column + 1 - HISTORY, kept, True, HISTORY,
+        kept = is_channel & (column < STATE_LEN - 1 + length)
+        shifted = _load_inputs(
+            row_ptr, x_row_stride, state_ptr, column + 1 - STATE_LEN, kept, True, STATE_LEN,
             COLUMN_STRIDE,
         )  # fmt: skip
         place = (first.to(tl.int64) + step) * CHANNELS + channels
-        _deliver(y, out_ptr, residual_ptr, place, is_channel & (step < length))
+        _store_output(y, out_ptr, residual_ptr, place, is_channel & (step < length))
         tl.debug_barrier()  # Other warps read the columns that this one overwrites.
-        tl.store(window_ptr + column * COLUMN_STRIDE, window, mask=kept)
+        tl.store(state_ptr + column * COLUMN_STRIDE, shifted, mask=kept)
 
 
 @triton.jit
-def _conv_prefills_kernel(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, windows_ptr: tl.tensor, out_ptr: tl.tensor,
+def _conv_prefill_kernel(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, conv_state_ptr: tl.tensor, out_ptr: tl.tensor,
     residual_ptr: tl.tensor, counts_ptr: tl.tensor, prefills_ptr: tl.tensor, chunks_ptr: tl.tensor,
     x_row_stride: tl.tensor, block_stride: tl.tensor,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, BLOCK_C: tl.constexpr,
-    UNIT_HEADS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr,
+    L2NORM_HEADS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    HISTORY: tl.constexpr = (TAPS - 1) * DILATION
+    STATE_LEN: tl.constexpr = (TAPS - 1) * DILATION
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
     channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     is_channel, column = channels < CHANNELS, tl.arange(0, BLOCK_W)[:, None]
     for chunk in range(tl.program_id(1), tl.load(counts_ptr + 1), tl.num_programs(1)):
         index, offset = tl.load(chunks_ptr + chunk * 2), tl.load(chunks_ptr + chunk * 2 + 1)
-        first, length, block, resumes, checkpoint, checkpoint_block = load_prefill(
-            prefills_ptr, index
-        )
+        prefill = load_prefill(prefills_ptr, index)
+        first, length, block, has_state, checkpoint, checkpoint_block = prefill
         row_ptr = x_ptr + first * x_row_stride + channels
-        window_ptr = windows_ptr + block * block_stride + channels * CHANNEL_STRIDE
+        state_ptr = conv_state_ptr + block * block_stride + channels * CHANNEL_STRIDE
         for start in range(offset, tl.minimum(offset + CHUNK, length), BLOCK_T):
             step = start + tl.arange(0, BLOCK_T)[:, None]
             y = _convolve(
-                row_ptr, x_row_stride, window_ptr, weight_ptr + channels * TAPS, step,
-                step < length, is_channel, resumes, TAPS, DILATION, COLUMN_STRIDE,
+                row_ptr, x_row_stride, state_ptr, weight_ptr + channels * TAPS, step,
+                step < length, is_channel, has_state, TAPS, DILATION, COLUMN_STRIDE,
             )  # fmt: skip
-            if tl.program_id(0) < UNIT_HEADS:
+            if tl.program_id(0) < L2NORM_HEADS:
                 y *= tl.rsqrt(tl.sum(y * y, axis=1) + 1e-6)[:, None]
             place = (first + step) * CHANNELS + channels
-            _deliver(y, out_ptr, residual_ptr, place, is_channel & (step < length))
+            _store_output(y, out_ptr, residual_ptr, place, is_channel & (step < length))
 
-        # Only the first chunk reads the window, so it is the one that may write it.
+        # Only the first chunk reads the state, so it is the one that may write it.
         if (offset == 0) & (block != 0):
-            kept = is_channel & (column < HISTORY)
+            kept = is_channel & (column < STATE_LEN)
             saved = kept & (checkpoint_block != 0)
-            at_checkpoint = _inputs(
-                row_ptr, x_row_stride, window_ptr, checkpoint - HISTORY + column, saved, resumes,
-                HISTORY, COLUMN_STRIDE,
+            at_checkpoint = _load_inputs(
+                row_ptr, x_row_stride, state_ptr, checkpoint - STATE_LEN + column, saved, has_state,
+                STATE_LEN, COLUMN_STRIDE,
             )  # fmt: skip
-            at_end = _inputs(
-                row_ptr, x_row_stride, window_ptr, length - HISTORY + column, kept, resumes,
-                HISTORY, COLUMN_STRIDE,
+            at_end = _load_inputs(
+                row_ptr, x_row_stride, state_ptr, length - STATE_LEN + column, kept, has_state,
+                STATE_LEN, COLUMN_STRIDE,
             )  # fmt: skip
             tl.debug_barrier()
-            front_ptr = window_ptr + column * COLUMN_STRIDE
-            tl.store(
-                front_ptr + (checkpoint_block - block) * block_stride, at_checkpoint, mask=saved
-            )
+            front_ptr = state_ptr + column * COLUMN_STRIDE
+            checkpoint_ptr = front_ptr + (checkpoint_block - block) * block_stride
+            tl.store(checkpoint_ptr, at_checkpoint, mask=saved)
             tl.store(front_ptr, at_end, mask=kept)
 
 
@@ -150,11 +148,11 @@ def _arguments(
     x: torch.Tensor, conv: ShortConv, out: torch.Tensor, residual: torch.Tensor | None
 ) -> dict[str, object]:
     assert x.stride(1) == 1 and conv.weight.is_contiguous() and out.is_contiguous()
-    assert conv.history <= CHUNK and (residual is None or residual.is_contiguous())
-    block_stride, channel_stride, column_stride = conv.windows.stride()
+    assert conv.state_len <= CHUNK and (residual is None or residual.is_contiguous())
+    block_stride, channel_stride, column_stride = conv.conv_state.stride()
     pdl = dependent_launch.is_available()
     return dict(
-        x_ptr=x, weight_ptr=conv.weight, windows_ptr=conv.windows, out_ptr=out,
+        x_ptr=x, weight_ptr=conv.weight, conv_state_ptr=conv.conv_state, out_ptr=out,
         residual_ptr=residual, x_row_stride=x.stride(0), block_stride=block_stride,
         CHANNELS=x.shape[1], TAPS=conv.weight.shape[1], DILATION=conv.dilation,
         CHANNEL_STRIDE=channel_stride, COLUMN_STRIDE=column_stride, PDL=pdl, launch_pdl=pdl,
@@ -162,42 +160,42 @@ def _arguments(
     )  # fmt: skip
 
 
-def conv_rows(
+def conv_verify(
     x: torch.Tensor,  # [tokens, channels]
     conv: ShortConv,
-    rows: Rows,
+    rows: VerifyRows,
     out: torch.Tensor,  # [tokens, channels]
     residual: torch.Tensor | None = None,  # If given, `out` gains the result and this.
     *,
     tile: int = 1024,
     warps: int = 1,
 ) -> None:
-    """The verifying rows. Tokens of a row with block 0 stay as they are."""
-    columns = conv.windows.shape[2]
-    block_t = triton.next_power_of_2(columns - conv.history + 1)
+    """Convolve the verifying rows. Tokens of a row with block 0 stay as they are."""
+    columns = conv.conv_state.shape[2]
+    block_t = triton.next_power_of_2(columns - conv.state_len + 1)
     block_c = tile // max(block_t, 4)
-    _conv_rows_kernel[triton.cdiv(x.shape[1], block_c), len(rows.blocks)](
+    _conv_verify_kernel[triton.cdiv(x.shape[1], block_c), len(rows.blocks)](
         **_arguments(x, conv, out, residual), query_start_loc_ptr=rows.query_start_loc,
         blocks_ptr=rows.blocks, count_ptr=rows.count, rows=len(rows.blocks), BLOCK_C=block_c,
         BLOCK_T=block_t, BLOCK_W=triton.next_power_of_2(columns), num_warps=warps,
     )  # fmt: skip
 
 
-def conv_prefills(
+def conv_prefill(
     x: torch.Tensor,
     conv: ShortConv,
     prefills: Prefills,
     out: torch.Tensor,
     residual: torch.Tensor | None = None,
     *,
-    unit_heads: int = 0,  # So many heads at the front are scaled to length 1.
+    l2norm_heads: int = 0,  # So many heads at the front are L2-normalized.
     head_size: int = 128,
     block_t: int = 32,
     warps: int = 8,
 ) -> None:
-    _conv_prefills_kernel[triton.cdiv(x.shape[1], head_size), chunk_programs(len(x))](
+    _conv_prefill_kernel[triton.cdiv(x.shape[1], head_size), chunk_programs(len(x))](
         **_arguments(x, conv, out, residual), counts_ptr=prefills.counts,
         prefills_ptr=prefills.rows, chunks_ptr=prefills.chunks, BLOCK_C=head_size,
-        UNIT_HEADS=unit_heads, CHUNK=CHUNK, BLOCK_T=block_t,
-        BLOCK_W=triton.next_power_of_2(conv.history), num_warps=warps,
+        L2NORM_HEADS=l2norm_heads, CHUNK=CHUNK, BLOCK_T=block_t,
+        BLOCK_W=triton.next_power_of_2(conv.state_len), num_warps=warps,
     )  # fmt: skip

@@ -1,16 +1,16 @@
 """Rings of records: a request's accepted records wait here until a fold puts them into its state.
 
-The record of position p lies at `base + p % size`, counted across the slots of `Records`. A fold
-goes up to the last multiple of the ring's interval, so fewer than INTERVAL records wait, and a
+The record of position p lies at `base + p % size`, persistent across the slots of `Records`. A fold
+goes up to the last multiple of the ring's interval, so fewer than FOLD_INTERVAL records wait, and a
 step's new ones never meet them. With an interval of 1, every step folds and T records suffice.
 """
 
 import triton
 import triton.language as tl
 
-INTERVAL = 16  # The longest. No fold takes more records.
+FOLD_INTERVAL = 16  # The longest. No fold takes more records.
 COLUMNS = 8
-_LANES, _COLUMNS = tl.constexpr(INTERVAL), tl.constexpr(COLUMNS)
+_LANES, _COLUMNS = tl.constexpr(FOLD_INTERVAL), tl.constexpr(COLUMNS)
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def store_ring(
     rings_ptr: tl.tensor, row: tl.tensor, slot: tl.tensor, base: tl.tensor, size: tl.tensor,
     interval: tl.tensor, folded: tl.tensor, computed: tl.tensor, mask: tl.tensor,
 ) -> None:  # fmt: skip
-    """The state holds `folded` of the request's `computed` tokens."""
+    """Store a row's ring. Its state holds `folded` of the request's `computed` tokens."""
     ring_ptr = rings_ptr + row * _COLUMNS
     tl.store(ring_ptr, base, mask=mask)
     tl.store(ring_ptr + 1, size, mask=mask)
@@ -30,38 +30,32 @@ def store_ring(
 
 
 @triton.jit
-def load_ring(
-    rings_ptr: tl.tensor, row: tl.tensor, T: tl.constexpr
-) -> tuple[tuple[tl.tensor, ...], tl.tensor]:
-    """Base, size and the oldest record's place; and the number of records that wait."""
-    if rings_ptr is None:
-        base, size, oldest, pending = row * T, row * 0 + T, row * 0, row * 0
-    else:
-        ring_ptr = rings_ptr + row * _COLUMNS
-        base, size = tl.load(ring_ptr), tl.load(ring_ptr + 1)
-        oldest, pending = tl.load(ring_ptr + 2), tl.load(ring_ptr + 3)
-    return (base, size, oldest), pending
+def load_ring(rings_ptr: tl.tensor, row: tl.tensor) -> tuple[tuple[tl.tensor, ...], tl.tensor]:
+    """Load the ring (base, size, the oldest record's place), and its count of pending records."""
+    ring_ptr = rings_ptr + row * _COLUMNS
+    ring = tl.load(ring_ptr), tl.load(ring_ptr + 1), tl.load(ring_ptr + 2)
+    return ring, tl.load(ring_ptr + 3)
 
 
 @triton.jit
 def advance(
     rings_ptr: tl.tensor, folded_ptr: tl.tensor, row: tl.tensor, accepted: tl.tensor,
-    reports: tl.tensor,
+    writes: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """The number of records to fold now. The next step's plan reads what is reported."""
+    """Return the number of records to fold now, and store `folded` for the next step's layout."""
     ring_ptr = rings_ptr + row * _COLUMNS
     pending, folded, interval = tl.load(ring_ptr + 3), tl.load(ring_ptr + 4), tl.load(ring_ptr + 5)
     target = tl.maximum((folded + pending + accepted) // interval * interval, folded)
-    tl.store(folded_ptr + tl.load(ring_ptr + 6), target, mask=reports)
+    tl.store(folded_ptr + tl.load(ring_ptr + 6), target, mask=writes)
     return target - folded
 
 
 @triton.jit
-def find(
+def record_index(
     ring: tl.tuple, since_oldest: tl.tensor, head: tl.tensor,
     HEADS: tl.constexpr, T: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """These records' indices into [slots, HEADS, T]."""
+    """Return these records' indices into [slots, HEADS, T]."""
     base, size, oldest = ring
     place = oldest + since_oldest
     record = base + tl.where(place < size, place, place - size)
@@ -69,31 +63,31 @@ def find(
 
 
 @triton.jit
-def recall(
+def load_records(
     record_ptrs: tl.tuple, ring: tl.tuple, count: tl.tensor,
     head: tl.tensor, values: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The oldest records' keys and updates, the decay since each, and the decay over them all.
+    """Load the oldest records' keys and updates, the decay since each, and their total decay.
 
     They come newest first, because decays must be multiplied from that end: a ratio of running
     products can be 0 / 0. Other lanes are masked, as they may hold another request's NaN.
     """
     updates_ptr, keys_ptr, decays_ptr = record_ptrs
     age = tl.arange(0, _LANES)
-    waits, record = age < count, find(ring, count - 1 - age, head, HV, T)
-    key_record = find(ring, count - 1 - age, head // (HV // H), H, T)
+    is_pending, record = age < count, record_index(ring, count - 1 - age, head, HV, T)
+    key_record = record_index(ring, count - 1 - age, head // (HV // H), H, T)
     key_ptrs = keys_ptr + key_record[:, None] * K + tl.arange(0, K)[None, :]
-    keys = tl.load(key_ptrs, mask=waits[:, None], other=0.0)
+    keys = tl.load(key_ptrs, mask=is_pending[:, None], other=0.0)
     update_ptrs = updates_ptr + record[:, None] * V + values[None, :]
-    updates = tl.load(update_ptrs, mask=waits[:, None], other=0.0)
-    decay = tl.load(decays_ptr + record, mask=waits, other=1.0)
-    newer_ptrs = decays_ptr + find(ring, count - age, head, HV, T)
+    updates = tl.load(update_ptrs, mask=is_pending[:, None], other=0.0)
+    decay = tl.load(decays_ptr + record, mask=is_pending, other=1.0)
+    newer_ptrs = decays_ptr + record_index(ring, count - age, head, HV, T)
     since = tl.cumprod(tl.load(newer_ptrs, mask=(age > 0) & (age <= count), other=1.0))
     return keys, updates, since, tl.sum(tl.where(age == _LANES - 1, since * decay, 0.0))
 
 
 @triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """This and the remainder, as two tf32 terms, hold an fp32 number. 16-bit keys need one."""
+    """Round to tf32. With the remainder, as two tf32 terms, the result holds an fp32 number."""
     return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)

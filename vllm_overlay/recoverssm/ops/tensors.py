@@ -3,58 +3,30 @@
 H key heads of size K, HV value heads of size V, and at most T tokens a row.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from math import prod
 
 import torch
 
-MAX_WINDOW = 16
+MAX_QUERY_LEN = 16  # Of a verifying row: one token and its drafts.
 CHUNK = 64  # Tokens of a prefill that are solved together. Checkpoints lie on multiples of it.
 HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """One layer's input after its conv. Rows may be strided; the last axis is contiguous."""
-
-    qkv: torch.Tensor  # [tokens, 2 H K + HV V], fp16 or bf16
-    a: torch.Tensor  # [tokens, HV], gives the decay
-    b: torch.Tensor  # [tokens, HV], gives beta
-
-
-@dataclass(frozen=True)
-class Gates:
-    a_log: torch.Tensor  # [HV]
-    dt_bias: torch.Tensor  # [HV]
-    beta_scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class GatedNorm:
-    """RMS norm over each head, times the activated gate."""
-
-    gate: torch.Tensor  # [tokens, HV, V]
-    weight: torch.Tensor  # [V]
-    eps: float
-    sigmoid: bool  # Otherwise SiLU.
-
-
-@dataclass(frozen=True)
-class Rows:
+class VerifyRows:
     """Every row of the batch. Block 0 marks one that does not verify: a prefill, or padding."""
 
     query_start_loc: torch.Tensor  # [rows + 1]
     blocks: torch.Tensor  # [rows]
-    # [rows, 8], as `rings.py` describes. By default row i keeps one step's records in slot i.
-    rings: torch.Tensor | None = None
+    rings: torch.Tensor  # [rows, 8], as `rings.py` describes
     # [1]: the rows to visit, where a graph serves any number. `blocks` then only sizes the grid.
-    count: torch.Tensor | None = None
+    count: torch.Tensor | None
 
 
 @dataclass(frozen=True)
 class Prefills:
-    """The rows that do not verify, and their chunks. `batch.py` fills and reads these."""
+    """The rows that do not verify, and their chunks. `layout.py` fills and reads these."""
 
     counts: torch.Tensor  # [2]: prefills and chunks
     rows: torch.Tensor  # [prefills, 8]
@@ -63,14 +35,14 @@ class Prefills:
 
 @dataclass(frozen=True)
 class ShortConv:
-    """A causal conv on each channel, then SiLU. A window holds a request's last inputs."""
+    """A causal conv on each channel, then SiLU. Its state is a request's last inputs."""
 
     weight: torch.Tensor  # [channels, taps]
-    windows: torch.Tensor  # [blocks, channels, history + drafts]; any strides
+    conv_state: torch.Tensor  # [blocks, channels, state_len + drafts]; any strides
     dilation: int = 1
 
     @property
-    def history(self) -> int:
+    def state_len(self) -> int:
         return (self.weight.shape[1] - 1) * self.dilation
 
 
@@ -82,51 +54,33 @@ class Records:
     keys: torch.Tensor  # [slots, H, T, K], not normalised, so the input's dtype holds them exactly
     decays: torch.Tensor  # [slots, HV, T], fp32
 
-    @classmethod
-    def allocate(
-        cls,
-        rows: int,
-        window: int,
-        key_heads: int,
-        state_shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device | None = None,
-    ) -> Self:
-        value_heads, value_size, key_size = state_shape
-        if window > MAX_WINDOW or not {value_size, key_size} <= set(HEAD_SIZES):
-            raise ValueError(
-                f"RecoverSSM verifies up to {MAX_WINDOW} tokens with head sizes in {HEAD_SIZES}, "
-                f"not {window} with {key_size} and {value_size}."
-            )
-        if dtype not in (torch.bfloat16, torch.float16):
-            raise ValueError(f"RecoverSSM needs bfloat16 or float16 activations, not {dtype}.")
-        return cls(
-            torch.empty(rows, value_heads, window, value_size, dtype=torch.float32, device=device),
-            torch.empty(rows, key_heads, window, key_size, dtype=dtype, device=device),
-            torch.empty(rows, value_heads, window, dtype=torch.float32, device=device),
-        )
-
     @property
-    def window(self) -> int:
+    def max_query_len(self) -> int:
         return self.decays.shape[2]
 
 
-class LayerStack:
-    """Like tensors of several layers, as one launch addresses them.
+@dataclass(frozen=True)
+class RecordSpec:
+    """The sizes of a layer's SSM state, and so of its records."""
 
-    Offsets count 16 bytes, which tells the compiler that wide loads are safe.
-    """
+    key_heads: int
+    key_dtype: torch.dtype
+    state_shape: tuple[int, ...]  # (HV, V, K)
+    state_dtype: torch.dtype
 
-    def __init__(self, layers: Sequence[Sequence[torch.Tensor]]) -> None:
-        offsets = []
-        for tensors in layers:
-            for tensor, first in zip(tensors, layers[0], strict=True):
-                distance, misaligned = divmod(tensor.data_ptr() - first.data_ptr(), 16)
-                alike = (tensor.dtype, tensor.stride()) == (first.dtype, first.stride())
-                if misaligned or not alike:
-                    raise ValueError(
-                        "The layers of a group must share dtype, strides and alignment."
-                    )
-                offsets.append(distance)
-        self.offsets = torch.tensor(offsets, dtype=torch.int64, device=first.device)
-        self.layers, self.width = len(layers), len(layers[0])
+    @property
+    def state_bytes(self) -> int:
+        return prod(self.state_shape) * self.state_dtype.itemsize
+
+    @property
+    def record_bytes(self) -> int:
+        heads, value_size, key_size = self.state_shape
+        return 4 * heads * (value_size + 1) + self.key_heads * key_size * self.key_dtype.itemsize
+
+    def allocate(self, records: int, max_query_len: int, device: torch.device) -> Records:
+        (heads, value_size, key_size), slots = self.state_shape, -(-records // max_query_len)
+        decays = torch.empty(slots, heads, max_query_len, dtype=torch.float32, device=device)
+        keys = decays.new_empty(
+            slots, self.key_heads, max_query_len, key_size, dtype=self.key_dtype
+        )
+        return Records(decays.new_empty(*decays.shape, value_size), keys, decays)

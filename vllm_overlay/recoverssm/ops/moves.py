@@ -1,4 +1,4 @@
-"""The commit's plan: how many tokens each row keeps, and in which blocks.
+"""A commit's state moves: how many tokens each row keeps, and in which blocks.
 
 With prefix caching, column c of the block table must end up with the state after
 (c + 1) * block_size tokens. Before the step vLLM copies the state to the column of the row's last
@@ -15,7 +15,7 @@ import triton.language as tl
 
 @dataclass(frozen=True)
 class Paging:
-    """Where states go under prefix caching. Without it a state stays in its block."""
+    """The blocks that states go to under prefix caching. Without it a state stays in its block."""
 
     block_table: torch.Tensor  # [rows, columns]
     seq_lens: torch.Tensor  # [rows], with every draft of this step
@@ -23,17 +23,17 @@ class Paging:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StateMoves:
     # [rows, 5]: source block, final block, accepted, boundary block, tokens up to that boundary.
-    moves: torch.Tensor
+    table: torch.Tensor
     # [rows]: the row's new length less its num_sampled. vLLM adds num_sampled back to find the
     # state's column, so this undoes the difference between sampled and accepted.
-    origins: torch.Tensor
+    num_computed_tokens: torch.Tensor
 
     @classmethod
     def allocate(cls, rows: int, device: torch.device) -> Self:
-        moves = torch.empty(rows, 5, dtype=torch.int32, device=device)
-        return cls(moves, moves.new_empty(rows))
+        table = torch.empty(rows, 5, dtype=torch.int32, device=device)
+        return cls(table, table.new_empty(rows))
 
 
 @triton.jit
@@ -45,13 +45,13 @@ def load_move(moves_ptr: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def plan_move(
+def find_move(
     num_sampled_ptr: tl.tensor, query_start_loc_ptr: tl.tensor, blocks_ptr: tl.tensor,
     block_table_ptr: tl.tensor, seq_lens_ptr: tl.tensor, moves_ptr: tl.tensor,
-    origins_ptr: tl.tensor, table_row_stride: tl.tensor, block_size: tl.tensor, row: tl.tensor,
+    num_computed_ptr: tl.tensor, table_row_stride: tl.tensor, block_size: tl.tensor, row: tl.tensor,
     writes: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The row's move, as load_move will give it. Programs of each row and layer write the plan."""
+    """Return the row's move as `load_move` will give it, and store it if this program `writes`."""
     length = tl.load(query_start_loc_ptr + row + 1) - tl.load(query_start_loc_ptr + row)
     sampled = tl.load(num_sampled_ptr + row).to(tl.int32)
     source = tl.where(length > 0, tl.load(blocks_ptr + row), 0)
@@ -66,7 +66,7 @@ def plan_move(
         to_boundary = block_size - computed % block_size
         crosses = verified & (to_boundary < accepted)
         boundary = tl.load(table_ptr + computed // block_size, mask=crosses, other=0)
-        tl.store(origins_ptr + row, computed + accepted - sampled, mask=writes)
+        tl.store(num_computed_ptr + row, computed + accepted - sampled, mask=writes)
     move_ptr = moves_ptr + row * 5
     tl.store(move_ptr, source, mask=writes)
     tl.store(move_ptr + 1, final, mask=writes)

@@ -1,7 +1,5 @@
 """Qwen's GDN layer with RecoverSSM. Its core is an op of ours, at which no graph breaks."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from transformers import PretrainedConfig
 from vllm.config import VllmConfig
@@ -18,18 +16,17 @@ from vllm.utils.torch_utils import (
     eager_bypass_custom_op,
 )
 
-from vllm_overlay.recoverssm.gdn_backend import GDNRecoverSSMBackend, GDNRecoverSSMMetadata
-from vllm_overlay.recoverssm.ops.conv import conv_prefills, conv_rows
-from vllm_overlay.recoverssm.ops.prefill import gdn_prefill
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Records, ShortConv, Tokens
-from vllm_overlay.recoverssm.ops.verify import gdn_verify
-from vllm_overlay.recoverssm.step import Launches, conv_windows
+from vllm_overlay.recoverssm.gdn.backend import GDNRecoverSSMBackend, GDNRecoverSSMMetadata
+from vllm_overlay.recoverssm.gdn.ops.prefill import gdn_prefill
+from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
+from vllm_overlay.recoverssm.gdn.ops.verify import gdn_verify
+from vllm_overlay.recoverssm.launches import Launches
+from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
+from vllm_overlay.recoverssm.ops.tensors import RecordSpec, ShortConv
+from vllm_overlay.recoverssm.protocol import RecurrentLayer
 
-if TYPE_CHECKING:
-    from vllm_overlay.recoverssm.slots import Slots
 
-
-class RecoverSSMGatedDeltaNet(stock.QwenGatedDeltaNetAttention):
+class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
     def __init__(
         self, config: PretrainedConfig, vllm_config: VllmConfig, *args: object, **kwargs: object
     ) -> None:
@@ -38,16 +35,12 @@ class RecoverSSMGatedDeltaNet(stock.QwenGatedDeltaNetAttention):
         self.use_replayssm = False
         self.replayssm_buffer_len = None
         self._forward_method = self.forward_cuda
-        self.slots: Slots | None = None  # It sizes the records, once the weights are loaded.
-        self.allocate_records(1)
-        self.record_bytes = sum(tensor[0, :, 0].nbytes for tensor in vars(self.records).values())
         self._launches = Launches(vllm_config)
-        self._export_is_compiled = False
+        self._is_warm = False
 
-    def allocate_records(self, slots: int, device: torch.device | None = None) -> None:
-        key_heads, state = self.num_k_heads // self.tp_size, self.get_state_shape()[1]
-        dtype = self.model_config.dtype
-        self.records = Records.allocate(slots, self.num_spec + 1, key_heads, state, dtype, device)
+    def get_record_spec(self) -> RecordSpec:
+        shape, dtype = self.get_state_shape()[1], self.get_state_dtype()[1]
+        return RecordSpec(self.num_k_heads // self.tp_size, self.model_config.dtype, shape, dtype)
 
     @staticmethod
     def _replayssm_unsupported_reason(
@@ -56,7 +49,7 @@ class RecoverSSMGatedDeltaNet(stock.QwenGatedDeltaNetAttention):
         return None  # Those are the ring decode's limits. Ours were checked with the config.
 
     def get_state_shape(self) -> tuple[tuple[int, ...], ...]:
-        return super().get_state_shape()[:2]  # Conv window and state; no rings.
+        return super().get_state_shape()[:2]  # The conv and SSM states; no rings.
 
     def get_state_dtype(self) -> tuple[torch.dtype, ...]:
         return super().get_state_dtype()[:2]
@@ -83,7 +76,7 @@ class RecoverSSMGatedDeltaNet(stock.QwenGatedDeltaNetAttention):
     def _project(
         self, hidden_states: torch.Tensor, qkvz_input: torch.Tensor | QuantizedActivation
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """In a small graph, the narrow projection runs on the side stream that stock gives it."""
+        """Run both input projections. In a small graph, b and a's takes stock's side stream."""
         narrow = (
             len(hidden_states) <= stock._BA_PROJ_OVERLAP_MAX_TOKENS if self._ba_stream else False
         )
@@ -110,28 +103,28 @@ class RecoverSSMGatedDeltaNet(stock.QwenGatedDeltaNetAttention):
             self._warmup_prefill_kernels(mixed_qkv, 0)
             return
 
-        conv = ShortConv(self.conv1d.weight.squeeze(1), conv_windows(self))
+        conv = ShortConv(self.conv1d.weight.squeeze(1), self.conv_state)
         tokens = Tokens(mixed_qkv.new_empty(mixed_qkv.shape), a, b)
-        gates, states = Gates(self.A_log, self.dt_bias, self.beta_scale), self.kv_cache[1]
+        gates, states = Gates(self.A_log, self.dt_bias, self.beta_scale), self.ssm_state
         sigmoid = self.norm.activation == "sigmoid"
         norm = GatedNorm(output_gate, self.norm.weight, self.norm.eps, sigmoid)
         all_rows, prefills = self._launches.choose(metadata, len(mixed_qkv))
         for rows in all_rows:
-            conv_rows(mixed_qkv, conv, rows, tokens.qkv)
+            conv_verify(mixed_qkv, conv, rows, tokens.qkv)
             gdn_verify(tokens, gates, states, rows, self.records, core_attn_out, norm)
         if prefills is not None:
-            heads = {"unit_heads": 2 * self.records.keys.shape[1], "head_size": self.head_k_dim}
-            conv_prefills(mixed_qkv, conv, prefills, tokens.qkv, **heads)
+            heads = {"l2norm_heads": 2 * self.records.keys.shape[1], "head_size": self.head_k_dim}
+            conv_prefill(mixed_qkv, conv, prefills, tokens.qkv, **heads)
             gdn_prefill(tokens, gates, states, prefills, core_attn_out, norm)
         if metadata.stock_prefills:
             self._prefill_as_stock(metadata, (mixed_qkv, b, a, output_gate), core_attn_out)
-        if not self._export_is_compiled:
-            self._compile_checkpoint_export(mixed_qkv)
+        if not self._is_warm:
+            self.warm_up(mixed_qkv)
 
     def _prefill_as_stock(
         self, metadata: GDNRecoverSSMMetadata, inputs: tuple[torch.Tensor, ...], out: torch.Tensor
     ) -> None:
-        if metadata.step is None:
+        if metadata.commit is None:
             super()._forward_core_fused_norm(*inputs, out)
             return
         tokens = metadata.non_spec_token_indx
@@ -139,18 +132,18 @@ class RecoverSSMGatedDeltaNet(stock.QwenGatedDeltaNetAttention):
         super()._forward_core_fused_norm(*(x.index_select(0, tokens) for x in inputs), prefilled)
         out.index_copy_(0, tokens, prefilled)
 
-    def _compile_checkpoint_export(self, qkv: torch.Tensor) -> None:
-        """vLLM's warm-up misses it. With no rows, a kernel compiles and does not run."""
-        self._export_is_compiled = True
+    def warm_up(self, qkv: torch.Tensor) -> None:
+        """Compile the checkpoint export, which vLLM's warm-up misses, by a launch on no rows."""
+        self._is_warm = True
         if self.gdn_prefill_backend == "triton" and self.get_cache_checkpoint_alignment():
             none = qkv.new_empty(0, dtype=torch.int32)
             self._checkpoint_exporter.export(
                 MambaPrefillCheckpointMetadata(none, none),
                 raw_qkv=qkv,
-                conv_state=conv_windows(self),
+                conv_state=self.conv_state,
                 cu_seqlens=none,
-                recurrent_checkpoint=self.kv_cache[1],
-                recurrent_state=self.kv_cache[1],
+                recurrent_checkpoint=self.ssm_state,
+                recurrent_state=self.ssm_state,
             )
 
 

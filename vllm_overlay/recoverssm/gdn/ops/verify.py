@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.recoverssm.ops import gates as gating
+from vllm_overlay.recoverssm.gdn.ops import gates as gating
+from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
 from vllm_overlay.recoverssm.ops import rings
-from vllm_overlay.recoverssm.ops.tensors import GatedNorm, Gates, Records, Rows, Tokens
+from vllm_overlay.recoverssm.ops.tensors import Records, VerifyRows
 
 _LARGEST_TILE = 8192  # Elements of the state. Two tiles then fit in any GPU's shared memory.
 
@@ -17,7 +18,7 @@ def _project(
     state_ptr: tl.tensor, vector_ptrs: tl.tensor, is_vector: tl.tensor,
     V: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """state @ vectors, on tensor cores.
+    """Return state @ vectors, on tensor cores.
 
     16-bit keys are exact in tf32, and two tf32 terms hold an fp32 state. The queries need both
     terms too: with one, several percent of the 16-bit outputs round the other way.
@@ -45,7 +46,7 @@ def _add_records(
     total: tl.tensor, vector_ptrs: tl.tensor, is_vector: tl.tensor, records: tl.tuple,
     pending: tl.tensor, has_ring: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Turn that into the product with the state after the waiting records, which is never built."""
+    """Add the pending records to `_project`'s product. Their state is never built."""
     keys, updates, since, decay = records
     vectors = tl.load(vector_ptrs + tl.arange(0, keys.shape[1])[:, None], mask=is_vector, other=0.0)
     overlaps = tl.zeros([keys.shape[0], vectors.shape[1]], tl.float32)
@@ -59,8 +60,8 @@ def _add_records(
 
 
 @triton.jit
-def _inverse_lengths(vectors: tl.tensor) -> tl.tensor:
-    """[1, tokens] for vectors [tokens, K]."""
+def _inverse_norms(vectors: tl.tensor) -> tl.tensor:
+    """Return [1, tokens] for vectors [tokens, K]."""
     vectors = vectors.to(tl.float32)
     return tl.rsqrt(tl.sum(vectors * vectors, axis=1) + 1e-6)[None, :]
 
@@ -84,15 +85,15 @@ def _gdn_verify_kernel(
     dependent_launch.release(PDL)
     head, first_row = tl.program_id(0), tl.program_id(1)
     key_head, record_ptrs = head // (HV // H), (updates_ptr, keys_ptr, decays_ptr)
-    turns = 1  # A constant, so that no loop is left.
+    iterations = 1  # A constant, so that no loop is left.
     if count_ptr is not None:
-        turns = tl.cdiv(tl.load(count_ptr) - first_row, tl.num_programs(1))
-    for turn in tl.range(0, turns, disable_licm=True):
-        row = first_row + turn * tl.num_programs(1)
+        iterations = tl.cdiv(tl.load(count_ptr) - first_row, tl.num_programs(1))
+    for iteration in tl.range(0, iterations, disable_licm=True):
+        row = first_row + iteration * tl.num_programs(1)
         first = tl.load(query_start_loc_ptr + row)
         length = tl.minimum(tl.load(query_start_loc_ptr + row + 1) - first, T)
         block = tl.load(blocks_ptr + row).to(tl.int64)
-        ring, pending = rings.load_ring(rings_ptr, row, T)
+        ring, pending = rings.load_ring(rings_ptr, row)
 
         step = tl.arange(0, BLOCK_T)
         is_token, token = step < length, first.to(tl.int64) + step
@@ -105,9 +106,8 @@ def _gdn_verify_kernel(
             token_ptrs = qkv_ptr + token * qkv_row_stride
             v_ptrs = token_ptrs[None, :] + 2 * H * K + head * V + values
             v = tl.load(v_ptrs, mask=is_token[None, :], other=0.0)
-            if gate_ptr is not None:
-                gate_ptrs = gate_ptr + token[None, :] * gate_row_stride + head * V + values
-                gate = tl.load(gate_ptrs, mask=is_token[None, :], other=0.0)
+            gate_ptrs = gate_ptr + token[None, :] * gate_row_stride + head * V + values
+            gate = tl.load(gate_ptrs, mask=is_token[None, :], other=0.0)
             a = tl.load(a_ptr + token * a_row_stride + head, mask=is_token, other=0.0)
             b = tl.load(b_ptr + token * b_row_stride + head, mask=is_token, other=0.0)
             a_log, dt_bias = tl.load(a_log_ptr + head), tl.load(dt_bias_ptr + head)
@@ -120,26 +120,23 @@ def _gdn_verify_kernel(
             vector_ptrs = qkv_ptr + first.to(tl.int64) * qkv_row_stride + key_head * K
             vector_ptrs += line // 2 * qkv_row_stride + line % 2 * (H * K)
             is_vector = line // 2 < length
-            if rings_ptr is not None:  # These loads are under way while the state is read.
-                every = tl.arange(0, V)
-                waiting = rings.recall(record_ptrs, ring, pending, head, every, H, HV, K, V, T)
+            every = tl.arange(0, V)  # The records' loads are under way while the state is read.
+            records = rings.load_records(record_ptrs, ring, pending, head, every, H, HV, K, V, T)
             both = _project(state_ptr, vector_ptrs, is_vector, V, K, BLOCK_K, STAGES)
-            if rings_ptr is not None:
-                both = _add_records(both, vector_ptrs, is_vector, waiting, pending, ring[1] > T)
+            both = _add_records(both, vector_ptrs, is_vector, records, pending, ring[1] > T)
             on_queries, on_keys = tl.split(tl.reshape(both, [V, BLOCK_T, 2]))
 
-            record = rings.find(ring, pending + step, head, HV, T)
+            record = rings.record_index(ring, pending + step, head, HV, T)
             log_decay = tl.where(is_token, gating.log_decay(a, a_log, dt_bias), 0.0)
             tl.store(decays_ptr + record, tl.exp(log_decay), mask=is_token)
             if head % (HV // H) == 0:
-                key_record = rings.find(ring, pending + step, key_head, H, T)
+                key_record = rings.record_index(ring, pending + step, key_head, H, T)
                 tl.store(keys_ptr + key_record[:, None] * K + channels, k, mask=is_token[:, None])
             beta = beta_scale * tl.sigmoid(b.to(tl.float32))
             update, output = _solve(q, k, v, beta, log_decay, on_queries, on_keys, T)
             tl.store(updates_ptr + record[None, :] * V + values, update, mask=is_token[None, :])
-            if gate_ptr is not None:
-                weight = tl.load(norm_weight_ptr + values)
-                output = gating.gated_norm(output, gate, weight, eps, 0, SIGMOID)
+            weight = tl.load(norm_weight_ptr + values)
+            output = gating.gated_norm(output, gate, weight, eps, 0, SIGMOID)
             tl.store(out_ptrs, output, mask=is_token[None, :])
 
 
@@ -148,18 +145,18 @@ def _solve(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, beta: tl.tensor, log_decay: tl.tensor,
     on_queries: tl.tensor, on_keys: tl.tensor, T: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The updates and outputs [V, tokens], from the state's projections on queries and keys."""
+    """Solve for the updates and outputs [V, tokens], from the state's projections."""
     step = tl.arange(0, q.shape[0])
     # [s, t]: the decay from token s to token t, summed term by term so that nothing cancels.
     between = tl.exp(tl.cumsum(tl.where(step[:, None] < step[None, :], log_decay[None, :], 0.0), 1))
     since_start = tl.exp(tl.cumsum(log_decay))[None, :]
-    unit = _inverse_lengths(k)
-    beta = beta[None, :] * unit
+    k_scale = _inverse_norms(k)
+    beta = beta[None, :] * k_scale
     # [s, t]: how much of token s's update reaches token t's update, and its output.
-    to_updates = tl.dot(k, tl.trans(k)) * between * (beta * unit)
+    to_updates = tl.dot(k, tl.trans(k)) * between * (beta * k_scale)
     to_outputs = tl.dot(k, tl.trans(q)) * between
 
-    update = beta * (v.to(tl.float32) - (unit * since_start) * on_keys)
+    update = beta * (v.to(tl.float32) - (k_scale * since_start) * on_keys)
     output = since_start * on_queries
     for s in tl.static_range(T):
         final = tl.sum(tl.where(step[None, :] == s, update, 0.0), axis=1)[:, None]
@@ -168,17 +165,17 @@ def _solve(
         # Selected, not multiplied by zero: a draft that is not finite must spare earlier tokens.
         update = tl.where(step[None, :] > s, update - final * to_update, update)
         output = tl.where(step[None, :] >= s, output + final * to_output, output)
-    return update, output * (_inverse_lengths(q) * q.shape[1] ** -0.5)
+    return update, output * (_inverse_norms(q) * q.shape[1] ** -0.5)
 
 
 def gdn_verify(
     tokens: Tokens,
     gates: Gates,
     states: torch.Tensor,  # [blocks, HV, V, K]
-    rows: Rows,
+    rows: VerifyRows,
     records: Records,
     out: torch.Tensor,  # [tokens, HV, V]
-    norm: GatedNorm | None = None,
+    norm: GatedNorm,
     *,
     block_k: int = 32,
     stages: int = 3,
@@ -189,10 +186,11 @@ def gdn_verify(
     _, value_heads, value_size, key_size = states.shape
     assert states.stride()[1:] == (value_size * key_size, key_size, 1) and out.is_contiguous()
     assert tokens.qkv.stride(1) == tokens.a.stride(1) == tokens.b.stride(1) == 1
-    assert norm is None or norm.gate.stride()[1:] == (value_size, 1)
-    assert rows.blocks.is_contiguous()
-    assert rows.rings is not None or len(rows.blocks) <= len(records.keys)
-    pdl, block_t = dependent_launch.is_available(), max(4, triton.next_power_of_2(records.window))
+    assert norm.gate.stride()[1:] == (value_size, 1) and rows.blocks.is_contiguous()
+    pdl, block_t = (
+        dependent_launch.is_available(),
+        max(4, triton.next_power_of_2(records.max_query_len)),
+    )
     # Every warp repeats the work on the tokens' small matrices, so use few, short of spilling.
     warps = warps or (2 if block_t * value_size <= 1024 else 4)
     _gdn_verify_kernel[value_heads, len(rows.blocks)](
@@ -200,13 +198,12 @@ def gdn_verify(
         dt_bias_ptr=gates.dt_bias, states_ptr=states, query_start_loc_ptr=rows.query_start_loc,
         blocks_ptr=rows.blocks, rings_ptr=rows.rings, count_ptr=rows.count,
         updates_ptr=records.updates, keys_ptr=records.keys, decays_ptr=records.decays, out_ptr=out,
-        gate_ptr=norm and norm.gate, norm_weight_ptr=norm and norm.weight,
+        gate_ptr=norm.gate, norm_weight_ptr=norm.weight,
         qkv_row_stride=tokens.qkv.stride(0), a_row_stride=tokens.a.stride(0),
-        b_row_stride=tokens.b.stride(0), gate_row_stride=norm.gate.stride(0) if norm else 0,
-        block_stride=states.stride(0), beta_scale=gates.beta_scale, eps=norm.eps if norm else 0.0,
-        H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.window,
-        BLOCK_T=block_t,
-        BLOCK_K=min(block_k, key_size, _LARGEST_TILE // value_size), STAGES=stages,
-        SIGMOID=bool(norm and norm.sigmoid), PDL=pdl, launch_pdl=pdl, num_warps=warps,
+        b_row_stride=tokens.b.stride(0), gate_row_stride=norm.gate.stride(0),
+        block_stride=states.stride(0), beta_scale=gates.beta_scale, eps=norm.eps,
+        H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.max_query_len,
+        BLOCK_T=block_t, BLOCK_K=min(block_k, key_size, _LARGEST_TILE // value_size), STAGES=stages,
+        SIGMOID=norm.sigmoid, PDL=pdl, launch_pdl=pdl, num_warps=warps,
         num_stages=1, maxnreg=registers,
     )  # fmt: skip

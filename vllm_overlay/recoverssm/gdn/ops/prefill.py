@@ -7,7 +7,7 @@ In a chunk that starts from the state S, with g the log decay since its start:
     O = exp(g) Q S^T + lower(Q K^T * exp(g_t - g_s)) U
     S = exp(g_last) S + (exp(g_last - g) U)^T K
 
-The two square matrices do not depend on S, so all chunks make them at once. Then a scan takes
+The two intra-chunk matrices do not depend on S, so all chunks make them at once. Then a scan takes
 each prefill's chunks in order, from and to the cache.
 """
 
@@ -16,16 +16,17 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch, gpu
-from vllm_overlay.recoverssm.ops import gates as gating
-from vllm_overlay.recoverssm.ops.batch import chunk_programs, load_chunk, load_prefill
-from vllm_overlay.recoverssm.ops.tensors import CHUNK, GatedNorm, Gates, Prefills, Tokens
+from vllm_overlay.recoverssm.gdn.ops import gates as gating
+from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
+from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_chunk, load_prefill
+from vllm_overlay.recoverssm.ops.tensors import CHUNK, Prefills
 
 _SCANS = 4  # Prefills that are scanned at once. A step seldom has more, and these fill the GPU.
 
 
 @triton.jit
 def _invert(lower: tl.tensor) -> tl.tensor:
-    """(I + lower)^-1, by blocks that double: [[A, 0], [C, B]]^-1 has the corner -B^-1 C A^-1."""
+    """Invert I + lower by blocks that double: [[A, 0], [C, B]]^-1 has the corner -B^-1 C A^-1."""
     step = tl.arange(0, lower.shape[0])
     apart = step[:, None] ^ step[None, :]  # Its top bit is the size of the blocks that it joins.
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
@@ -40,7 +41,7 @@ def _invert(lower: tl.tensor) -> tl.tensor:
 def _prepare_chunks_kernel(
     qkv_ptr: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, a_log_ptr: tl.tensor,
     dt_bias_ptr: tl.tensor, counts_ptr: tl.tensor, prefills_ptr: tl.tensor, chunks_ptr: tl.tensor,
-    squares_ptr: tl.tensor, log_decays_ptr: tl.tensor, qkv_row_stride: tl.tensor,
+    intra_ptr: tl.tensor, log_decays_ptr: tl.tensor, qkv_row_stride: tl.tensor,
     a_row_stride: tl.tensor, b_row_stride: tl.tensor, beta_scale: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -62,17 +63,17 @@ def _prepare_chunks_kernel(
         tl.store(log_decays_ptr + token * HV + head, g, mask=is_token)
 
         between = tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0))
-        square_ptrs = squares_ptr + (token[:, None] * HV + head) * (2 * CHUNK) + step[None, :]
+        intra_ptrs = intra_ptr + (token[:, None] * HV + head) * (2 * CHUNK) + step[None, :]
         to_outputs = tl.where(step[:, None] >= step[None, :], tl.dot(q, tl.trans(k)) * between, 0.0)
-        tl.store(square_ptrs + CHUNK, to_outputs, mask=is_token[:, None])
+        tl.store(intra_ptrs + CHUNK, to_outputs, mask=is_token[:, None])
         lower = tl.dot(k, tl.trans(k)) * between * beta[:, None]
         to_updates = _invert(tl.where(step[:, None] > step[None, :], lower, 0.0)) * beta[None, :]
-        tl.store(square_ptrs, to_updates, mask=is_token[:, None])
+        tl.store(intra_ptrs, to_updates, mask=is_token[:, None])
 
 
 @triton.jit
 def _scan_chunks_kernel(
-    qkv_ptr: tl.tensor, squares_ptr: tl.tensor, log_decays_ptr: tl.tensor, states_ptr: tl.tensor,
+    qkv_ptr: tl.tensor, intra_ptr: tl.tensor, log_decays_ptr: tl.tensor, states_ptr: tl.tensor,
     out_ptr: tl.tensor, counts_ptr: tl.tensor, prefills_ptr: tl.tensor, qkv_row_stride: tl.tensor,
     block_stride: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr,
@@ -87,10 +88,9 @@ def _scan_chunks_kernel(
     dtype: tl.constexpr = qkv_ptr.dtype.element_ty
     prefills = tl.load(counts_ptr)
     for index in tl.range(tl.program_id(1), prefills, tl.num_programs(1), disable_licm=True):
-        first, length, block, resumes, checkpoint, checkpoint_block = load_prefill(
-            prefills_ptr, index
-        )
-        state = tl.load(state_ptrs + block * block_stride, mask=resumes, other=0.0).to(tl.float32)
+        prefill = load_prefill(prefills_ptr, index)
+        first, length, block, has_state, checkpoint, checkpoint_block = prefill
+        state = tl.load(state_ptrs + block * block_stride, mask=has_state, other=0.0).to(tl.float32)
         # A prefill with a checkpoint runs in two parts, each with a block for its last state.
         for last in tl.range((checkpoint_block == 0).to(tl.int32), 2, disable_licm=True):
             start = tl.where((last == 1) & (checkpoint_block != 0), checkpoint, 0)
@@ -102,23 +102,21 @@ def _scan_chunks_kernel(
                 q = tl.load(q_ptrs, mask=is_token, other=0.0)
                 k = tl.load(q_ptrs + H * K, mask=is_token, other=0.0)
                 v = tl.load(token_ptrs + 2 * H * K + values, mask=is_token, other=0.0)
-                square_ptrs = (
-                    squares_ptr + (token[:, None] * HV + head) * (2 * CHUNK) + step[None, :]
-                )
-                to_updates = tl.load(square_ptrs, mask=is_token, other=0.0)
-                to_outputs = tl.load(square_ptrs + CHUNK, mask=is_token, other=0.0)
+                intra_ptrs = intra_ptr + (token[:, None] * HV + head) * (2 * CHUNK) + step[None, :]
+                to_updates = tl.load(intra_ptrs, mask=is_token, other=0.0)
+                to_outputs = tl.load(intra_ptrs + CHUNK, mask=is_token, other=0.0)
                 # Past the end, a lane repeats the last token's decay.
                 g = tl.load(log_decays_ptr + tl.minimum(token, first + end - 1) * HV + head)
                 g_last = tl.load(
                     log_decays_ptr + (first + tl.minimum(offset + CHUNK, end) - 1) * HV + head
                 )
 
-                narrow, decay = state.to(dtype), tl.exp(g)[:, None]
-                errors = v.to(tl.float32) - decay * tl.dot(k, narrow)
+                h, decay = state.to(dtype), tl.exp(g)[:, None]
+                errors = v.to(tl.float32) - decay * tl.dot(k, h)
                 updates = tl.dot(to_updates, errors.to(dtype))
-                faded = (updates * tl.exp(g_last - g)[:, None]).to(dtype)
-                state = tl.dot(tl.trans(k), faded, state * tl.exp(g_last))
-                output = tl.dot(to_outputs, updates.to(dtype), decay * tl.dot(q, narrow))
+                decayed = (updates * tl.exp(g_last - g)[:, None]).to(dtype)
+                state = tl.dot(tl.trans(k), decayed, state * tl.exp(g_last))
+                output = tl.dot(to_outputs, updates.to(dtype), decay * tl.dot(q, h))
                 tl.store(
                     out_ptr + token[:, None] * (HV * V) + values, output * K**-0.5, mask=is_token
                 )
@@ -146,7 +144,7 @@ def _norm_chunks_kernel(
 
 
 def gdn_prefill(
-    tokens: Tokens,  # With queries and keys of length 1.
+    tokens: Tokens,  # With L2-normalized queries and keys.
     gates: Gates,
     states: torch.Tensor,  # [blocks, HV, V, K]
     prefills: Prefills,
@@ -162,20 +160,20 @@ def gdn_prefill(
     assert states.stride()[1:] == (value_size * key_size, key_size, 1) and out.is_contiguous()
     assert qkv.stride(1) == tokens.a.stride(1) == tokens.b.stride(1) == 1
     assert norm.gate.stride()[1:] == (value_size, 1)
-    squares = qkv.new_empty(count, value_heads, 2, CHUNK)
+    intra = qkv.new_empty(count, value_heads, 2, CHUNK)
     log_decays = qkv.new_empty(count, value_heads, dtype=torch.float32)
     pdl = dependent_launch.is_available()
-    every = dict(
+    common = dict(
         counts_ptr=prefills.counts, prefills_ptr=prefills.rows, HV=value_heads, PDL=pdl,
         launch_pdl=pdl, num_stages=1,
     )  # fmt: skip
     solving = dict(
-        qkv_ptr=qkv, squares_ptr=squares, log_decays_ptr=log_decays, qkv_row_stride=qkv.stride(0),
+        qkv_ptr=qkv, intra_ptr=intra, log_decays_ptr=log_decays, qkv_row_stride=qkv.stride(0),
         H=(qkv.shape[1] - value_heads * value_size) // (2 * key_size), K=key_size, CHUNK=CHUNK,
         num_warps=4 if gpu.capability() >= 90 else 8,  # Older GPUs multiply from registers.
     )  # fmt: skip
     _prepare_chunks_kernel[value_heads, chunk_programs(count)](
-        **every, **solving, a_ptr=tokens.a, b_ptr=tokens.b, a_log_ptr=gates.a_log,
+        **common, **solving, a_ptr=tokens.a, b_ptr=tokens.b, a_log_ptr=gates.a_log,
         dt_bias_ptr=gates.dt_bias, chunks_ptr=prefills.chunks, a_row_stride=tokens.a.stride(0),
         b_row_stride=tokens.b.stride(0), beta_scale=gates.beta_scale,
     )  # fmt: skip
@@ -184,11 +182,11 @@ def gdn_prefill(
     stage_bytes = 2 * CHUNK * (2 * key_size + block_v + 2 * CHUNK)
     room = gpu.gpu_limits(qkv.device).shared_bytes - 4 * (key_size + CHUNK) * block_v
     _scan_chunks_kernel[value_heads * value_size // block_v, _SCANS](
-        **every, **solving, states_ptr=states, out_ptr=out, block_stride=states.stride(0),
+        **common, **solving, states_ptr=states, out_ptr=out, block_stride=states.stride(0),
         V=value_size, BLOCK_V=block_v, STAGES=max(1, min(stages, room // stage_bytes)),
     )  # fmt: skip
     _norm_chunks_kernel[value_heads, chunk_programs(count)](
-        **every, out_ptr=out, gate_ptr=norm.gate, weight_ptr=norm.weight,
+        **common, out_ptr=out, gate_ptr=norm.gate, weight_ptr=norm.weight,
         chunks_ptr=prefills.chunks, gate_row_stride=norm.gate.stride(0), eps=norm.eps,
         V=value_size, SIGMOID=norm.sigmoid, num_warps=8,
     )  # fmt: skip

@@ -6,15 +6,20 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.models.qwen4_exp.nvidia.ple_layer import Qwen4ExpPLELayer
 
+from vllm_overlay.recoverssm.launches import Launches
+from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
 from vllm_overlay.recoverssm.ops.tensors import ShortConv
-from vllm_overlay.recoverssm.ple_backend import PleRecoverSSMBackend, short_conv
-from vllm_overlay.recoverssm.step import Launches, conv_windows
+from vllm_overlay.recoverssm.ple.backend import PleRecoverSSMBackend
+from vllm_overlay.recoverssm.protocol import RecurrentLayer
 
 
-class RecoverSSMPLELayer(Qwen4ExpPLELayer):
+class RecoverSSMPLELayer(RecurrentLayer, Qwen4ExpPLELayer):
     def __init__(self, config: PretrainedConfig, vllm_config: VllmConfig, **kwargs: object) -> None:
         super().__init__(config, vllm_config, **kwargs)
         self._launches = Launches(vllm_config)
+
+    def get_record_spec(self) -> None:
+        return None
 
     def get_attn_backend(self) -> type[PleRecoverSSMBackend]:
         return PleRecoverSSMBackend
@@ -26,6 +31,9 @@ class RecoverSSMPLELayer(Qwen4ExpPLELayer):
         if not (metadata := by_layer and by_layer.get(self.prefix)):  # Memory profiling.
             super()._short_conv(inputs, residual, outer_residual)
             return
-        weight = self.conv1d.weight.squeeze(1)
-        conv = ShortConv(weight, conv_windows(self), self.short_conv_dilation)
-        short_conv(self._launches, metadata, conv, inputs, residual, outer_residual)
+        conv = ShortConv(self.conv1d.weight.squeeze(1), self.conv_state, self.short_conv_dilation)
+        all_rows, prefills = self._launches.choose(metadata, len(inputs))
+        for rows in all_rows:
+            conv_verify(inputs, conv, rows, residual, outer_residual)
+        if prefills is not None:
+            conv_prefill(inputs, conv, prefills, residual, outer_residual)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
-    """-exp(a_log) * softplus(a + dt_bias)"""
+    """Return g = -exp(a_log) * softplus(a + dt_bias)."""
     x = a.to(tl.float32) + dt_bias.to(tl.float32)
     # log(1 + y) loses a small y to rounding; its series does not.
     y = tl.exp(-tl.abs(x))

@@ -1,7 +1,7 @@
 """The GDN backend and its metadata builder.
 
-Every row stays where it is in the batch, and the plan says which verify. Beyond the captured sizes,
-stock's fields describe the prefills as a batch of their own, which stock's code then runs.
+Every row stays where it is in the batch, and the layout says which verify. Beyond the captured
+sizes, stock's fields describe the prefills as a batch of their own, which stock's code then runs.
 """
 
 from dataclasses import dataclass, replace
@@ -17,17 +17,20 @@ from vllm.v1.attention.backends.gdn_attn import (
 )
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from vllm_overlay.recoverssm.config import widest_mixed_graph
-from vllm_overlay.recoverssm.planning import Planner, Requests
-from vllm_overlay.recoverssm.step import StepMetadata, verified_drafts
+from vllm_overlay.recoverssm.builder import (
+    RecurrentMetadata,
+    RecurrentMetadataBuilder,
+    StepRequests,
+)
+from vllm_overlay.recoverssm.config import max_capture_tokens
 
 
 @dataclass
-class GDNRecoverSSMMetadata(StepMetadata, GDNAttentionMetadata):
-    requests: Requests | None = None
+class GDNRecoverSSMMetadata(RecurrentMetadata, GDNAttentionMetadata):
+    requests: StepRequests | None = None
 
 
-class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
+class GDNRecoverSSMMetadataBuilder(RecurrentMetadataBuilder, GDNAttentionMetadataBuilder):
     def __init__(
         self,
         kv_cache_spec: MambaSpec,
@@ -36,10 +39,9 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._planner = Planner(kv_cache_spec, layer_names, vllm_config, device)
         # Stock's build must keep the decode rows from its prefills, also where none has drafts.
         self.use_spec_decode = True
-        self._widest_graph = widest_mixed_graph(vllm_config)
+        self._max_capture_tokens = max_capture_tokens(vllm_config)
         # Stock grants these two only to its own class: later groups reuse the first one's
         # metadata, and the runner finds every group's running blocks in one launch.
         self.supports_update_block_table = device.type == "cuda"
@@ -55,32 +57,32 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> GDNRecoverSSMMetadata:
         batch = common_attn_metadata
-        drafts = verified_drafts(batch, num_decode_draft_tokens_cpu, self._planner.committer.window)
-        requests = self._planner.describe(batch, drafts)
-        if requests.prefilling and batch.num_actual_tokens > self._widest_graph:
+        requests = self._describe(batch, num_decode_draft_tokens_cpu)
+        if requests.num_prefills and batch.num_actual_tokens > self._max_capture_tokens:
             if num_accepted_tokens is None:
                 num_accepted_tokens = batch.seq_lens.new_ones(batch.num_reqs)
+            drafts = torch.from_numpy(requests.drafts)
             stock = super().build(common_prefix_len, batch, num_accepted_tokens, drafts, fast_build)
             metadata = GDNRecoverSSMMetadata(**vars(stock), stock_prefills=True)
             metadata.spec_sequence_masks = None
         else:
             lengths = np.diff(batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1])
-            verified = int(lengths[drafts.numpy() >= 0].sum())
+            verified = int(lengths[requests.drafts >= 0].sum())
             metadata = GDNRecoverSSMMetadata(
-                own_prefills=requests.prefilling > 0,
-                num_prefills=requests.prefilling,
+                own_prefills=requests.num_prefills > 0,
+                num_prefills=requests.num_prefills,
                 num_prefill_tokens=int(lengths.sum()) - verified,
                 num_decodes=0,
                 num_decode_tokens=0,
-                num_spec_decodes=requests.verifying,
+                num_spec_decodes=requests.num_spec_decodes,
                 num_spec_decode_tokens=verified,
                 num_actual_tokens=batch.num_actual_tokens,
             )
-        metadata.requests, metadata.plan = requests, self._planner.plan
-        metadata.step = self._planner.step(requests, batch.block_table_tensor, reports_column=True)
+        metadata.requests, metadata.layout = requests, self._layout
+        metadata.commit = self._fill_layout(requests, batch.block_table_tensor, reports_column=True)
         # In a step with a prefill checkpoint, vLLM builds every group's metadata anew.
-        if (step := metadata.step) and (leader := self._planner.slots.leader_of(step)) is not step:
-            leader.followers.append(step)
+        if (own := metadata.commit) and (leader := self._slots.leader_of(own)) is not own:
+            leader.followers.append(own)
             metadata.follows = True
         return metadata
 
@@ -90,10 +92,10 @@ class GDNRecoverSSMMetadataBuilder(GDNAttentionMetadataBuilder):
         if metadata.stock_prefills:
             metadata = super().update_block_table(metadata, blk_table, slot_mapping)
         assert metadata.requests is not None
-        step = self._planner.step(metadata.requests, blk_table, reports_column=False)
-        if metadata.step and step:
-            self._planner.slots.leader_of(metadata.step).followers.append(step)
-        return replace(metadata, step=step, follows=True, plan=self._planner.plan)
+        own = self._fill_layout(metadata.requests, blk_table, reports_column=False)
+        if metadata.commit and own:
+            self._slots.leader_of(metadata.commit).followers.append(own)
+        return replace(metadata, commit=own, follows=True, layout=self._layout)
 
 
 class GDNRecoverSSMBackend(GDNAttentionBackend):

@@ -1,0 +1,1 @@
+"""Qwen's Gated DeltaNet layer: a conv state and an SSM state."""

@@ -1,0 +1,1 @@
+"""GDN's own kernels and their reference. Nothing here imports vLLM."""

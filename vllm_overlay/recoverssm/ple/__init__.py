@@ -1,0 +1,1 @@
+"""Qwen4Exp's PLE layer: a conv state only."""

@@ -1,0 +1,50 @@
+"""What a kind of recurrent layer gives RecoverSSM, beside its own verify and prefill kernels."""
+
+from abc import abstractmethod
+
+import torch
+from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+from vllm_overlay.recoverssm.ops.tensors import Records, RecordSpec
+from vllm_overlay.recoverssm.slots import Slots
+
+
+class RecurrentLayer(MambaBase):
+    """A layer with a conv state, and maybe an SSM state into which a commit folds its records."""
+
+    prefix: str
+    slots: Slots  # Set by `bind_slots`.
+
+    @abstractmethod
+    def get_record_spec(self) -> RecordSpec | None:
+        """Describe the SSM state. With None, the layer has no `ssm_state` and no `records`."""
+
+    @property
+    def conv_state(self) -> torch.Tensor:
+        """The conv state as [blocks, channels, columns], in either of vLLM's layouts."""
+        return self.kv_cache[0] if is_conv_state_dim_first() else self.kv_cache[0].transpose(1, 2)
+
+    @property
+    def ssm_state(self) -> torch.Tensor:
+        return self.kv_cache[1]
+
+    @property
+    def records(self) -> Records:
+        return self.slots.records[self.prefix]
+
+
+def bind_slots(vllm_config: VllmConfig, device: torch.device) -> Slots:
+    """Allocate the records of a loaded model, and give them to its layers."""
+    layers = get_layers_from_vllm_config(vllm_config, RecurrentLayer)
+    specs = {name: spec for name, layer in layers.items() if (spec := layer.get_record_spec())}
+    if not specs:
+        raise ValueError(
+            f"RecoverSSM needs Qwen's GDN layers, and {vllm_config.model_config.architecture} has "
+            "none. Leave out --use-replayssm."
+        )
+    slots = Slots(specs, vllm_config, device)
+    for layer in layers.values():
+        layer.slots = slots
+    return slots
