@@ -60,7 +60,7 @@ def on_moe_engines(server, old, new):
         found["first wave"] = server.ask(PROMPTS[0], TOKENS, engine=1)
 
     def busy():
-        server.rpc("meet_at_each_sync")
+        server.rpc("sync_weights_at_each_dp_sync")
         found["across"] = server.ask_across(PROMPTS[0], 200, server.reload, new)
 
     found = {"fresh": both()}
@@ -111,7 +111,7 @@ def runs(tmp_path_factory, request):
 
         nccl = {"weight_transfer_config": {"backend": "nccl"}, "device_ids": [server_device]}
         experts = ranks.arguments(data=2) | {"enable_expert_parallel": True, "api_server_count": 1}
-        # With its worker in its own process, an RPC can change how often an engine meets its peer.
+        # With its worker in its own process, an RPC can change how often the engines sync.
         experts |= {"distributed_executor_backend": "uni", "dp_sync_interval": 4}
         plans = {
             "moe": (on_moe_engines, moe, experts),
@@ -137,7 +137,7 @@ def test_moe_engines_capture_together_and_decode_like_a_fresh_load(runs, state):
     found = runs["moe"].result()
     captures, stale, answers = found[state]
     assert answers == found["fresh"] and stale != found["fresh"][0]
-    # An RPC may reach busy engines on either side of a meeting.
+    # An RPC may reach busy engines on either side of a sync.
     assert captures in ((2, 4) if state == "busy" else (2,))
 
 

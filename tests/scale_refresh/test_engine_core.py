@@ -176,7 +176,7 @@ def test_a_write_with_no_rpc_is_caught(engine, sign):
 
 
 @pytest.mark.parametrize("layerwise", [False, True])
-def test_an_update_of_many_calls_is_settled_once(engine, checkpoints, layerwise):
+def test_an_update_of_many_calls_is_applied_once(engine, checkpoints, layerwise):
     def update(llm, new):
         names = list(updates.read_tensors(new))
         updates.rpc(llm, "write_scale", name="_k_scale", value=math.nan)  # Half written.

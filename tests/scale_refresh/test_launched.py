@@ -49,7 +49,7 @@ def test_an_rpc_to_one_rank_leaves_no_rank_waiting(engines):
     assert on_both(engines, updates.rpc, "take_heard") == [[[]], [[]]]
 
 
-def test_a_write_on_one_rank_is_settled_on_both(engines):
+def test_a_write_on_one_rank_is_applied_on_both(engines):
     def reset_and_generate(llm):
         llm.reset_prefix_cache()
         generate(llm, [[2, 3]], 1)

@@ -66,8 +66,8 @@ def test_a_failure_on_one_engine_stops_that_one_until_it_is_mended(server):
 
 
 def test_busy_engines_rebuild_together_in_the_middle_of_a_wave(server, checkpoints):
-    server.rpc("meet_at_each_sync")
+    server.rpc("sync_weights_at_each_dp_sync")
     tokens, _ = server.ask_across(PROMPT, 12, server.reload, checkpoints["retrained"])
     assert len(tokens) == 12
-    # The RPC may reach the engines on either side of a meeting.
+    # The RPC may reach the engines on either side of a sync.
     assert server.heard() in (2, 4)

@@ -4,6 +4,7 @@ import itertools
 import math
 import pkgutil
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from vllm_overlay.scale_refresh.draft import follow_target_scales
 from vllm_overlay.scale_refresh.snapshot import PLAIN_MODELS, Snapshot
 
 LAST = "model.layers.1.self_attn.attn"
+snapshot = partial(Snapshot.take, fused_output_quant=False)
 
 
 @pytest.fixture
@@ -199,10 +201,10 @@ def test_inkling_has_device_scales_only():
     from vllm.models.inkling.nvidia.attention import InklingAttention
 
     model, layer = bare(InklingAttention, {"k_scale": 1.0, "v_scale": 1.0}, kv_cache_dtype="fp8")
-    before = Snapshot.take(model)
+    before = snapshot(model)
     layer.k_scale.fill_(0.5)
     assert not refresh_host_scales(model).changed
-    assert Snapshot.take(model) != before
+    assert snapshot(model) != before
 
 
 @pytest.mark.parametrize(
@@ -224,15 +226,15 @@ def test_graphs_hold_only_the_scales_that_a_backend_reads_on_the_host(
     for scale in (1, 0.5, 0.25):
         layer._k_scale.fill_(scale)
         refresh_host_scales(model)
-        snapshots.append(Snapshot.take(model))
+        snapshots.append(snapshot(model))
     assert [a.in_graphs != b.in_graphs for a, b in itertools.pairwise(snapshots)] == captures
     assert snapshots[1].of_pages != snapshots[2].of_pages
 
 
 def test_a_new_tensor_in_a_scales_place_needs_new_graphs(model):
-    layer, before = attention_layers(model)[-1], Snapshot.take(model, addresses=True)
+    layer, before = attention_layers(model)[-1], snapshot(model)
     old, layer._k_scale = layer._k_scale, layer._k_scale.clone()
-    after = Snapshot.take(model, addresses=True)
+    after = snapshot(model)
     assert after.in_graphs != before.in_graphs and after.on_device == before.on_device
     assert old.data_ptr() in before.in_graphs.values()
 
@@ -278,10 +280,10 @@ def test_deep_gemm_activation_scale(scales, expected):
     from vllm.model_executor.layers.fused_moe.deep_gemm_mega_moe import DeepGemmMegaMoEExperts
 
     model, layer = bare(DeepGemmMegaMoEExperts, {"w2_input_scale": scales}, l2_activation_scale=2.0)
-    before = Snapshot.take(model)
+    before = snapshot(model)
     refresh_host_scales(model)
     assert layer.l2_activation_scale == expected
-    assert Snapshot.take(model).in_graphs != before.in_graphs
+    assert snapshot(model).in_graphs != before.in_graphs
     # Its other formats have no such parameter.
     assert not refresh_host_scales(bare(DeepGemmMegaMoEExperts, l2_activation_scale=1.0)[0]).changed
 
@@ -289,9 +291,9 @@ def test_deep_gemm_activation_scale(scales, expected):
 def test_the_next_input_scale_is_in_the_graphs_only_when_fused(model):
     projection = model.model.layers[0].self_attn.o_proj
     projection.input_scale = nn.Parameter(torch.ones(1), requires_grad=False)
-    plain, fused = Snapshot.take(model), Snapshot.take(model, fused_output_quant=True)
+    plain, fused = snapshot(model), Snapshot.take(model, fused_output_quant=True)
     projection.input_scale.fill_(0.5)
-    assert Snapshot.take(model) == plain
+    assert snapshot(model) == plain
     assert Snapshot.take(model, fused_output_quant=True).in_graphs != fused.in_graphs
 
 

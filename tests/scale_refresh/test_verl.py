@@ -53,7 +53,7 @@ def ask_the_adapter(llm):
 
 def capture_again(worker):
     """What a capture does to the adapters. The CPU has no graphs."""
-    from vllm_overlay.scale_refresh.adapters import adapters_set_aside
+    from vllm_overlay.common.weights.adapters import adapters_set_aside
 
     runner = worker.model_runner
     with adapters_set_aside(runner), runner.maybe_setup_dummy_loras(runner.lora_config):

@@ -23,15 +23,15 @@ EVENTS = st.one_of(
     *(event("update", st.integers(0, 2), st.sampled_from([1, 0.5])), event("refresh")),
     *(event("pause", st.booleans()), event("sleep"), event("resume"), event("spoil")),
 )
-ASK, SETTLE = ("request", 1, False), ("step", 14)
+ASK, DRAIN = ("request", 1, False), ("step", 14)
 # The second request finds the first one's blocks only in the store, and is loading them.
-LOADING = [ASK, SETTLE, ("pause", True), ("resume",), ASK, ("step", 1), ("update", 2, 0.5)]
+LOADING = [ASK, DRAIN, ("pause", True), ("resume",), ASK, ("step", 1), ("update", 2, 0.5)]
 
 
 def keeping(scale):
     """The request writes its second block after the update, and a longer prompt asks for it."""
     update = [("pause", False), ("update", 1, scale), ("resume",)]
-    return [("update", 0, 1), ASK, ("step", 2), *update, SETTLE, ("request", 2, False), SETTLE]
+    return [("update", 0, 1), ASK, ("step", 2), *update, DRAIN, ("request", 2, False), DRAIN]
 
 
 @pytest.fixture(scope="module")

@@ -154,11 +154,11 @@ class Writer(WorkerExtension):
 
         return compilation_counter.num_gpu_runner_capture_triggers
 
-    def meet_at_each_sync(self):
+    def sync_weights_at_each_dp_sync(self):
         """For a lockstep engine in this process: not only after 1,024 steps."""
         from vllm_overlay.common.weights import engine
 
-        engine._MEETING_STEPS = 1
+        engine._DP_SYNC_STEPS = 1
 
     def memory(self):
         return [torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]

@@ -1,4 +1,4 @@
-"""For `vllm-graft verify` and the benchmark: GDN's kernels on one cache group's layers."""
+"""Trials of GDN's kernels on one cache group, for `vllm-graft verify` and the benchmark."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""For `vllm-graft verify`. The refresh has no kernel of its own, and none in stock to race."""
+"""The trial for `vllm-graft verify`. The refresh has no kernel, so nothing is timed."""
 
 import torch
 from torch import nn

@@ -6,7 +6,7 @@ from torch import nn
 
 @torch.no_grad()
 def follow_target_scales(draft: nn.Module, target: nn.Module) -> bool:
-    """Copy them in place, since the drafter's graphs hold the tensors' addresses.
+    """Copy the scales in place, since the drafter's graphs hold the tensors' addresses.
 
     Returns whether any layer of the draft shares the target's cache.
     """

@@ -7,7 +7,7 @@ from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 
 from vllm_overlay.common import metrics
-from vllm_overlay.common.weights.listener import Listener, Verdict
+from vllm_overlay.common.weights.listener import Listener, UpdateStatus
 from vllm_overlay.common.weights.worker import models
 from vllm_overlay.scale_refresh.draft import follow_target_scales
 from vllm_overlay.scale_refresh.parameters import ParameterWatch
@@ -31,7 +31,7 @@ _REFRESHES = metrics.Counter(
 
 class ScaleListener(Listener):
     def __init__(self, worker: "Worker") -> None:
-        # Of the target and the draft: as the cache and the graphs know them, and at the last look.
+        # Of the target and the draft: as the cache and the graphs know them, and at the last check.
         self._served = self._seen = _snapshots(worker)
         self.parameters = [ParameterWatch(model) for model in models(worker)]
         self.updated = False  # Whether an update has announced itself since the last acceptance.
@@ -43,47 +43,49 @@ class ScaleListener(Listener):
         self.updated, self._broken = True, None
 
     def note_failure(self, worker: "Worker", failure: str) -> None:
-        """It lasts until an update announces itself, or the scales change again."""
+        """Record a failure, which lasts until an update announces itself or the scales change."""
         self.updated, self._broken = True, (failure, _snapshots(worker))
         refreshed_models.difference_update(models(worker))
 
     def differs(self, worker: "Worker") -> bool:
         return _snapshots(worker) != self._served
 
-    def look(self, worker: "Worker") -> Verdict:
+    def check(self, worker: "Worker") -> UpdateStatus:
         if any(model in refreshed_models for model in models(worker)):
             self.note_update()
         try:
             self._refresh(worker)
-            stale_graphs = self._has_stale_graphs(worker)
+            stale_graphs = self._has_stale_graphs(worker) and _uses_graphs(worker)
         except ScaleError as error:
             self.updated = True
-            return Verdict(str(error), stale_scales=True)
+            return UpdateStatus(failure=str(error), stale_host_copies=True)
         finally:
             refreshed_models.difference_update(models(worker))
-        stale_scales = self._seen != self._served
+        changed = self._seen != self._served
         stale_pages = [new.of_pages for new in self._seen] != [old.of_pages for old in self._served]
-        self.updated |= stale_scales
-        return Verdict(None, stale_scales, stale_pages, stale_graphs and _uses_graphs(worker))
+        self.updated |= changed
+        return UpdateStatus(
+            stale_host_copies=changed, stale_pages=stale_pages, stale_graphs=stale_graphs
+        )
 
     def fingerprint(self) -> object:
         return [snapshot.on_device for snapshot in self._seen]
 
-    def accept(self, worker: "Worker", verdict: Verdict) -> None:
-        if verdict.stale_scales and verdict.stale_graphs:
-            from vllm_overlay.scale_refresh import graphs  # Too heavy for the engine's process.
+    def accept(self, worker: "Worker", status: UpdateStatus) -> None:
+        if status.stale_host_copies and status.stale_graphs:
+            from vllm_overlay.common.weights import recapture  # Too heavy for the engine's process.
 
-            graphs.release(worker)  # At once, so that no delay of the capture lets an old one run.
-        if verdict.stale_scales or self.updated:
-            _REFRESHES.add(1, "changed" if verdict.stale_scales else "unchanged")
+            recapture.release(worker)  # At once, so that no old graph runs before the capture.
+        if status.stale_host_copies or self.updated:
+            _REFRESHES.add(1, "changed" if status.stale_host_copies else "unchanged")
         self._served, self.updated = self._seen, False
 
-    def rebuild(self, worker: "Worker", verdict: Verdict) -> None:
-        if verdict.stale_graphs:
-            from vllm_overlay.scale_refresh import graphs
+    def rebuild(self, worker: "Worker", status: UpdateStatus) -> None:
+        if status.stale_graphs:
+            from vllm_overlay.common.weights import recapture
 
             logger.info("The scales have changed: capturing CUDA graphs again.")
-            graphs.recapture(worker)
+            recapture.recapture(worker)
 
     def refuse(self, worker: "Worker") -> None:
         _REFRESHES.add(1, "failed")
@@ -130,7 +132,7 @@ def _uses_graphs(worker: "Worker") -> bool:
 
 def _snapshot(worker: "Worker", model: nn.Module) -> Snapshot:
     fused = worker.vllm_config.compilation_config.pass_config.fuse_attn_quant
-    return Snapshot.take(model, fused_output_quant=bool(fused), addresses=True)
+    return Snapshot.take(model, fused_output_quant=bool(fused))
 
 
 def _snapshots(worker: "Worker") -> list[Snapshot]:

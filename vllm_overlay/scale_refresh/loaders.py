@@ -11,8 +11,7 @@ logger = init_logger("vllm." + __name__)
 
 
 def after_load(loader: BaseModelLoader, model: nn.Module) -> nn.Module:
-    """The base class processes a checkpoint, which sets every host copy. Another way of loading,
-    such as a peer's, a tensorized model's or a plugin's, may set none."""
+    """Refresh after a loader with its own `load_model`, which may have set no host copy."""
     if type(loader).load_model is not BaseModelLoader.load_model:
         found = survey(model)
         for fault in found.faults:

@@ -20,7 +20,7 @@ _BUFFERS = ("_q_scale", "_k_scale", "_v_scale")
 
 @torch.no_grad()
 def apply_scale_parameters(model: nn.Module, written: Collection[str] | None = None) -> None:
-    """For updates that write parameters in place. `written` names them, where that is known."""
+    """Apply the parameters that an update wrote in place. `written` names them, if known."""
     if written is None:
         for name, each in _layers(model).items():
             _apply(name, each)
@@ -43,7 +43,7 @@ class ParameterWatch:
 
     @torch.no_grad()
     def apply_changes(self) -> None:
-        """Where a layer's buffers have changed too, they are the truth."""
+        """Apply each layer's changed parameters, unless its buffers have changed too."""
         now = self._read()
         for name, (parameters, buffers) in now.items():
             if parameters != self._last[name][0] and buffers == self._last[name][1]:
@@ -51,7 +51,7 @@ class ParameterWatch:
         self._last = self._read()
 
     def keep(self) -> None:
-        """A level-2 sleep loses the parameters, and the next update need not hold any scale."""
+        """Copy the parameters, which a level-2 sleep loses and the next update need not hold."""
         tensors = [t for layer in self._layers.values() for t in _tensors(layer, _PARAMETERS)]
         self._kept = [(t, t.detach().to("cpu", copy=True)) for t in tensors]
 
@@ -62,7 +62,7 @@ class ParameterWatch:
         self._kept = []
 
     def _read(self) -> dict[str, tuple[bytes, bytes]]:
-        """As bytes, so that a NaN equals itself."""
+        """Read the parameters and buffers as bytes, so that a NaN equals itself."""
         parts = [
             _tensors(layer, names)
             for layer in self._layers.values()

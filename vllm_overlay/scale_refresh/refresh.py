@@ -11,7 +11,7 @@ from torch import nn
 from vllm_overlay.common.errors import WeightsError
 from vllm_overlay.scale_refresh.survey import Survey, TensorCopy, read_values, survey
 
-# A worker looks here to learn that someone else has refreshed its model, or tried to.
+# From this a worker learns that someone else has refreshed its model, or tried to.
 refreshed_models: WeakSet[nn.Module] = WeakSet()
 
 
@@ -45,7 +45,7 @@ def refresh_host_scales(model: nn.Module) -> RefreshReport:
 
 
 def refresh_surveyed(found: Survey) -> RefreshReport:
-    """The copies that the survey knows, whatever its faults."""
+    """Refresh the copies that the survey knows, whatever its faults."""
     maxima = _checked_maxima(found)
 
     changes = []
@@ -85,7 +85,7 @@ def _checked_maxima(found: Survey) -> list[float]:
 
 
 def _fill_tensors(copies: list[TensorCopy], maxima: list[float]) -> None:
-    """Despite their names, the `_cpu` copies are on whatever device the model was built on."""
+    """Fill the `_cpu` copies, which in fact lie on whatever device the model was built on."""
     tensors, values = [], []
     for name, owner, scale in copies:
         state = owner.__dict__

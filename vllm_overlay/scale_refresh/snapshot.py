@@ -36,19 +36,15 @@ class Snapshot:
         return {key: values for key, values in self.on_device.items() if _OF_PAGES.search(key[1])}
 
     @classmethod
-    def take(
-        cls, model: nn.Module, *, fused_output_quant: bool = False, addresses: bool = False
-    ) -> Self:
-        """Checks nothing: dummy weights have a snapshot too."""
+    def take(cls, model: nn.Module, *, fused_output_quant: bool) -> Self:
+        """Read the scales without checking them: dummy weights have a snapshot too."""
         found = survey(model)
         held = _in_graphs if type(model).__module__.startswith(PLAIN_MODELS) else getattr
         in_graphs: dict[Key, object] = {
             key: held(owner, key[1]) for key, owner, _, _ in found.floats
         }
-        if addresses:  # A trainer may put a new tensor in a scale's place.
-            in_graphs |= {
-                key: s.data_ptr() for key, s in zip(found.keys, found.scales, strict=True)
-            }
+        # A trainer may put a new tensor in a scale's place.
+        in_graphs |= {key: s.data_ptr() for key, s in zip(found.keys, found.scales, strict=True)}
         if fused_output_quant:
             # The compiler hands attention the next layer's input scale, as `_o_scale_float`.
             inputs = {

@@ -142,7 +142,7 @@ def _add_attention(found: Survey, name: str, layer: nn.Module) -> None:
 
 
 def _add_lazy(found: Survey, layer: nn.Module) -> None:
-    """All go together: FlashInfer divides `bmm2_scale` by `_o_scale_float` as it fills that."""
+    """Add all lazy values: FlashInfer divides `bmm2_scale` by `_o_scale_float` in place."""
     if layer.__dict__.get("_o_scale_float") is not None:
         found.lazy.append((layer, "_o_scale_float"))
     impl = getattr(layer, "impl", None)
@@ -188,5 +188,5 @@ def has_static_scales(cache: str) -> bool:
 
 
 def _is_a(value: object, name: str) -> bool:
-    """By name, since importing the classes would load their models and kernels."""
+    """Match a base class by name, since importing it would load its model and kernels."""
     return name in [base.__name__ for base in type(value).__mro__]

@@ -8,8 +8,7 @@ from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.logger import init_logger
 
-from vllm_overlay.common.weights.listener import Verdict
-from vllm_overlay.common.weights.worker import ASLEEP, add_listener, models, weights_are_asleep
+from vllm_overlay.common.weights import worker as weights
 from vllm_overlay.scale_refresh.draft import follow_target_scales
 from vllm_overlay.scale_refresh.listener import ScaleListener
 from vllm_overlay.scale_refresh.receive import finish_receive
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm." + __name__)
 
+weights.add_refresh_rpc("refresh_host_scales")
+
 
 def may_have_scales(config: VllmConfig) -> bool:
     return (
@@ -40,11 +41,11 @@ def watch(worker: "Worker") -> None:
     """Note the scales that the KV cache and the first graphs are about to be built on."""
     if _listener(worker) is None and may_have_scales(worker.vllm_config):
         listener = worker._scale_listener = ScaleListener(worker)
-        add_listener(worker, listener)
+        weights.add_listener(worker, listener)
 
 
 def overwrites_weights(method: Callable[..., None]) -> Callable[..., None]:
-    """For the worker's own updates. Success ends a failure, and breaking off may be one."""
+    """Decorate a worker's own update. Success ends a failure, and breaking off may be one."""
 
     @functools.wraps(method)
     def update(worker: "Worker", *arguments: Any, **keywords: Any) -> None:
@@ -63,8 +64,8 @@ def overwrites_weights(method: Callable[..., None]) -> Callable[..., None]:
 
 def finish_outside_write(worker: "Worker") -> list[dict[str, Any]]:
     """The RPC for those who write the tensors themselves. Returns the target's changes."""
-    if weights_are_asleep(worker):
-        raise ScaleError(ASLEEP)
+    if weights.weights_are_asleep(worker):
+        raise ScaleError(weights.ASLEEP)
     listener, model = _listener(worker), worker.get_model()
     before = _host_floats(model)
     try:
@@ -87,32 +88,32 @@ def refresh(worker: "Worker") -> None:
     """Refresh the target and the draft. Before `watch`, nothing else depends on their scales."""
     if listener := _listener(worker):
         listener.note_update()
-        listener.look(worker)  # The engine's own look will find the same failure, if any.
+        listener.check(worker)  # The engine's own check will find the same failure, if any.
         return
-    target, *drafts = models(worker)
+    target, *drafts = weights.models(worker)
     refresh_host_scales(target)
     for draft in drafts:  # One that shares nothing with the target may still hold dummy weights.
         (refresh_host_scales if follow_target_scales(draft, target) else checked_survey)(draft)
 
 
-def has_news(worker: "Worker") -> bool:
+def has_pending_update(worker: "Worker") -> bool:
     """Whether an update has announced itself, and the engine has yet to accept it."""
     listener = _listener(worker)
     return listener is not None and listener.updated
 
 
 def check_ready(worker: "Worker", scheduler_output: "SchedulerOutput") -> None:
-    """The last defence, against an update that went around the engine."""
-    if not (has_news(worker) and scheduler_output.total_num_scheduled_tokens):
+    """Raise before a forward if the scales were updated behind the engine's back."""
+    if not (has_pending_update(worker) and scheduler_output.total_num_scheduled_tokens):
         return
-    verdict: Verdict = worker._scale_listener.look(worker)
-    if verdict.stale_scales:
+    status = worker._scale_listener.check(worker)
+    if status.stale_host_copies:
         raise ScaleError(
-            verdict.failure
+            status.failure
             or "The scales have changed, but the KV cache and the CUDA graphs have not followed. "
             "Update weights through the engine's collective_rpc, not on the worker or executor."
         )
-    worker._scale_listener.accept(worker, verdict)
+    worker._scale_listener.accept(worker, status)
 
 
 def _fail(worker: "Worker", listener: ScaleListener, failure: str) -> None:
@@ -125,5 +126,4 @@ def _host_floats(model: nn.Module) -> dict[Key, float]:
 
 
 def _listener(worker: "Worker") -> ScaleListener | None:
-    listener = getattr(worker, "_scale_listener", None)  # Upstream's tests use mocks for workers.
-    return listener if isinstance(listener, ScaleListener) else None
+    return vars(worker).get("_scale_listener")

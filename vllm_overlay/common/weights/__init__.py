@@ -10,8 +10,8 @@ from vllm_overlay.common.weights.engine import (
     before_resume,
     check_serving,
     guard_steps,
-    meet_peers,
     salt_request,
+    sync_dp_ranks,
     watches_rpcs,
 )
 from vllm_overlay.common.weights.worker import after_wake_up, before_sleep
@@ -26,7 +26,7 @@ __all__ = [
     "check_with",
     "guard_steps",
     "listen",
-    "meet_peers",
     "salt_request",
+    "sync_dp_ranks",
     "watches_rpcs",
 ]

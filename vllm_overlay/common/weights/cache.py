@@ -27,8 +27,10 @@ class Cache:
         self._stale_loads: list[Request] = []
 
     def switch_to(self, identity: Identity, *, keep: bool) -> None:
-        """Requests are computed again, unless they `keep` their blocks. Those then hold the work
-        of two sets of weights, and what they write from now on is found by no other request."""
+        """Change the identity. Requests are computed again, unless they `keep` their blocks.
+
+        Kept blocks hold the work of two sets of weights, so no other request finds later ones.
+        """
         scheduler = self._scheduler
         if identity.weights:
             from vllm_overlay.common.weights.detached import detach_stores_keyed_by_tokens
@@ -65,7 +67,7 @@ class Cache:
         return bool(self._stale_loads)
 
     def discard_stale_loads(self) -> None:
-        """Before each step. The scheduler frees the blocks of a load that failed from its start."""
+        """Mark ended stale loads as failed, before a step. The scheduler frees their blocks."""
         scheduler, loading = self._scheduler, []
         for request in (request for request in self._stale_loads if not request.is_finished()):
             name = request.request_id
@@ -80,12 +82,12 @@ class Cache:
         self._stale_loads = loading
 
     def _move(self, request: Request, salt: str) -> None:
-        """A connector may remember what it found under the request's old hashes."""
+        """Give the request a new salt. A connector may remember hits under its old hashes."""
         scheduler = self._scheduler
         names = [name for name, _ in connectors.configured(scheduler.vllm_config)]
         is_new = request.status == RequestStatus.WAITING and not request.num_preemptions
         is_new &= request not in scheduler.deferred_waiting
-        # Mooncake's store looks a request up as it arrives.
+        # Mooncake's store looks up a request as it arrives.
         request.has_failed_kv_load |= not is_new or "MooncakeStoreConnector" in names
         add_salt(request, salt)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from vllm_overlay.common.weights.listener import Listener, Verdict
+from vllm_overlay.common.weights.listener import Listener, UpdateStatus
 from vllm_overlay.common.weights.worker import add_listener, digest_of_all_ranks, listeners, models
 
 if TYPE_CHECKING:
@@ -35,12 +35,12 @@ def listen(worker: "Worker", callback: Callback) -> None:
 
 
 def check_with(worker: "Worker", callback: Callback) -> None:
-    """The same for one that only reads the weights. The cache may be asleep, and keeps its use."""
+    """Like `listen`, for a callback that only reads the weights. The cache may be asleep."""
     _listener(worker).checks.append(callback)
 
 
 def start_listening(worker: "Worker", at_start_up: bool) -> str | None:
-    """An RPC. Returns the weights' digest, or None where they are not watched from the start."""
+    """Add the listener, as an RPC. Returns the weights' digest, or None after start-up."""
     _listener(worker, sums_now=at_start_up)
     return digest_of_all_ranks(worker)
 
@@ -60,24 +60,24 @@ class _Contents(Listener):
         self._accepted = self._seen = sums
         self._discarded: list[int] | None = None
 
-    def look(self, worker: "Worker") -> Verdict:
+    def check(self, worker: "Worker") -> UpdateStatus:
         if (now := _of_worker(worker)) == self._discarded:
-            return Verdict(blocked=True)  # The real weights are still to come.
+            return UpdateStatus(blocked=True)  # The real weights are still to come.
         self._seen, self._discarded = now, None
         if now == self._accepted:
-            return Verdict()
+            return UpdateStatus()
         for check in self.checks:
             check(worker)
-        return Verdict(stale_weights=bool(self.callbacks))
+        return UpdateStatus(stale_weights=bool(self.callbacks))
 
-    def accept(self, worker: "Worker", verdict: Verdict) -> None:
+    def accept(self, worker: "Worker", status: UpdateStatus) -> None:
         self._accepted = self._seen
 
     def fingerprint(self) -> object:
         return self._seen if self._discarded is None else None
 
-    def rebuild(self, worker: "Worker", verdict: Verdict) -> None:
-        for callback in self.callbacks if verdict.stale_weights else ():
+    def rebuild(self, worker: "Worker", status: UpdateStatus) -> None:
+        for callback in self.callbacks if status.stale_weights else ():
             callback(worker)
 
     def after_discard(self, worker: "Worker") -> None:
@@ -86,7 +86,7 @@ class _Contents(Listener):
 
 
 def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """One for each storage, from a single pass over its bytes on its own device."""
+    """Checksum each storage, in a single pass over its bytes on its own device."""
     storages = {(s.device, s.data_ptr()): s for s in _storages(tensors)}
     sums = []
     for storage in storages.values():
@@ -107,7 +107,7 @@ def _storages(tensors: Iterable[torch.Tensor]) -> Iterator[torch.UntypedStorage]
 
 
 def _of_worker(worker: "Worker") -> list[int]:
-    """Load balancing moves experts with no update, so they are left out where it is on."""
+    """Checksum the worker's parameters, less experts that load balancing may move."""
     moves = worker.vllm_config.parallel_config.enable_eplb
     named = (each for model in models(worker) for each in model.named_parameters())
     return checksums(tensor for name, tensor in named if not (moves and ".experts." in name))

@@ -19,7 +19,7 @@ _SUFFIX = "graft_salt_suffix"  # On a request.
 
 @dataclass(frozen=True)
 class Identity:
-    """With no part set, the hashes are stock's."""
+    """What a block's bytes depend on. With no part set, the hashes are stock's."""
 
     page_format: str = ""  # What else a page depends on, if other engines may read it.
     weights: str = ""  # Their digest, once they have been updated.
@@ -35,7 +35,7 @@ class Identity:
 
 
 def set_page_format(vllm_config: "VllmConfig", name: str) -> None:
-    """While the config is made. Only engines that give the same name share blocks."""
+    """Name the pages' format, while the config is made. Only like engines share blocks."""
     vars(vllm_config.cache_config)[_PAGE_FORMAT] = name
 
 
@@ -44,12 +44,12 @@ def digest(value: object) -> str:
 
 
 def unique() -> str:
-    """For blocks that no one may find again."""
+    """Make a salt for blocks that no one may find again."""
     return uuid.uuid4().hex
 
 
 def add_salt(request: "Request", salt: str) -> None:
-    """In place of the one that it was given before. The user's own salt stays in front."""
+    """Replace the salt that the request was given before. The user's own stays in front."""
     old, new = vars(request).get(_SUFFIX, ""), salt and f"+{salt}"
     if new != old:
         request.cache_salt = (request.cache_salt or "").removesuffix(old) + new

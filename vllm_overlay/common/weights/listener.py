@@ -1,7 +1,7 @@
 """What a feature implements on a worker to follow weight updates."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
@@ -9,12 +9,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class UpdateStatus:
     """What the updates so far ask of the engine."""
 
     failure: str | None = None
-    stale_scales: bool = False
-    stale_pages: bool = False  # Their bytes would now be read with another scale.
+    stale_host_copies: bool = False  # Of values on the device.
+    stale_pages: bool = False  # Their bytes would now be read with other values.
     stale_graphs: bool = False
     # What was measured on the old weights must be measured again.
     stale_weights: bool = False
@@ -22,42 +22,37 @@ class Verdict:
     blocked: bool = False
 
     @classmethod
-    def merge(cls, verdicts: list["Verdict"]) -> Self:
-        return cls(
-            next((verdict.failure for verdict in verdicts if verdict.failure), None),
-            any(verdict.stale_scales for verdict in verdicts),
-            any(verdict.stale_pages for verdict in verdicts),
-            any(verdict.stale_graphs for verdict in verdicts),
-            any(verdict.stale_weights for verdict in verdicts),
-            any(verdict.blocked for verdict in verdicts),
-        )
+    def merge(cls, statuses: list["UpdateStatus"]) -> Self:
+        names = [field.name for field in fields(cls) if field.name != "failure"]
+        flags = {name: any(getattr(status, name) for status in statuses) for name in names}
+        return cls(next((status.failure for status in statuses if status.failure), None), **flags)
 
 
 class Listener(ABC):
-    """Every rank gets the same calls, and a verdict that it is given is that of all ranks."""
+    """A feature's part in an update. Every rank gets the same calls, and all ranks' status."""
 
     @abstractmethod
-    def look(self, worker: "Worker") -> Verdict:
+    def check(self, worker: "Worker") -> UpdateStatus:
         """Compare the weights with those last accepted. The model may not run."""
 
     @abstractmethod
-    def accept(self, worker: "Worker", verdict: Verdict) -> None:
-        """The weights of the last look will be served. The cache has their identity."""
+    def accept(self, worker: "Worker", status: UpdateStatus) -> None:
+        """Take the weights of the last check as those served. The cache has their identity."""
 
     @abstractmethod
     def fingerprint(self) -> object:
-        """Of what the last look saw, by its `repr`. None if that was no weights."""
+        """Return a value whose `repr` identifies what the last check saw. None for no weights."""
 
     @abstractmethod
-    def rebuild(self, worker: "Worker", verdict: Verdict) -> None:
-        """The model may run, and holds no request. An exception refuses the weights."""
+    def rebuild(self, worker: "Worker", status: UpdateStatus) -> None:
+        """Redo what is stale. The model may run, and holds no request. Raise to refuse it."""
 
     @abstractmethod
     def after_discard(self, worker: "Worker") -> None:
-        """The parameters are awake after a level-2 sleep, and hold whatever their memory held."""
+        """Called on waking from a level-2 sleep, when the parameters hold arbitrary bytes."""
 
     def before_discard(self, worker: "Worker") -> None:  # noqa: B027
-        """A level-2 sleep is about to lose the parameters."""
+        """Called before a level-2 sleep loses the parameters."""
 
     def refuse(self, worker: "Worker") -> None:  # noqa: B027
-        """Some rank has failed."""
+        """Called when some rank has failed."""

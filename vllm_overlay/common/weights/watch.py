@@ -18,7 +18,7 @@ from vllm_overlay.common.errors import WeightsError
 from vllm_overlay.common.weights import worker
 from vllm_overlay.common.weights.cache import Cache
 from vllm_overlay.common.weights.identity import Identity, unique
-from vllm_overlay.common.weights.listener import Verdict
+from vllm_overlay.common.weights.listener import UpdateStatus
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 logger = init_logger("vllm." + __name__)
 
 Outputs = dict[int, EngineCoreOutputs]
-Step = Callable[[], tuple[Outputs | None, bool]]
+StepFn = Callable[[], tuple[Outputs | None, bool]]
 
 # Under traffic, steps run between the calls of one update. Its capture waits for so many steps
 # without a call. A count, not a time, so that engines under torchrun decide alike.
@@ -34,12 +34,12 @@ QUIET_STEPS = 32
 
 
 class State(Enum):
-    """Any call that may have written weights leads to IN_DOUBT, from every state."""
+    """The watch's states. From each, a call that may have written weights leads to DIRTY."""
 
     # Steps are upstream's.
     SERVING = auto()
-    # The workers look at their weights before the next forward. Then: any of the next four.
-    IN_DOUBT = auto()
+    # The workers check their weights before the next forward. Then: any of the next four.
+    DIRTY = auto()
     # Requests end with an error.
     FAILED = auto()
     # Some layers have no weights yet. Requests wait.
@@ -54,25 +54,23 @@ class State(Enum):
 
 
 class Watch:
-    def __init__(self, engine: "EngineCore", step: Step, digest: str | None) -> None:
-        """With no `digest` of the first weights, this engine has no listener that rebuilds."""
+    def __init__(self, engine: "EngineCore", step: StepFn, digest: str | None) -> None:
+        """Start from the first weights' `digest`, which is None if no listener rebuilds."""
         self._engine, self._step, self.cache = engine, step, Cache(engine)
         parallel, rebuilds = engine.vllm_config.parallel_config, digest is not None
         # Data-parallel engines of an MoE model get RPCs one by one, but run each forward together.
-        self._lends_experts = hasattr(engine, "dp_group")
-        self.in_lockstep = rebuilds and self._lends_experts
+        self._is_moe_dp = hasattr(engine, "dp_group")
+        self.in_lockstep = rebuilds and self._is_moe_dp
         # As under torchrun: one program drives a data-parallel engine on each rank.
         self._has_own_loop = hasattr(engine, "input_queue")
-        self.is_one_of_many = (
-            rebuilds and parallel.data_parallel_size > 1 and not self._has_own_loop
-        )
-        self._is_launched = (
+        self.is_spmd_dp = rebuilds and parallel.data_parallel_size > 1 and not self._has_own_loop
+        self._is_external_launcher = (
             rebuilds and parallel.distributed_executor_backend == "external_launcher"
         )
 
         self.state = State.SERVING
-        self._due = Verdict()
-        self._seen = digest  # At the last look that found weights.
+        self._due = UpdateStatus()
+        self._seen = digest  # At the last check that found weights.
         self._never_updated_from = digest
         self._experts = ""  # Stands for what the digest leaves out.
         self._keep = False  # The caller has paused, and left its requests their blocks.
@@ -86,31 +84,31 @@ class Watch:
         reason = self._due.failure or self._failed_rebuild
         return reason and f"{reason} The engine refuses requests until a weight update succeeds."
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         if self.failure:
             raise WeightsError(self.failure)
 
-    def doubt(self) -> None:
-        self.state = State.IN_DOUBT
+    def mark_dirty(self) -> None:
+        self.state = State.DIRTY
         self._steps_to_wait = QUIET_STEPS if self._engine.scheduler.has_unfinished_requests() else 0
 
     def note_update(self) -> None:
-        """Engines that take the same update then agree, whatever each began with."""
+        """Note a whole update, after which engines agree whatever weights each began with."""
         self._never_updated_from = None
         if self._engine.vllm_config.parallel_config.enable_eplb:
             self._experts = unique()
 
-    def share_doubt(self) -> None:
-        """Under torchrun each rank has an engine, and an RPC may have gone to only one."""
-        idle = self._is_launched and not self._engine.scheduler.has_unfinished_requests()
-        if idle and self._ask(worker.on_any_rank, self.state is State.IN_DOUBT):
-            self.doubt()
+    def sync_dirty(self) -> None:
+        """Share the dirty mark under torchrun, where an RPC may have gone to one rank's engine."""
+        idle = self._is_external_launcher and not self._engine.scheduler.has_unfinished_requests()
+        if idle and self._rpc(worker.on_any_rank, self.state is State.DIRTY):
+            self.mark_dirty()
 
     def step(self) -> tuple[Outputs | None, bool]:
         if self.state is State.SERVING or not self._will_run_the_model():
             return self._step()
         self._steps_to_wait = max(0, self._steps_to_wait - 1)
-        self._settle(together=False, ready=True)
+        self._advance(together=False, ready=True)
         # In the caller's own process, nobody could finish the update while a request waits.
         waits = self.state is State.HALF_LOADED and self._has_own_loop
         if waits or (self._has_step_in_flight() and self._waits_for_that_step()):
@@ -124,32 +122,32 @@ class Watch:
             self._is_isolated, self._never_updated_from = True, None
         if self._due.stale_graphs and not self.failure:
             logger.warning_once(
-                "The scales changed while this engine was not paused. It runs without CUDA graphs "
+                "The weights changed while this engine was not paused. It runs without CUDA graphs "
                 "until it can capture them. Pause for an update, and resume, to avoid this."
             )
         self.cache.discard_stale_loads()
         return self._step()
 
-    def settle_alone(self) -> None:
-        self._settle(together=False, ready=not self._engine.is_scheduler_paused())
+    def advance(self) -> None:
+        self._advance(together=False, ready=not self._engine.is_scheduler_paused())
 
-    def settle_after_update(self) -> None:
+    def advance_after_update(self) -> None:
         self._steps_to_wait = 0
-        self._settle(self.is_one_of_many, ready=not self._engine.is_scheduler_paused())
+        self._advance(self.is_spmd_dp, ready=not self._engine.is_scheduler_paused())
 
-    def settle_at_resume(self) -> None:
-        self.state, self._steps_to_wait = State.IN_DOUBT, 0
+    def advance_at_resume(self) -> None:
+        self.state, self._steps_to_wait = State.DIRTY, 0
         if self.in_lockstep:
-            self.settle_with_peers(ready=True)
+            self.sync_dp_ranks(ready=True)
         else:
-            self._settle(self.is_one_of_many, ready=True)
+            self._advance(self.is_spmd_dp, ready=True)
 
-    def settle_with_peers(self, ready: bool) -> None:
-        """Every lockstep engine must call this. If any has to rebuild and all can, all do."""
+    def sync_dp_ranks(self, ready: bool) -> None:
+        """Rebuild on all lockstep engines, if any has to and all can. Each must call this."""
         engine = self._engine
-        self._settle(together=False, ready=False)
+        self._advance(together=False, ready=False)
         ready = ready and self._can_run() and engine.deferred_step is None
-        due = Verdict() if self.state is State.FAILED else self._due
+        due = UpdateStatus() if self.state is State.FAILED else self._due
         mine = [due.stale_graphs, due.stale_weights, self._has_kept_blocks(), not ready]
         flags = torch.tensor(mine, dtype=torch.int32, device="cpu")
         torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX, group=engine.dp_group)
@@ -160,29 +158,29 @@ class Watch:
         while self._has_step_in_flight():
             with self._scheduling_nothing():
                 engine._process_engine_step()
-        self._settle(together=False, ready=False)
-        self._rebuild(Verdict(stale_graphs=stale_graphs, stale_weights=stale_weights), False)
+        self._advance(together=False, ready=False)
+        self._rebuild(UpdateStatus(stale_graphs=stale_graphs, stale_weights=stale_weights), False)
         self.state = State.FAILED if self.failure else State.PENDING
-        self._settle(together=False, ready=False)
+        self._advance(together=False, ready=False)
 
-    def _settle(self, together: bool, ready: bool) -> None:
+    def _advance(self, together: bool, ready: bool) -> None:
         """Go as far as is possible now. `together`: all engines of one program are in this call."""
-        if self.state is State.IN_DOUBT:
-            self.state = self._look(together)
+        if self.state is State.DIRTY:
+            self.state = self._check(together)
         if self.state is State.SWITCHING:
             self.state = self._switch()
         if self.state is State.PENDING:
-            self.state = self._catch_up(together, ready)
+            self.state = self._finish_pending(together, ready)
         if (failure := self.failure) != self._announced:
             if failure:
                 logger.error("%s", failure)
-            self._ask(worker.refuse, failure)
+            self._rpc(worker.refuse, failure)
             self._announced = failure
 
-    def _look(self, together: bool) -> State:
+    def _check(self, together: bool) -> State:
         # Engines that are together must all rebuild or all wait.
         due = replace(self._due, blocked=together and self._has_step_in_flight())
-        self._due, digest = self._ask(worker.report, together, due)
+        self._due, digest = self._rpc(worker.report, together, due)
         if self._due.failure:
             return State.HALF_LOADED if self._due.failure == worker.HALF_LOADED else State.FAILED
         if digest is None:
@@ -200,11 +198,11 @@ class Watch:
             if self._has_step_in_flight() and not self._keep:
                 return State.SWITCHING
             self.cache.switch_to(identity, keep=self._keep)
-        self._ask(worker.accept, self._due)
-        self._due = replace(self._due, stale_scales=False, stale_pages=False)
+        self._rpc(worker.accept, self._due)
+        self._due = replace(self._due, stale_host_copies=False, stale_pages=False)
         return State.PENDING
 
-    def _catch_up(self, together: bool, ready: bool) -> State:
+    def _finish_pending(self, together: bool, ready: bool) -> State:
         ready = ready and not self._has_step_in_flight() and (together or not self._has_peers())
         if ready and (work := self._work_for_now()):
             self._rebuild(work, together)
@@ -214,8 +212,8 @@ class Watch:
             return State.PENDING
         return State.SERVING
 
-    def _rebuild(self, work: Verdict, together: bool) -> None:
-        """What fails stays due, and is tried again after the next look."""
+    def _rebuild(self, work: UpdateStatus, together: bool) -> None:
+        """Capture or measure again. What fails stays due, and is retried after the next check."""
         if work.stale_weights:  # Measuring overwrites blocks, and changes how pages are read.
             identity = self.cache.identity
             self.cache.switch_to(
@@ -223,7 +221,7 @@ class Watch:
             )
         else:
             self.cache.preempt_all()  # A capture takes their places in the workers.
-        self._failed_rebuild = self._ask(worker.rebuild, together, work)
+        self._failed_rebuild = self._rpc(worker.rebuild, together, work)
         done = not self._failed_rebuild
         self._due = replace(
             self._due,
@@ -235,17 +233,17 @@ class Watch:
         weights = "" if self._never_updated_from else f"{self._seen}{self._experts}"
         return replace(self.cache.identity, weights=weights)
 
-    def _work_for_now(self) -> Verdict | None:
-        """Old statistics cost only accuracy, so a measurement gives way to kept and loading blocks.
+    def _work_for_now(self) -> UpdateStatus | None:
+        """Choose what to rebuild. A measurement can wait, so it spares kept and loading blocks.
 
-        Engines with peers must all decide alike, and so do not look at their own blocks.
+        Engines with peers must all decide alike, and so do not consider their own blocks.
         """
         graphs, measure = self._due.stale_graphs, self._due.stale_weights
         if not self._failed_rebuild:
             graphs &= not self._steps_to_wait
             measure &= self._has_peers() or not (self._has_kept_blocks() or self.cache.is_loading())
         if self._can_run() and (graphs or measure):
-            return Verdict(stale_graphs=graphs, stale_weights=measure)
+            return UpdateStatus(stale_graphs=graphs, stale_weights=measure)
         return None
 
     def _has_kept_blocks(self) -> bool:
@@ -257,7 +255,7 @@ class Watch:
         return self.state not in (State.SERVING, State.UNKNOWN)
 
     def _end_requests(self) -> Outputs:
-        error = RequestError(code="stale_scales", message=self.failure, retryable=True)
+        error = RequestError(code="stale_weights", message=self.failure, retryable=True)
         outputs: Outputs = defaultdict(EngineCoreOutputs)
         for request in self._engine.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED):
             name, theirs = request.request_id, outputs[request.client_index]
@@ -267,7 +265,7 @@ class Watch:
         return dict(outputs)
 
     def _has_peers(self) -> bool:
-        return self.in_lockstep or self.is_one_of_many
+        return self.in_lockstep or self.is_spmd_dp
 
     def _can_run(self) -> bool:
         return not (
@@ -275,9 +273,9 @@ class Watch:
         )
 
     def _will_run_the_model(self) -> bool:
-        """A lockstep engine with no request still lends its experts to its peers."""
-        lends = self._lends_experts and self._engine.engines_running
-        return bool(lends or self._engine.scheduler.has_unfinished_requests())
+        """Whether a forward follows. An idle MoE engine still runs its experts for its peers."""
+        for_peers = self._is_moe_dp and self._engine.engines_running
+        return bool(for_peers or self._engine.scheduler.has_unfinished_requests())
 
     def _has_step_in_flight(self) -> bool:
         queued = (step.total_num_scheduled_tokens for _, step, _ in self._engine.batch_queue or ())
@@ -285,7 +283,7 @@ class Watch:
 
     @contextmanager
     def _scheduling_nothing(self) -> Iterator[None]:
-        """A step then only collects what is in flight."""
+        """Make steps only collect what is in flight."""
         scheduler = self._engine.scheduler
         # Not by its setter, which logs a line.
         before, scheduler._pause_state = scheduler.pause_state, PauseState.PAUSED_ALL
@@ -294,5 +292,5 @@ class Watch:
         finally:
             scheduler._pause_state = before
 
-    def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def _rpc(self, function: Callable[..., Any], *arguments: object) -> Any:
         return self._engine.model_executor.collective_rpc(function, args=arguments)[0]

@@ -1,6 +1,6 @@
 """A worker's listeners, and the RPCs by which the engine reaches them.
 
-A failure goes back as a verdict, never as an exception, so that the ranks stay in step.
+A failure goes back as a status, never as an exception, so that the ranks stay in step.
 """
 
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from vllm.distributed import get_dp_group, get_pcp_group, get_pp_group, get_tp_g
 from vllm.logger import init_logger
 
 from vllm_overlay.common.weights.identity import digest
-from vllm_overlay.common.weights.listener import Listener, Verdict
+from vllm_overlay.common.weights.listener import Listener, UpdateStatus
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -24,14 +24,20 @@ HALF_LOADED = "A weight update is unfinished: some layers wait for finalize_laye
 # Our entry in Worker._incomplete_weight_updates, which the readiness probe reads.
 _INCOMPLETE = "refused"
 _Value = TypeVar("_Value")
+_REFRESH_RPCS: list[str] = []
 
 
 @dataclass
-class _State:
+class _WorkerState:
     listeners: list[Listener] = field(default_factory=list)
     # The engine may not know: verl sends `sleep` and `wake_up` straight to the workers.
     asleep: set[str] = field(default_factory=set)
     discarded: bool = False
+
+
+def add_refresh_rpc(name: str) -> None:
+    """Declare, on import, a worker's method by which an outside writer ends its update."""
+    _REFRESH_RPCS.append(name)
 
 
 def add_listener(worker: "Worker", listener: Listener) -> None:
@@ -71,72 +77,78 @@ def weights_are_asleep(worker: "Worker") -> bool:
 
 
 def digest_of_all_ranks(worker: "Worker", is_known: bool = True) -> str | None:
-    """Of this engine's weights, at the last look. Every rank must call this."""
+    """The digest of this engine's weights at the last check. Every rank must call this."""
     prints = [listener.fingerprint() for listener in _state(worker).listeners]
     own = digest(prints) if is_known and None not in prints else None
-    digests = _gathered(own, across_engines=False)
+    digests = _all_gather(own, across_engines=False)
     return None if None in digests else digest(digests)
 
 
-def _look(worker: "Worker", due: Verdict) -> Verdict:
-    """This rank's verdict, on top of what is due. Only a look at the weights ends a failure."""
+def _check(worker: "Worker", due: UpdateStatus) -> UpdateStatus:
+    """This rank's status, on top of what is due. Only a check of the weights ends a failure."""
     state = _state(worker)
-    if _is_out_of_sight(worker):
+    if _weights_are_unavailable(worker):
         return replace(due, blocked=True)
     if _is_half_loaded(worker):
         return replace(due, failure=due.failure or HALF_LOADED)
-    verdicts = [replace(due, failure=None), Verdict(blocked=bool(state.asleep))]
+    statuses = [replace(due, failure=None), UpdateStatus(blocked=bool(state.asleep))]
     for listener in state.listeners:
         try:
-            verdicts.append(listener.look(worker))
+            statuses.append(listener.check(worker))
         except Exception as error:
-            verdicts.append(_failed(error))
-    return Verdict.merge(verdicts)
+            statuses.append(_failed(error))
+    return UpdateStatus.merge(statuses)
 
 
-def _is_out_of_sight(worker: "Worker") -> bool:
+def _weights_are_unavailable(worker: "Worker") -> bool:
     return weights_are_asleep(worker) or getattr(worker, "_weight_update_active", False)
 
 
 # The engine sends the rest as RPCs.
 
 
+def refresh_rpcs(worker: "Worker") -> list[str]:
+    return _REFRESH_RPCS
+
+
 def is_listening(worker: "Worker") -> bool:
     return bool(_state(worker).listeners)
 
 
-def report(worker: "Worker", across_engines: bool, due: Verdict) -> tuple[Verdict, str | None]:
-    """The verdict of all ranks and the weights' digest, the same on each."""
-    verdict = _agree(_look(worker, due), across_engines)
-    return verdict, digest_of_all_ranks(worker, not _is_out_of_sight(worker))
+def report(
+    worker: "Worker", across_engines: bool, due: UpdateStatus
+) -> tuple[UpdateStatus, str | None]:
+    """The status of all ranks and the weights' digest, the same on each."""
+    status = _merge_ranks(_check(worker, due), across_engines)
+    return status, digest_of_all_ranks(worker, not _weights_are_unavailable(worker))
 
 
 def on_any_rank(worker: "Worker", here: bool) -> bool:
-    return _agree(Verdict(blocked=here), across_engines=False).blocked
+    return _merge_ranks(UpdateStatus(blocked=here), across_engines=False).blocked
 
 
-def accept(worker: "Worker", verdict: Verdict) -> None:
+def accept(worker: "Worker", status: UpdateStatus) -> None:
     for listener in _state(worker).listeners:
-        listener.accept(worker, verdict)
+        listener.accept(worker, status)
 
 
-def rebuild(worker: "Worker", across_engines: bool, verdict: Verdict) -> str | None:
-    """Returns the failure of any rank."""
+def rebuild(worker: "Worker", across_engines: bool, status: UpdateStatus) -> str | None:
+    """Have each listener rebuild. Returns the failure of any rank."""
     from vllm.v1.worker.gpu.warmup import _remove_all_requests
 
-    runner, outcome = worker.model_runner, Verdict()
+    runner, outcome = worker.model_runner, UpdateStatus()
     with torch.inference_mode(), runner.eplb.suppress():
         for listener in _state(worker).listeners:
             try:
                 _remove_all_requests(runner)  # The preempted ones still hold their slots.
-                listener.rebuild(worker, verdict)
+                listener.rebuild(worker, status)
             except Exception as error:
                 outcome = _failed(error)
-    return _agree(outcome, across_engines).failure
+    return _merge_ranks(outcome, across_engines).failure
 
 
 def refuse(worker: "Worker", failure: str | None) -> None:
-    """While any rank has a failure, none is ready."""
+    """Set the worker's readiness. While any rank has a failure, none is ready."""
     if failure is None:
         worker._incomplete_weight_updates.discard(_INCOMPLETE)
         return
@@ -146,18 +158,18 @@ def refuse(worker: "Worker", failure: str | None) -> None:
 
 
 def _is_half_loaded(worker: "Worker") -> bool:
-    """A layerwise reload keeps a layer's tensors on the meta device until it has them all."""
+    """Whether a layerwise reload still keeps some layer's tensors on the meta device."""
     from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 
     waiting = {layer for layer, info in LAYERWISE_INFO.items() if info.kernel_tensors is not None}
     return bool(waiting) and any(not waiting.isdisjoint(m.modules()) for m in models(worker))
 
 
-def _agree(verdict: Verdict, across_engines: bool) -> Verdict:
-    return Verdict.merge(_gathered(verdict, across_engines))
+def _merge_ranks(status: UpdateStatus, across_engines: bool) -> UpdateStatus:
+    return UpdateStatus.merge(_all_gather(status, across_engines))
 
 
-def _gathered(value: _Value, across_engines: bool) -> list[_Value]:
+def _all_gather(value: _Value, across_engines: bool) -> list[_Value]:
     groups, values = [get_tp_group(), get_pcp_group(), get_pp_group()], [value]
     for group in [*groups, get_dp_group()] if across_engines else groups:
         if group.world_size > 1:
@@ -167,14 +179,11 @@ def _gathered(value: _Value, across_engines: bool) -> list[_Value]:
     return values
 
 
-def _failed(error: Exception) -> Verdict:
+def _failed(error: Exception) -> UpdateStatus:
     logger.error("This worker cannot serve its new weights.", exc_info=error)
-    return Verdict(str(error) or repr(error))
+    return UpdateStatus(failure=str(error) or repr(error))
 
 
-def _state(worker: "Worker") -> _State:
+def _state(worker: "Worker") -> _WorkerState:
     worker = vars(worker).get("worker", worker)  # A function that is sent gets vLLM's wrapper.
-    state = getattr(worker, "_weight_listeners", None)  # Upstream's tests use mocks for workers.
-    if not isinstance(state, _State):
-        state = worker._weight_listeners = _State()
-    return state
+    return vars(worker).setdefault("_weight_listeners", _WorkerState())

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def adapters_set_aside(runner: "GPUModelRunner") -> Iterator[None]:
-    """A trainer's adapter has no file from which vLLM could load it again."""
+    """Hold the adapters aside: a trainer's has no file from which vLLM could load it again."""
     if runner.lora_config is None:
         yield
         return

@@ -13,7 +13,7 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.warmup import preserve_serving_state
 
-from vllm_overlay.scale_refresh.adapters import adapters_set_aside
+from vllm_overlay.common.weights.adapters import adapters_set_aside
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -23,7 +23,7 @@ _RETIRED = "retired cudagraph"
 
 
 def release(worker: "Worker") -> None:
-    """The model and the drafter run eagerly from here on."""
+    """Drop the graphs. The model and the drafter run eagerly from here on."""
     torch.accelerator.synchronize()
     for manager in _managers(worker.model_runner):
         manager.release_graphs()
@@ -32,7 +32,7 @@ def release(worker: "Worker") -> None:
 
 
 def recapture(worker: "Worker") -> None:
-    """The KV cache must be awake, and no request may be running."""
+    """Capture again. The KV cache must be awake, and no request may be running."""
     runner = worker.model_runner
     release(worker)
     if runner.model_state.supports_mm_inputs:
@@ -61,7 +61,7 @@ def recapture(worker: "Worker") -> None:
 
 
 def _retire_offloaded_pool(worker: "Worker") -> None:
-    """With --sleep-mode-offload-cudagraph, graphs go to a pool of the sleep allocator instead."""
+    """Retire the sleep allocator's pool, which --sleep-mode-offload-cudagraph gives graphs."""
     if not worker.vllm_config.use_cumem_cudagraph_pool:
         return
     pools = get_mem_allocator_instance().allocator_and_pools
