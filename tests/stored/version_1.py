@@ -1,6 +1,6 @@
-"""A DotCache calibration file and pages, and what they read as.
+"""A version 1 DotCache calibration file and pages, and what they read as.
 
-PYTHONPATH=CHECKOUT python tests/released/stored.py    # Stores them with a released checkout.
+PYTHONPATH=CHECKOUT python tests/stored/version_1.py    # Stores them with a released checkout.
 """
 
 from pathlib import Path
