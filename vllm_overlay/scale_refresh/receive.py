@@ -1,7 +1,7 @@
 """Receiving a model in its runtime layout, by any transport that copies bytes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -63,7 +63,7 @@ def finish_receive(model: nn.Module) -> RefreshReport:
     return report
 
 
-def _check_logit_scale(model: nn.Module) -> None:
+def _check_logit_scale(model: Any) -> None:
     is_flint = type(model).__module__.startswith("vllm.models.flint.")
     if is_flint and getattr(model, "gguf_path", None) and model.logits_processor.scale == 1:
         raise ScaleError(
