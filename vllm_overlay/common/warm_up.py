@@ -10,14 +10,15 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 Owner = TypeVar("Owner")
+T = TypeVar("T")
 
 
-def once(method: Callable[Concatenate[Owner, P], None]) -> Callable[Concatenate[Owner, P], None]:
+def once(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T | None]:
     """Make a method do nothing after an object's first call. It launches on empty grids."""
 
     @wraps(method)
-    def first_call(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def first_call(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
         vars(self)[method.__name__] = lambda *_, **__: None
-        method(self, *args, **kwargs)
+        return method(self, *args, **kwargs)
 
     return first_call

@@ -3,6 +3,7 @@
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
 
+from vllm_overlay.common import warm_up
 from vllm_overlay.recoverssm.builder import RecurrentMetadata
 from vllm_overlay.recoverssm.config import max_capture_tokens
 from vllm_overlay.recoverssm.ops.layout import BatchLayout
@@ -15,7 +16,6 @@ _MIXED_GRAPH_ROWS = 128
 class Launches:
     def __init__(self, vllm_config: VllmConfig) -> None:
         self._has_mixed_graphs = max_capture_tokens(vllm_config) > 0
-        self._is_warm = False
 
     def choose(
         self, metadata: RecurrentMetadata, tokens: int
@@ -27,11 +27,11 @@ class Launches:
             grid = layout.first_rows(min(tokens, _MIXED_GRAPH_ROWS), persistent=True)
             return [grid], layout.prefills
         rows, prefilling = [metadata.commit.rows] if metadata.commit else [], metadata.own_prefills
-        if not (self._is_warm or metadata.stock_prefills):
-            rows, prefilling = rows + self.warm_up(layout), prefilling or self._has_mixed_graphs
+        if not metadata.stock_prefills and (empty := self.warm_up(layout)):
+            rows, prefilling = rows + empty, prefilling or self._has_mixed_graphs
         return rows, layout.prefills if prefilling else None
 
+    @warm_up.once
     def warm_up(self, layout: BatchLayout) -> list[VerifyRows]:
         """Return an empty grid of each variant, to compile it in vLLM's first dummy batch."""
-        self._is_warm = True
         return [layout.first_rows(0, persistent=each) for each in {False, self._has_mixed_graphs}]

@@ -16,6 +16,7 @@ from vllm.utils.torch_utils import (
     eager_bypass_custom_op,
 )
 
+from vllm_overlay.common import warm_up
 from vllm_overlay.recoverssm.gdn.backend import GDNRecoverSSMBackend, GDNRecoverSSMMetadata
 from vllm_overlay.recoverssm.gdn.ops.prefill import gdn_prefill
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
@@ -36,7 +37,6 @@ class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
         self.replayssm_buffer_len = None
         self._forward_method = self.forward_cuda
         self._launches = Launches(vllm_config)
-        self._is_warm = False
 
     def get_record_spec(self) -> RecordSpec:
         shape, dtype = self.get_state_shape()[1], self.get_state_dtype()[1]
@@ -118,8 +118,7 @@ class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
             gdn_prefill(tokens, gates, states, prefills, core_attn_out, norm)
         if metadata.stock_prefills:
             self._prefill_as_stock(metadata, (mixed_qkv, b, a, output_gate), core_attn_out)
-        if not self._is_warm:
-            self.warm_up(mixed_qkv)
+        self.warm_up(mixed_qkv)
 
     def _prefill_as_stock(
         self, metadata: GDNRecoverSSMMetadata, inputs: tuple[torch.Tensor, ...], out: torch.Tensor
@@ -132,9 +131,9 @@ class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
         super()._forward_core_fused_norm(*(x.index_select(0, tokens) for x in inputs), prefilled)
         out.index_copy_(0, tokens, prefilled)
 
+    @warm_up.once
     def warm_up(self, qkv: torch.Tensor) -> None:
         """Compile the checkpoint export, which vLLM's warm-up misses, by a launch on no rows."""
-        self._is_warm = True
         if self.gdn_prefill_backend == "triton" and self.get_cache_checkpoint_alignment():
             none = qkv.new_empty(0, dtype=torch.int32)
             self._checkpoint_exporter.export(
