@@ -16,7 +16,7 @@ from graft_tool.package.from_source import build_from_source
 from graft_tool.package.image import build_image
 from graft_tool.package.patched_tree import build_source
 from graft_tool.project import Project
-from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.rebase_range import RebaseRange
 from graft_tool.rebase.report import Report, finding_lines
 from graft_tool.rebase.steps import Rebase
 from graft_tool.rebase.two_releases import Upgrade
@@ -139,15 +139,17 @@ def rebase(project: Project, args: Namespace) -> int:
     if args.resume:
         report = work.resume(force=args.force)
     else:
-        plan = _plan(project, downloads, args)
+        rebase_range = _rebase_range(project, downloads, args)
         if args.dry_run:
-            report = Upgrade(project, downloads, plan).dry_run(None if args.fresh else tree.folder)
+            report = Upgrade(project, downloads, rebase_range).dry_run(
+                None if args.fresh else tree.folder
+            )
             say(f"a rebase to {report.target} needs {'work' if report.needs_work else 'no work'}")
-        elif plan.is_empty:
-            say(f"VERSION already names {(release := plan.target.release)}")
+        elif rebase_range.is_empty:
+            say(f"VERSION already names {(release := rebase_range.target.release)}")
             report = Report(release, release, [], [], needs_work=False)
         else:
-            report = work.start(plan, remembered=not args.fresh)
+            report = work.start(rebase_range, remembered=not args.fresh)
     _print(args, report.as_json(), report.lines())
     return NEEDS_WORK if report.needs_work else DONE
 
@@ -166,11 +168,11 @@ def test_upstream(project: Project, args: Namespace) -> int:
     return NEEDS_WORK if total.regressions else DONE
 
 
-def _plan(project: Project, downloads: Downloads, args: Namespace) -> Plan:
+def _rebase_range(project: Project, downloads: Downloads, args: Namespace) -> RebaseRange:
     if args.source:
-        return Plan.from_release(project, Catalog(downloads), args.source, args.only)
+        return RebaseRange.from_release(project, Catalog(downloads), args.source, args.only)
     target = _target(project, downloads, args, wheels=not args.dry_run)
-    return Plan(project.pins(), target, args.only)
+    return RebaseRange(project.pins(), target, args.only)
 
 
 def _target(project: Project, downloads: Downloads, args: Namespace, *, wheels: bool) -> Pins:

@@ -21,7 +21,7 @@ from graft_tool.releases.left_behind import (
     read_left_behind,
 )
 from graft_tool.releases.pins import LOCATION_MARK, PINS_FILE, VERSION_FILE, Pins, Version
-from graft_tool.series.contents import HOST_COPY_TABLE, TEST_FOLDERS, Contents
+from graft_tool.series.contents import TEST_FOLDERS, Contents
 from graft_tool.series.listing import SERIES_FILE, read_series, series_files, series_paths
 from graft_tool.series.patch import Patch
 from graft_tool.transaction import reading, replace_files
@@ -51,14 +51,6 @@ class Project:
         kept = f"{BENEATH_FOLDER}/"
         return read_series({p: data for p, data in self.inputs.items() if not p.startswith(kept)})
 
-    def overlay(self) -> dict[str, bytes]:
-        """The folder's files, and beside the table of host copies, the tool's scanner for them."""
-        files = self.files_in("vllm_overlay")
-        if HOST_COPY_TABLE in files:
-            scanner = Path(__file__).with_name("names") / "host_copies.py"
-            files.setdefault(HOST_COPY_TABLE.replace(".toml", ".py"), scanner.read_bytes())
-        return files
-
     def tests(self) -> dict[str, bytes]:
         """The Python files that use vLLM and do not ship."""
         paths = (path for folder in TEST_FOLDERS for path in (self.root / folder).rglob("*.py"))
@@ -69,7 +61,7 @@ class Project:
         return read_left_behind(self.inputs)
 
     def all_contents(self) -> Contents:
-        return Contents(self.patches(), self.overlay())
+        return Contents(self.patches(), self.files_in("vllm_overlay"))
 
     def contents(self, only: Collection[str] | None = None) -> Contents:
         """What fits the pinned base: all but the features that were left behind."""

@@ -1,11 +1,13 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import vllm
 
-from vllm_overlay.scale_refresh import host_copies
+from graft_tool.names import host_copies
+from vllm_overlay import scale_refresh
+
+TABLE = Path(scale_refresh.__file__).with_name("host_copies.toml")
+REVIEWS = host_copies.read_reviews(TABLE.read_text())
 
 
 @pytest.fixture(scope="module")
@@ -16,11 +18,11 @@ def copies():
 
 
 def test_every_host_copy_in_vllm_is_reviewed(copies):
-    assert [copy for copy in copies if host_copies.review_of(copy) is None] == []
+    assert [copy for copy in copies if host_copies.review_of(copy, REVIEWS) is None] == []
 
 
 def test_every_review_has_its_copy(copies):
-    assert {host_copies.review_of(copy) for copy in copies} >= set(host_copies.REVIEWED)
+    assert {host_copies.review_of(copy, REVIEWS) for copy in copies} >= set(REVIEWS)
 
 
 @pytest.mark.parametrize(
@@ -40,9 +42,9 @@ def test_every_review_has_its_copy(copies):
 )
 def test_a_new_copy_is_named(body, name):
     sources = {"vllm/new.py": f"def load(self, layer):\n    {body}\n"}
-    assert host_copies.unknown_host_copies(sources) == [
-        host_copies.HostCopy("vllm/new.py", 2, name)
-    ]
+    (copy,) = host_copies.find_host_copies(sources)
+    assert copy == host_copies.HostCopy("vllm/new.py", 2, name)
+    assert host_copies.review_of(copy, REVIEWS) is None
 
 
 def test_what_is_no_copy():
@@ -55,7 +57,3 @@ class Impl:
         return kernel(scale=layer._k_scale_float)
 """
     assert host_copies.find_host_copies({"vllm/new.py": source}) == []
-
-
-def test_the_scan_needs_only_the_standard_library():
-    subprocess.run([sys.executable, "-I", "-S", host_copies.__file__], check=True)

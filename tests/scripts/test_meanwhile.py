@@ -13,7 +13,7 @@ from graft_tool.errors import GraftError
 from graft_tool.package.build import build_wheel
 from graft_tool.project import Project
 from graft_tool.rebase.merge import Merge
-from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.rebase_range import RebaseRange
 from graft_tool.rebase.steps import Rebase
 from graft_tool.rebase.two_releases import Upgrade
 from graft_tool.releases.catalog import Catalog
@@ -56,9 +56,9 @@ def commit_mine(tree):
 
 def rebase(small, downloads, release):
     project = Project(small.root)
-    plan = Plan(project.pins(), Catalog(downloads).pins(release, wheels=True), None)
+    rebase_range = RebaseRange(project.pins(), Catalog(downloads).pins(release, wheels=True), None)
     work = Rebase(project, Tree(project, small.root / "upstream"), downloads)
-    return work.start(plan, remembered=True)
+    return work.start(rebase_range, remembered=True)
 
 
 def command_of(small, name):
@@ -183,11 +183,11 @@ def test_a_refused_catch_up_is_not_taken_for_a_finished_one(small, downloads, mo
     small.publish("1.1.0", MOVED)
     small.graft("rebase", "1.1.0", "--only", "easy")
     project, patch = Project(small.root), new_file_diff("vllm/x")
-    plan = Plan.from_release(project, Catalog(downloads), "1.0.0", None)
+    rebase_range = RebaseRange.from_release(project, Catalog(downloads), "1.0.0", None)
     work = Rebase(project, Tree(project, small.root / "upstream"), downloads)
     before(monkeypatch, Project, "write", lambda: small.add_patch("x.patch", patch))
     with pytest.raises(GraftError, match="changed while this command ran"):
-        work.start(plan, remembered=True)
+        work.start(rebase_range, remembered=True)
     assert "has changed since the rebase began" in small.error_of("rebase", "--continue")
 
 

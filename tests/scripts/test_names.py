@@ -345,9 +345,7 @@ def test_a_dry_run_does_not_judge_the_half_of_a_patch_that_merged(tmp_path):
 
 def test_a_new_host_copy_of_a_scale():
     edit = ("self.weight_scale = 1", "self.on_host = self.weight_scale.item()")
-    # The tool reads the feature's table, and runs none of its files.
-    overlay = {HOST_COPY_TABLE: "", "vllm_overlay/scale_refresh/host_copies.py": "assert False"}
-    (finding,) = findings(edit, overlay=overlay)
+    (finding,) = findings(edit, overlay={HOST_COPY_TABLE: ""})
     assert brief([finding]) == ["break host-copy on_host"]
     assert str(finding.places[0]) == "vllm/layer.py:11"
     review = '[[review]]\nreason = "unread"\ncopies = [["vllm/*", "on_host"]]\n'

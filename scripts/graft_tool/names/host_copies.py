@@ -1,8 +1,5 @@
 """Finds the places where vLLM's source keeps a scale on the host.
 
-The build also ships this file as `vllm_overlay.scale_refresh.host_copies`, beside that feature's
-table of reviewed copies. So it imports only the standard library.
-
 A host copy is an attribute, or a field of a newly built object, that takes its value from a read
 of a scale tensor (`.item()`, `float(...)`, `.cpu()`) or from one of the `_*_scale_float` mirrors,
 directly or through local variables. A value that passes through another function is not followed.
@@ -14,8 +11,6 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
-from pathlib import Path
 
 _READ_METHODS = {"item", "tolist", "cpu", "numpy"}
 # Parsing every file would take half a minute.
@@ -41,34 +36,16 @@ def read_reviews(table: str) -> Reviews:
     return {(path, name): each["reason"] for each in reviews for path, name in each["copies"]}
 
 
-@cache
-def _shipped_reviews() -> Reviews:
-    return read_reviews(Path(__file__).with_suffix(".toml").read_text("utf-8-sig"))
-
-
-def __getattr__(name: str) -> Reviews:
-    """`REVIEWED` is the table beside this file, which it has only in the wheel."""
-    if name != "REVIEWED":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _shipped_reviews()
-
-
-def unknown_host_copies(
-    sources: Mapping[str, str], reviews: Reviews | None = None
-) -> list[HostCopy]:
-    """The copies that no review lists. `sources` maps "vllm/x.py" to that file's text."""
-    return [copy for copy in find_host_copies(sources) if review_of(copy, reviews) is None]
-
-
-def review_of(copy: HostCopy, reviews: Reviews | None = None) -> tuple[str, str] | None:
-    """The key of the review that covers this copy. The default is `REVIEWED`."""
-    for path, name in _shipped_reviews() if reviews is None else reviews:
+def review_of(copy: HostCopy, reviews: Reviews) -> tuple[str, str] | None:
+    """The key of the review that covers this copy."""
+    for path, name in reviews:
         if fnmatchcase(copy.path, path) and fnmatchcase(copy.name, name):
             return path, name
     return None
 
 
 def find_host_copies(sources: Mapping[str, str]) -> list[HostCopy]:
+    """Scans `sources`, which maps "vllm/x.py" to that file's text."""
     found = set()
     for path, text in sources.items():
         if path.startswith("vllm/") and path.endswith(".py") and _may_copy(text):

@@ -98,14 +98,14 @@ def uses_in(api: Api, files: Mapping[str, Mapping[int, str] | None]) -> list[Use
         for path in due:
             module = api.module(module_name(path))
             passed.missed = missed[path] = set()
-            reader = _Reader(api, module, files[path], passed)
+            reader = _UseReader(api, module, files[path], passed)
             reader.read_all(node_of(module).body)
             uses[path] = reader.uses
         due = [path for path in files if missed[path] & passed.keys()]
     return [use for found in uses.values() for use in found]
 
 
-class _Reader:
+class _UseReader:
     def __init__(
         self,
         api: Api,
@@ -260,7 +260,7 @@ class _Reader:
         """Of an attribute, a property or a function's result, read where that is defined."""
         if self.depth >= _MAX_DEPTH:
             return _UNKNOWN
-        there = _Reader(self.api, found.module, {}, self.passed, self.depth + 1)
+        there = _UseReader(self.api, found.module, {}, self.passed, self.depth + 1)
         if found.parent.is_class:
             there.cls = _Value(found.parent, instance=True, inherited=True)
         match node_of(found):

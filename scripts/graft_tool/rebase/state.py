@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from graft_tool.rebase.merge import Outcome
-from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.rebase_range import RebaseRange
 from graft_tool.worktree.journal import SyncPoint
 
 
 @dataclass
 class State:
-    plan: Plan
+    plan: RebaseRange  # The name is a key of the saved file.
     remembered: bool  # Whether earlier resolutions may be used.
     project_digest: str
     commits: Sequence[str]  # The patches on the old release.
@@ -28,7 +28,7 @@ class State:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         fields.update(
-            plan=Plan.from_json(fields["plan"]),
+            plan=RebaseRange.from_json(fields["plan"]),
             outcomes=list(map(Outcome.from_json, fields["outcomes"])),
         )
         if fields.get("writing"):

@@ -15,7 +15,7 @@ from graft_tool.files import atomic_write, encode, signals_deferred
 from graft_tool.names.findings import Finding
 from graft_tool.project import Project
 from graft_tool.rebase.merge import Merge, undo_merge
-from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.rebase_range import RebaseRange
 from graft_tool.rebase.report import Report
 from graft_tool.rebase.state import State
 from graft_tool.rebase.two_releases import Upgrade
@@ -44,14 +44,14 @@ class Rebase:
         self.project, self.tree, self.git, self.downloads = project, tree, tree.git, downloads
         self._parsed = tree.rebase_state.with_name("graft-parsed")
 
-    def start(self, plan: Plan, *, remembered: bool) -> Report:
-        upgrade = self._upgrade(plan)
+    def start(self, rebase_range: RebaseRange, *, remembered: bool) -> Report:
+        upgrade = self._upgrade(rebase_range)
         with self._working(create=True):
             self.tree.prepare()
             commits = upgrade.commit_series(self.git)
             tip = upgrade.onto(self.git)
             upgrade.parse()
-            state = State(plan, remembered, self._project_digest(), commits, tip)
+            state = State(rebase_range, remembered, self._project_digest(), commits, tip)
             self._save(state)
             return self._proceed(state, upgrade, force=False)
 
@@ -59,9 +59,11 @@ class Rebase:
         self._require_started()
         with self._working():
             state = self._load()
-            plan = state.plan
+            rebase_range = state.plan
             if self._finish_if_written(state):
-                return Report(plan.source.name, plan.target.name, state.outcomes, [], False)
+                return Report(
+                    rebase_range.source.name, rebase_range.target.name, state.outcomes, [], False
+                )
             if state.aborting:
                 raise GraftError("this rebase is half aborted. Run scripts/graft rebase --abort.")
             if state.project_digest != self._project_digest():
@@ -69,7 +71,7 @@ class Rebase:
                     "patches/ or VERSION has changed since the rebase began. Run scripts/graft "
                     "rebase --abort and start again; your resolutions are remembered."
                 )
-            return self._proceed(state, self._upgrade(plan), force)
+            return self._proceed(state, self._upgrade(rebase_range), force)
 
     def abort(self) -> None:
         self._require_started()
@@ -87,8 +89,8 @@ class Rebase:
             else:
                 say("aborted; the rebase has not changed patches/, the pins or VERSION")
 
-    def _upgrade(self, plan: Plan) -> Upgrade:
-        return Upgrade(self.project, self.downloads, plan, self._parsed)
+    def _upgrade(self, rebase_range: RebaseRange) -> Upgrade:
+        return Upgrade(self.project, self.downloads, rebase_range, self._parsed)
 
     @contextmanager
     def _working(self, *, create: bool = False) -> Iterator[None]:
@@ -173,25 +175,27 @@ class Rebase:
 
     def _write(self, state: State, upgrade: Upgrade, carried: Sequence[Patch], tip: str) -> None:
         require_no_loose_commit(self.git, [f"refs/heads/{BRANCH}"], "HEAD")
-        plan, untouched = state.plan, self.project.patches_besides(upgrade.contents.patches)
-        behind = plan.left_behind(self.project)
+        rebase_range, untouched = state.plan, self.project.patches_besides(upgrade.contents.patches)
+        behind = rebase_range.left_behind(self.project)
         in_tree = carried
-        if plan.catches_up:
+        if rebase_range.catches_up:
             # The tree gets the whole series, which also shows that all of it applies together.
             known = {patch.name: patch for patch in self.project.patches()}
             names = names_after([*known], carried, untouched)
             known |= {patch.name: patch for patch in carried}
             in_tree = [known[name] for name in names if known[name].folder not in behind]
-            tip = commit_patches(self.git, upstream_tag(plan.target.name), in_tree)
+            tip = commit_patches(self.git, upstream_tag(rebase_range.target.name), in_tree)
         left_out = sorted({*untouched} - {patch.name for patch in in_tree})
-        state.writing = SyncPoint(tip, plan.target.name, series_digest(in_tree), left_out)
+        state.writing = SyncPoint(tip, rebase_range.target.name, series_digest(in_tree), left_out)
         self._save(state)
         self.project.write(
             carried,
             untouched=untouched,
-            pins=None if plan.catches_up else plan.target,
+            pins=None if rebase_range.catches_up else rebase_range.target,
             left_behind=behind,
-            beneath=None if plan.catches_up else upgrade.needed_beneath(self.project.contents()),
+            beneath=None
+            if rebase_range.catches_up
+            else upgrade.needed_beneath(self.project.contents()),
         )
         self._finish(state.writing)
 

@@ -17,7 +17,7 @@ from graft_tool.project import Project
 from graft_tool.rebase.dependencies import changed_dependencies
 from graft_tool.rebase.merge import RESOLUTIONS, Merge, Outcome, Status
 from graft_tool.rebase.patched_lines import lost_lines, moved_lines
-from graft_tool.rebase.plan import Plan
+from graft_tool.rebase.rebase_range import RebaseRange
 from graft_tool.rebase.report import Report
 from graft_tool.releases.downloads import Downloads
 from graft_tool.releases.left_behind import read_beneath
@@ -38,14 +38,22 @@ from graft_tool.worktree.tree import init_repository
 
 class Upgrade:
     def __init__(
-        self, project: Project, downloads: Downloads, plan: Plan, parsed: Path | None = None
+        self,
+        project: Project,
+        downloads: Downloads,
+        rebase_range: RebaseRange,
+        parsed: Path | None = None,
     ) -> None:
         """`parsed` is a folder that keeps the parsed releases for later commands."""
         self._project, self._parsed = project, parsed
-        self.downloads, self.source, self.target = downloads, plan.source, plan.target
-        self.contents = plan.contents(project)
+        self.downloads, self.source, self.target = (
+            downloads,
+            rebase_range.source,
+            rebase_range.target,
+        )
+        self.contents = rebase_range.contents(project)
         # Features that catch up are carried from the shared patches as they were, to today's.
-        late = (plan.only or ()) if plan.catches_up else ()
+        late = (rebase_range.only or ()) if rebase_range.catches_up else ()
         self._old_beneath = read_beneath(project.inputs, late)
         self._new_beneath = project.all_contents().beneath(late) if late else []
 

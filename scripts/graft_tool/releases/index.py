@@ -156,7 +156,7 @@ class Index:
             if response.headers.get_content_type() in (_JSON_PAGE, "application/json"):
                 return _json_links(response.read(), response.url)
             parser = _LinkParser(response.url)
-            parser.feed(decode(response.read()))
+            parser.feed(decode(response.read(), "utf-8-sig"))
         return parser.links
 
     def _credentials(self, url: str) -> str | None:

@@ -32,7 +32,7 @@ class SyncPoint:
 
     @classmethod
     def read(cls, git: Git) -> Self | None:
-        words = decode((git.folder / STAMP).read_bytes()).split()
+        words = decode((git.folder / STAMP).read_bytes(), "utf-8").split()
         commit = words and git.resolve(SYNCED)
         return cls(commit, words[0], words[1], words[2:]) if commit else None
 

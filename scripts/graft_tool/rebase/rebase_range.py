@@ -12,7 +12,7 @@ from graft_tool.series.contents import Contents
 
 
 @dataclass(frozen=True)
-class Plan:
+class RebaseRange:
     source: Pins
     target: Pins
     only: Sequence[str] | None
