@@ -14,7 +14,7 @@ from harness.results import RESULTS, load, write
 from tables import table
 from vllm_overlay.cli.plan import cards, report
 from vllm_overlay.cli.plan.process import make_plans
-from vllm_overlay.cli.plan.results import Finding, Plan, PlanError, Request
+from vllm_overlay.cli.plan.results import Assessment, PlanError, Query, Recommendation
 
 DATA = RESULTS / "plan.json"
 CARD, LONGEST = "H200", 32768
@@ -27,7 +27,7 @@ EXAMPLE = (
 COLUMNS = {"RecoverSSM": "requests", "Fish kvcache": None, "DotCache k4v4": "tokens"}
 
 
-def _cell(found: Finding, unit: str | None) -> dict[str, Any]:
+def _cell(found: Assessment, unit: str | None) -> dict[str, Any]:
     if not (found.takes and found.outcome and found.stock):
         return {"refusal": found.why}
     layers = [layer for layer in found.outcome.layers if not layer.drafts]
@@ -41,8 +41,8 @@ def _cell(found: Finding, unit: str | None) -> dict[str, Any]:
     return cell
 
 
-def _row(plan: Plan) -> dict[str, Any]:
-    found = {finding.title: finding for finding in plan.findings}
+def _row(plan: Recommendation) -> dict[str, Any]:
+    found = {finding.title: finding for finding in plan.assessments}
     return {"gpus": plan.stock.gpus} | {name: _cell(found[name], u) for name, u in COLUMNS.items()}
 
 
@@ -55,7 +55,7 @@ def measure() -> dict[str, Any]:
             folder = family.save(Path(parent, str(index)))
             own = AutoConfig.from_pretrained(folder).get_text_config().max_position_embeddings
             flags = ["-tp", str(family.gpus), "--max-model-len", str(min(own, LONGEST))]
-            requests[name] = Request(str(folder), flags)
+            requests[name] = Query(str(folder), flags)
         example = replace(requests[EXAMPLE[0]], flags=EXAMPLE[2])
         answers = make_plans([*requests.values(), example], cards.find(CARD))
     plans = []
@@ -63,7 +63,7 @@ def measure() -> dict[str, Any]:
         if isinstance(answer, PlanError):
             raise SystemExit(str(answer))
         plans.append(answer)
-    shown = replace(plans.pop(), request=replace(example, model=EXAMPLE[1]))
+    shown = replace(plans.pop(), query=replace(example, model=EXAMPLE[1]))
     families = dict(zip(FAMILIES, map(_row, plans), strict=True))
     return {"families": families, "example": report.as_text(shown).splitlines()}
 

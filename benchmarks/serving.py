@@ -19,7 +19,9 @@ import cpuinfo
 from harness import results
 from harness.engine import UPSTREAMS_RING
 from harness.server import Server
-from harness.serving import Conversations, Load, Traffic, measure, warm_up, with_tokenizer
+from harness.serving import gpu_gauges, with_tokenizer
+from vllm_overlay.cli.serving.measuring import measure, warm_up
+from vllm_overlay.cli.serving.traffic import Conversations, Load, Traffic
 
 GIB = 2**30
 # What `vllm serve` chooses on a card of 80 GB, in place of the harness's small sizes.
@@ -41,7 +43,7 @@ TUNED = {
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Contest:
     model: str
     servers: Mapping[str, dict[str, Any]]  # Arguments beyond DEFAULTS.
     loads: tuple[Traffic, ...]
@@ -62,7 +64,7 @@ _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FUL
 _RECOVERSSM = _drafts(3, 3, 21, use_replayssm=True)
 # A server of ours is named after its feature, and stock's are those in `results.STOCK`.
 COMPARISONS = {
-    "recoverssm": Comparison(
+    "recoverssm": Contest(
         "qwen3_5_4b",
         {"tuned": _drafts(3, 3, 21, **TUNED, **UPSTREAMS_RING), "RecoverSSM": _RECOVERSSM},
         (
@@ -73,7 +75,7 @@ COMPARISONS = {
             Load(1, 512, 300, 900, spread=0),
         ),
     ),
-    "attention": Comparison(
+    "attention": Contest(
         "qwen3_4b",
         {
             "tuned": _FP8 | TUNED,
@@ -93,7 +95,7 @@ COMPARISONS = {
 
 
 @contextmanager
-def started(comparison: Comparison) -> Iterator[dict[str, Server]]:
+def started(comparison: Contest) -> Iterator[dict[str, Server]]:
     common: dict[str, Any] = DEFAULTS | {"skip_tokenizer_init": False}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         model = with_tokenizer(comparison.model, Path(folder))
@@ -104,19 +106,19 @@ def started(comparison: Comparison) -> Iterator[dict[str, Server]]:
 
 
 def _without_compiling(server: Server, load: Traffic) -> dict[str, float]:
-    """FlashAttention 4 compiles some kernels at their first use. Such a run is repeated."""
+    """Measures a load, and again if a kernel was compiled meanwhile, as FlashAttention 4's are."""
 
     def compiled() -> int:
         return server.log.read_text(errors="replace").count("compilation during inference")
 
     for seed in range(3):
-        before, figures = compiled(), measure(server, load, seed)
+        before, figures = compiled(), measure(server, load, seed, gpu_gauges())
         if compiled() == before:
             return figures
     raise server.failure(f"compiled kernels in each of three runs of {load.name}")
 
 
-def timed(comparison: Comparison, servers: Mapping[str, Server]) -> dict[str, Any]:
+def timed(comparison: Contest, servers: Mapping[str, Server]) -> dict[str, Any]:
     for server in servers.values():
         warm_up(server)
     rows = []
@@ -128,7 +130,7 @@ def timed(comparison: Comparison, servers: Mapping[str, Server]) -> dict[str, An
     return {"model": comparison.model, "processor": _processor(), "rows": rows}
 
 
-def compare(comparison: Comparison) -> dict[str, Any]:
+def compare(comparison: Contest) -> dict[str, Any]:
     with started(comparison) as servers:
         return timed(comparison, servers)
 

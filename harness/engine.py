@@ -19,7 +19,8 @@ from typing import Any, Self, TypeVar
 import cloudpickle
 
 from harness import MODELS
-from harness.processes import ProcessGroup
+from harness.processes import new_log
+from vllm_overlay.cli.serving.processes import ProcessGroup
 
 # These let engines share a card, and need neither a tokenizer nor nvcc.
 DEFAULT_ARGUMENTS = {
@@ -70,7 +71,9 @@ class Engine:
         )
         with theirs:
             command = ["-m", "harness.engine", str(theirs.fileno())]
-            self._group = ProcessGroup(Path(model).name, command, variables, [theirs.fileno()])
+            self._group = ProcessGroup(
+                new_log(Path(model).name), command, variables, [theirs.fileno()]
+            )
         self.log = self._group.log
         self._pipe.send((str(MODELS / model), DEFAULT_ARGUMENTS | arguments, lazy))
 

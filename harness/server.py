@@ -9,7 +9,7 @@ from harness import MODELS
 from harness.decoding import Answer
 from harness.engine import DEFAULT_ARGUMENTS, TIMEOUT_S, EngineError, child_environment
 from harness.processes import new_log
-from vllm_overlay.common.serving import server
+from vllm_overlay.cli.serving.server import LocalServer
 
 
 def as_flags(arguments: Mapping[str, object]) -> list[str]:
@@ -32,7 +32,7 @@ def as_flags(arguments: Mapping[str, object]) -> list[str]:
     return flags
 
 
-class Server(server.Server):
+class Server(LocalServer):
     error, timeout_s, grace_s = EngineError, TIMEOUT_S, 0
 
     def __init__(
@@ -60,9 +60,9 @@ class Server(server.Server):
     def abandon(self, request: dict[str, Any]) -> None:
         """Start a completion, and hang up at its first token."""
         self.wait_until_ready()
-        options = {"stream": True, "logprobs": None, "return_token_ids": True}
-        with self._open("/v1/completions", json.dumps(request | options).encode()) as response:
-            if b'"choices"' not in (line := response.readline()):
+        body = request | {"stream": True, "logprobs": None, "return_token_ids": True}
+        with self._request("POST", "/v1/completions", json=body, stream=True) as response:
+            if b'"choices"' not in (line := next(response.iter_lines(), b"")):
                 raise EngineError(f"the server answered {line!r}")
 
     def resident_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Steady traffic on the harness's models. `vllm_overlay.common.serving` has the method."""
+"""What the harness's models need for steady traffic: a tokenizer, and a gauge of the GPU."""
 
 import json
 import shutil
@@ -6,10 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness import MODELS
-from harness.server import Server
-from vllm_overlay.common.serving.traffic import Conversations, Load, Traffic
-
-__all__ = ["Conversations", "Load", "Traffic", "measure", "warm_up", "with_tokenizer"]
 
 
 def with_tokenizer(model: str | Path, folder: Path) -> Path:
@@ -25,19 +21,7 @@ def with_tokenizer(model: str | Path, folder: Path) -> Path:
     return copy
 
 
-def warm_up(server: Server) -> None:
-    from vllm_overlay.common.serving import measuring  # It imports vLLM, while the server starts.
-
-    measuring.warm_up(server)
-
-
-def measure(server: Server, traffic: Traffic, seed: int = 0) -> dict[str, float]:
-    from vllm_overlay.common.serving import measuring
-
-    return measuring.measure(server, traffic, seed, gauges=_gpu_gauges())
-
-
-def _gpu_gauges() -> dict[str, Callable[[], float]]:
+def gpu_gauges() -> dict[str, Callable[[], float]]:
     """The share of the last fifth of a second in which a kernel ran on the first visible GPU."""
     import torch
     from vllm.platforms import current_platform

@@ -9,16 +9,17 @@ import serving
 from harness import model_folder
 from harness.engine import EngineError
 from harness.server import Server
-from harness.serving import Conversations, Load, measure, with_tokenizer
+from harness.serving import with_tokenizer
 from support import together
-from vllm_overlay.common.serving.schedule import Turn, tokens_left
-from vllm_overlay.common.serving.steady import (
-    Exchange,
+from vllm_overlay.cli.serving.measuring import measure
+from vllm_overlay.cli.serving.schedule import Turn, tokens_left
+from vllm_overlay.cli.serving.steady import (
     NeverSteadyError,
+    RequestTiming,
     steady_figures,
-    steady_spell,
+    steady_window,
 )
-from vllm_overlay.common.serving.traffic import Histories
+from vllm_overlay.cli.serving.traffic import Conversations, Histories, Load
 
 
 def test_every_client_gets_the_same_tokens_and_the_first_answers_end_apart():
@@ -28,7 +29,7 @@ def test_every_client_gets_the_same_tokens_and_the_first_answers_end_apart():
     assert len({tuple(request.prompt[:30]) for request in requests}) == 1
     assert len({tuple(request.prompt[:46]) for request in requests}) == len(requests)
     assert all(50 <= request.prompt_len <= 90 for request in requests[8:])
-    assert all(r.prompt_len + r.expected_output_len <= load.longest for r in requests)
+    assert all(r.prompt_len + r.expected_output_len <= load.max_tokens for r in requests)
     firsts = [request.expected_output_len for request in requests[:8]]
     assert min(firsts) < 20 and max(firsts) > 80
     assert load.requests(8, seed=0) == load.requests(8, seed=0) != load.requests(8, seed=1)
@@ -40,35 +41,35 @@ def test_a_long_answer_is_met_under_way_more_often():
     assert sum(left <= 10 for left in tokens_left([10, 90], 100)) == 20
 
 
-def test_only_the_steady_spell_counts():
+def test_only_the_steady_window_counts():
     # Two clients. The server is full at 2.5 s, has settled at 3 s, and one is done at 7 s.
-    exchanges = [
-        Exchange(0, [1, 2, 4], 5, 7),
-        Exchange(0, [2.5, 4, 5, 7], 5, 10),
-        Exchange(4, [4.5, 6.5, 16], 8, 3),
+    timings = [
+        RequestTiming(0, [1, 2, 4], 5, 7),
+        RequestTiming(0, [2.5, 4, 5, 7], 5, 10),
+        RequestTiming(4, [4.5, 6.5, 16], 8, 3),
     ]
-    assert steady_spell(exchanges, 2, 2) == (3, 7)
-    figures = steady_figures(exchanges, 3, 7)
+    assert steady_window(timings, 2, 2) == (3, 7)
+    figures = steady_figures(timings, 3, 7)
     assert (figures["tokens_per_s"], figures["prompt_tokens_per_s"]) == ((3 + 9 + 2) / 4, 2)
     assert (figures["first_token_ms"], figures["mean_gap_ms"]) == (500, 1700)
-    exchanges[0] = replace(exchanges[0], closes=True)
+    timings[0] = replace(timings[0], closes=True)
     with pytest.raises(NeverSteadyError):
-        steady_spell(exchanges, 2, 2)
+        steady_window(timings, 2, 2)
 
 
 def simulate(load, cache_tokens):
     """First come, first served, in steps of 2,048 tokens. A step costs by its work."""
     running = load.running(cache_tokens)
     unsent = deque(load.requests(running, 0))
-    clock, exchanges, waiting, active = 0.0, [], deque(), []
+    clock, timings, waiting, active = 0.0, [], deque(), []
     while unsent or waiting or active:
         while unsent and len(waiting) + len(active) < load.clients:
             request, closes = unsent.popleft()
-            exchanges.append(
-                Exchange(clock, [], request.prompt_len, request.expected_output_len, closes)
+            timings.append(
+                RequestTiming(clock, [], request.prompt_len, request.expected_output_len, closes)
             )
-            waiting.append([exchanges[-1], request.prompt_len])
-        held = sum(exchange.prompt + len(exchange.outputs) for exchange, _ in active)
+            waiting.append([timings[-1], request.prompt_len])
+        held = sum(timing.prompt + len(timing.outputs) for timing, _ in active)
         if waiting and held + waiting[0][1] <= cache_tokens:
             active.append(waiting.popleft())
         budget = 2048
@@ -76,10 +77,10 @@ def simulate(load, cache_tokens):
             chunk = min(entry[1], budget)
             entry[1], budget = entry[1] - chunk, budget - chunk
         clock += 3e-3 + 2e-8 * held + 2e-5 * (2048 - budget)
-        for exchange, prompt_left in active:
-            exchange.outputs.extend([clock] * (not prompt_left))
+        for timing, prompt_left in active:
+            timing.outputs.extend([clock] * (not prompt_left))
         active = [entry for entry in active if len(entry[0].outputs) < entry[0].answer]
-    return steady_figures(exchanges, *steady_spell(exchanges, load.clients, running)), clock
+    return steady_figures(timings, *steady_window(timings, load.clients, running)), clock
 
 
 @pytest.mark.parametrize("cache_tokens", [291_000, 548_000], ids=["some wait", "all fit"])
@@ -101,7 +102,7 @@ def test_a_conversation_grows_by_the_servers_answers_and_is_then_replaced():
         histories.answer(asked, [1] * 6)
     assert [len(prompt) for prompt in prompts] == [50, 66, 82, 50]
     assert prompts[2][:72] == prompts[1] + [1] * 6 and prompts[3][:8] != prompts[0][:8]
-    assert len(prompts[2]) + 6 == traffic.longest
+    assert len(prompts[2]) + 6 == traffic.max_tokens
     ages = [history.turns for history in Histories(replace(traffic, conversations=6), 0).idle]
     assert sorted(ages) == [0, 0, 1, 1, 2, 2]
 
@@ -132,7 +133,7 @@ def test_a_comparison_sends_each_load_to_each_server(tmp_path, monkeypatch):
     arguments |= {"max_model_len": 32, "use_replayssm": True}
     first, second = Load(2, 8, 3, 9), Load(1, 9, 3, 9)
     servers = {"large": arguments, "small": arguments | {"num_gpu_blocks_override": 20}}
-    rows = serving.compare(serving.Comparison(model, servers, (first, second)))["rows"]
+    rows = serving.compare(serving.Contest(model, servers, (first, second)))["rows"]
     found = [(row["load"], row["server"]) for row in rows]
     assert found == [(load.name, name) for load in (first, second) for name in servers]
     assert rows[0]["cache_tokens"] != rows[1]["cache_tokens"] == rows[3]["cache_tokens"]

@@ -19,11 +19,11 @@ from harness.engine import child_environment
 from harness.real_configs import FAMILIES, Family
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli import plan as command
-from vllm_overlay.cli.plan import cards, report, stock_flags
-from vllm_overlay.cli.plan.flags import FISH, RECOVERSSM, with_upstreams_ring
+from vllm_overlay.cli.plan import cards, report
 from vllm_overlay.cli.plan.process import make_plans
-from vllm_overlay.cli.plan.results import PlanError, Request
+from vllm_overlay.cli.plan.results import PlanError, Query
 
+FISH, RECOVERSSM = ["--attention-backend", "FISH_KVCACHE"], ["--use-replayssm"]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 QUOTED = ["--served-model-name", "it's mine", "--port", "8123"]
 GIB = 2**30
@@ -47,7 +47,7 @@ def planned(card, **requests):
 
 def ask(model, flags=(), offers=False, **options):
     flags = shlex.split(flags) if isinstance(flags, str) else [*flags]
-    return Request(str(MODELS / model), flags, offers=offers, **options)
+    return Query(str(MODELS / model), flags, offers=offers, **options)
 
 
 def secret_words():
@@ -56,7 +56,7 @@ def secret_words():
 
 
 def finding(plan, title):
-    (found,) = (found for found in plan.findings if found.title == title)
+    (found,) = (found for found in plan.assessments if found.title == title)
     return found
 
 
@@ -147,32 +147,16 @@ def test_stock_has_upstreams_ring_wherever_that_serves(run, plans):
     assert "Stock with ReplaySSM" in run("hybrid")[1]
     assert plans["ring"].stock_flags[-3:] == [
         *RECOVERSSM,
-        "--additional-config.recoverssm",
-        "false",
+        "--additional-config",
+        '{"recoverssm": false}',
     ]
     assert plans["ring"].stock.replays and not plans["ring"].stock.taken_by("recoverssm")
     assert plans["no_ring"].stock_flags == MTP
 
 
-@pytest.mark.parametrize(
-    ("flags", "added"),
-    [
-        ("-O3", "--additional-config.recoverssm false"),
-        ("--additional-config.a 1", "--additional-config.recoverssm false"),
-        (
-            """--additional_config='{"a": 1}'""",
-            """--additional-config '{"a": 1, "recoverssm": false}'""",
-        ),
-    ],
-)
-def test_the_switch_joins_the_users_additional_config(flags, added):
-    ring = with_upstreams_ring([*MTP, *shlex.split(flags)])
-    assert shlex.join(ring).endswith(f"--use-replayssm {added}") and stock_flags(ring) == ring
-
-
 def test_refusals_have_the_reasons_of_the_engine(run, plans):
     plan = plans["small_heads"]
-    assert {found.verdict for found in plan.findings} == {"refused"}
+    assert {found.verdict for found in plan.assessments} == {"refused"}
     assert "the head size is not one of" in finding(plan, "Fish kvcache").why
     assert "head size 96" in finding(plan, "DotCache k4v4").why
     assert (plan.chosen.added, plan.offers, run("small_heads")[0]) == ([], [], 0)
@@ -201,7 +185,7 @@ def test_every_line_keeps_the_config_file(run, plans):
     assert status == 0 and "MADEUP" not in out + run("with_file", "--json")[1]
     assert plan.stock.capacity.max_model_len == 2048
     lines = [shlex.split(line)[3:] for line in out.splitlines() if line.startswith("vllm serve")]
-    config = plan.request.flags[0].split("=", 1)
+    config = plan.query.flags[0].split("=", 1)
     lossy = [[FISH[0], "auto", "--kv-cache-dtype", f"dotcache_k{bits}v4"] for bits in (8, 4)]
     assert lines == [[*config, *added] for added in (*lossy, [])]
 
@@ -267,9 +251,9 @@ def test_a_bad_model(tmp_path, capsys, contents, name, words):
 
 def test_added_flags_raises_if_the_engine_would_not_start(monkeypatch, plans):
     monkeypatch.setattr(command, "make_plans", lambda requests, _: [plans[requests[0].model]])
-    assert command.added_flags("hybrid", [], card="H100") == RECOVERSSM + FISH
+    assert command.added_flags("hybrid", []) == RECOVERSSM + FISH
     with pytest.raises(PlanError, match="does not fit"):
-        command.added_flags("too_large", [], card="H100")
+        command.added_flags("too_large", [])
 
 
 def test_cards(capsys):
@@ -294,30 +278,6 @@ def test_the_default_card(monkeypatch, tmp_path):
     tool.write_text('#!/bin/sh\necho "NVIDIA GB10, 12.1, [N/A], [N/A]"')
     with pytest.raises(PlanError, match="Name a --card"):
         cards.find(None)
-
-
-@pytest.mark.parametrize(
-    ("flags", "stock"),
-    [
-        ("-tp 2 --attention_backend=fish_kvcache --seed -1", "-tp 2 --seed -1"),
-        ("--attention-backend TRITON_ATTN --kv-cache-dtype fp8 --use-replayssm", None),
-        ("--use-replayssm -sc.method mtp", "-sc.method mtp"),
-        ("--kv-cache-dtype dotcache_k4v4 --kv-cache-dtype-skip-layers 0 1 -O3", "-O3"),
-        ("--kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0", None),
-        ("-ac.backend FISH_KVCACHE -ac.flash_attn_version 3", "-ac.flash_attn_version 3"),
-        ("""-ac '{"backend": "FISH_KVCACHE", "a": 0}'""", """-ac '{"a": 0}'"""),
-        ("""--additional-config '{"dotcache": {"shadow": true}}' -O3""", "-O3"),
-        ("--additional-config.dotcache.shadow true", ""),
-        ("""--additional-config '{"log": "/dotcache/x"}'""", None),
-        (
-            """-sc '{"model": "/dotcache/d", "attention_backend": "FISH_KVCACHE"}'""",
-            """-sc '{"model": "/dotcache/d"}'""",
-        ),
-        ("-sc.model fish_kvcache -sc.kv_cache_dtype dotcache_k4v4", "-sc.model fish_kvcache"),
-    ],
-)
-def test_stock_flags(flags, stock):
-    assert stock_flags(shlex.split(flags)) == shlex.split(flags if stock is None else stock)
 
 
 def test_help_imports_neither_torch_nor_vllm():

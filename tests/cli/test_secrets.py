@@ -10,11 +10,11 @@ import pytest
 
 from harness.serving import with_tokenizer
 from vllm_overlay.cli import main as cli
-from vllm_overlay.cli.flags import Flags
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.words import normalized
 from vllm_overlay.cli.secrets import Secrets, with_hidden, with_variables
-from vllm_overlay.cli.words import normalized
-from vllm_overlay.common.serving.processes import ProcessGroup
-from vllm_overlay.common.serving.redaction import redacted_output
+from vllm_overlay.cli.serving.processes import ProcessGroup
+from vllm_overlay.cli.serving.redaction import redacted_output
 
 LOADER = "--model-loader-extra-config"
 SPELLINGS = [

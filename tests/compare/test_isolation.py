@@ -9,7 +9,8 @@ import pytest
 
 from vllm_overlay.cli import compare, isolation
 from vllm_overlay.cli.compare.sides import sides
-from vllm_overlay.cli.flags import Flags, serve_parser
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.parser import serve_parser
 
 LOSSY = "--kv-cache-dtype dotcache_k4v4"
 HERE = "127.0.0.1:1"
@@ -102,7 +103,6 @@ def test_a_config_file_is_read_in_either_spelling(tmp_path, flag):
     config = tmp_path / "serve.yaml"
     config.write_text("api-key: MADEUP\nhf_token: MADEUP\nseed: 3\n", "utf-8-sig", newline="\r\n")
     assert both(f"{flag}{config}")[0].flags.shown() == "--hf-token HIDDEN --seed 3"
-    assert not Flags.read(f"{flag}{config}".split()).name_a_feature()  # So plan chooses.
     line = shlex.quote(f"{flag}{config} --seed 4")
     assert both(f"--stock-flags {line}")[0].flags.shown() == "--hf-token HIDDEN --seed 3 --seed 4"
 

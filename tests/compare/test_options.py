@@ -11,8 +11,8 @@ from harness.serving import with_tokenizer
 from vllm_overlay.cli import compare
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli.compare import sides, text, workload
-from vllm_overlay.cli.flags import Flags, dataset_parser, serve_parser
-from vllm_overlay.cli.plan.flags import stock_flags, with_upstreams_ring
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.parser import dataset_parser, serve_parser
 
 WORDS = " ".join(f"t{n}" for n in range(100, 400))
 MTP = """--speculative-config '{"method": "mtp"}'"""
@@ -38,45 +38,6 @@ def tokenizer(model):
     return text.load_tokenizer(model, flags("").for_server())
 
 
-@pytest.mark.parametrize(
-    ("ours", "stock"),
-    [
-        ("-tp 2 --attention-backend FISH_KVCACHE --max-model-len -1", "-tp 2 --max-model-len -1"),
-        ("--attention_backend=fish_kvcache --kv-cache-dtype fp8", "--kv-cache-dtype fp8"),
-        ("--attention-b FISH_KVCACHE -O3", "--optimization-level 3"),
-        (
-            "-ac.backend FISH_KVCACHE -ac.flash_attn_version 3",
-            """-ac '{"flash_attn_version": 3}'""",
-        ),
-        ("""--attention-config='{"backend": "FISH_KVCACHE"}'""", ""),
-        ("--kv-cache-dtype dotcache_k4v4 --kv-cache-dtype-skip-layers 0 1 --seed 1", "--seed 1"),
-        (
-            """--kv-cache-dtype=dotcache_k8v4 --additional-config '{"dotcache": {}, "a": 1}'""",
-            """--additional-config '{"a": 1}'""",
-        ),
-        (f"--use-replayssm {MTP}", MTP),
-        ("--spec-method mtp --use-replayssm", "--spec-method mtp"),
-    ],
-)
-def test_stock_gets_all_but_the_features(ours, stock):
-    assert flags(ours).name_a_feature()
-    assert flags(ours).for_stock().words() == shlex.split(stock)
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "--use-replayssm",
-        f"--no-use-replayssm {MTP}",
-        "--kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0",
-        "--served-model-name dotcache --additional-config {}",
-        """--speculative-config '{"method": "draft_model", "model": "dotcache_draft"}'""",
-    ],
-)
-def test_upstreams_own_flags_name_no_feature(line):
-    assert not flags(line).name_a_feature()
-
-
 def test_a_config_file_and_a_production_line(tmp_path, capsys):
     config = tmp_path / "serve.yaml"
     config.write_text("kv-cache-dtype: dotcache_k4v4\nhost: 127.0.0.2\nmax-num-seqs: 7\n")
@@ -95,7 +56,7 @@ def test_a_config_file_and_a_production_line(tmp_path, capsys):
 def test_with_no_feature_named_plan_chooses(monkeypatch):
     added = shlex.split(f"{MTP} --use-replayssm")
     monkeypatch.setattr(sides, "added_flags", lambda model, words: added)
-    monkeypatch.setattr(sides, "planned_stock_flags", lambda model, words: stock_flags(words))
+    monkeypatch.setattr(sides, "planned_stock_flags", lambda model, words: words[:-1])
     stock, ours = sides.sides(*options("-tp 2"), {}).values()
     assert (stock.flags.shown(), ours.flags.words()) == (f"-tp 2 {MTP}", ["-tp", "2", *added])
     added.clear()
@@ -104,7 +65,7 @@ def test_with_no_feature_named_plan_chooses(monkeypatch):
 
 
 def test_stock_keeps_its_ring_whatever_its_tuning(monkeypatch):
-    ring = lambda model, words: with_upstreams_ring(stock_flags(words))  # noqa: E731
+    ring = lambda model, words: [*words, "--additional-config.recoverssm", "false"]  # noqa: E731
     monkeypatch.setattr(sides, "planned_stock_flags", ring)
     tuning = shlex.quote("""--additional-config '{"a": 1}'""")
     stock, _ = sides.sides(*options(f"{MTP} --use-replayssm --stock-flags={tuning}"), {}).values()

@@ -7,7 +7,7 @@ import torch
 
 from vllm_overlay.cli.compare import report
 from vllm_overlay.cli.compare.quality import kl_divergence, positions_in
-from vllm_overlay.common.serving.server import errors_in
+from vllm_overlay.cli.serving.server import errors_in
 
 
 def test_the_kl_is_exact_over_all_tokens_and_a_lower_bound_over_the_likeliest():
@@ -26,8 +26,8 @@ def test_the_kl_is_exact_over_all_tokens_and_a_lower_bound_over_the_likeliest():
 def test_positions_cover_a_long_text_and_each_has_a_context():
     positions = positions_in(range(10, 10_010), [1], 101, 256)
     assert len({position.token for position in positions}) == 256
-    assert all(p.window[0] == 1 and 25 <= p.index < len(p.window) == 101 for p in positions)
-    assert len({p.window[1] for p in positions}) == 4 and positions[-1].token > 8000
+    assert all(p.sequence[0] == 1 and 25 <= p.index < len(p.sequence) == 101 for p in positions)
+    assert len({p.sequence[1] for p in positions}) == 4 and positions[-1].token > 8000
     short = positions_in(range(400), [], 8192, 1024)
     assert [position.token for position in short] == list(range(100, 400))
 

@@ -20,7 +20,7 @@ from harness.server import Server, as_flags
 from harness.serving import with_tokenizer
 from support import cpu_plugin
 from support.dotcache_models import ON_GPU, Checkpoint
-from vllm_overlay.cli.compare.quality import Reference, positions_in
+from vllm_overlay.cli.compare.quality import StockAnswers, positions_in
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +85,7 @@ def test_conversations_that_outgrow_stocks_cache(start, tiny, tmp_path):
     assert ours["cache_tokens"] > 3 * stock["cache_tokens"]
     assert ours["prefix_hit_rate"] > 0.5 > stock["prefix_hit_rate"]
     assert f"{ours['tokens_per_s'] / stock['tokens_per_s']:.2f}x" in output
-    assert "ours [" in output and "measuring, 0 of" in output
+    assert "ours, measuring" in output
     assert "<svg" in (tmp_path / "out" / "chart.svg").read_text()
 
 
@@ -172,7 +172,7 @@ def test_a_damaged_cache_moves_the_figures_but_not_a_prompts_logprobs(tmp_path, 
             body = {"prompt": tokens, "prompt_logprobs": 0, "max_tokens": 1}
             return server.post("/v1/completions", body)["choices"][0]["prompt_logprobs"]
 
-        reference = Reference.of(server, positions_in(tokens, [], 64, 8))
+        reference = StockAnswers.of(server, positions_in(tokens, [], 64, 8))
         sound, of_prompt = reference.figures(server), prompt_logprobs()
         damage.touch()
         damaged = reference.figures(server)
@@ -203,7 +203,7 @@ def test_a_trained_model(start, tmp_path):
     positions = positions_in(tokens, [], 64, count)
     with torch.no_grad():
         exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        logprobs = exact(torch.tensor([positions[0].window])).logits[0].log_softmax(-1)
+        logprobs = exact(torch.tensor([positions[0].sequence])).logits[0].log_softmax(-1)
     mean = torch.stack([logprobs[p.index - 1, p.token] for p in positions]).mean()
     assert stock["perplexity"] == pytest.approx(mean.neg().exp().item(), rel=0.1)
     assert stock["kl"] < ours["kl"] < 0.1 and results["quality"]["covered"] > 0.5

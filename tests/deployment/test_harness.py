@@ -12,8 +12,9 @@ import torch
 
 from harness import ranks
 from harness.engine import child_environment
-from harness.processes import ProcessGroup
+from harness.processes import new_log
 from harness.server import as_flags
+from vllm_overlay.cli.serving.processes import ProcessGroup
 
 # The root leaves a worker behind, as an engine does that dies.
 ORPHANING = ["-c", "import subprocess; print(subprocess.Popen(['sleep', '600']).pid)"]
@@ -27,7 +28,7 @@ def runs(pid):
 
 
 def test_closing_a_group_ends_its_workers():
-    group = ProcessGroup("orphaning", ORPHANING)
+    group = ProcessGroup(new_log("orphaning"), ORPHANING)
     group.root.wait()
     assert runs(worker := int(group.log.read_text()))
     group.close()
@@ -36,8 +37,9 @@ def test_closing_a_group_ends_its_workers():
 
 
 def test_so_does_the_death_of_its_owner():
-    owner = f"""import os; from harness.processes import ProcessGroup
-group = ProcessGroup("orphaning", {ORPHANING})
+    owner = f"""import os; from harness.processes import new_log
+from vllm_overlay.cli.serving.processes import ProcessGroup
+group = ProcessGroup(new_log("orphaning"), {ORPHANING})
 group.root.wait(); print(group.log.read_text(), flush=True); os._exit(0)"""
     worker = int(subprocess.check_output([sys.executable, "-c", owner], env=child_environment()))
     for _ in range(600):

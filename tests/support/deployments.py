@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from harness import model_folder, ranks
 from harness.decoding import counter, generate
 from harness.engine import DEFAULT_ARGUMENTS, TIMEOUT_S, Engine, child_environment
-from harness.processes import ProcessGroup
+from harness.processes import new_log
 from harness.server import as_flags
+from vllm_overlay.cli.serving.processes import ProcessGroup
 
 SIZES = {"max_model_len": 3072, "max_num_batched_tokens": 1536, "kv_cache_memory_bytes": 2**29}
 ROWS = 12
@@ -134,7 +135,7 @@ class Deployment(ExitStack):
             str(file),
         ]
         command += as_flags(DEFAULT_ARGUMENTS | SIZES | drafts)
-        self._calibration = ProcessGroup("calibrate", command, child_environment())
+        self._calibration = ProcessGroup(new_log("calibrate"), command, child_environment())
         self.callback(self._calibration.close)
 
 

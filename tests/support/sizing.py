@@ -14,7 +14,7 @@ from harness.engine import TIMEOUT_S, child_environment
 from support import cpu_plugin
 from vllm_overlay.cli.plan import cards, report
 from vllm_overlay.cli.plan.process import make_plans
-from vllm_overlay.cli.plan.results import PlanError, Request
+from vllm_overlay.cli.plan.results import PlanError, Query
 
 ON_GPU = torch.cuda.device_count() > 0
 MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
@@ -38,7 +38,7 @@ def fork_server():
 def plans_of(cases):
     """By (model, flags), for this machine's GPU or else an H100."""
     requests = [
-        Request(str(MODELS / model), shlex.split(f"{flags} {_COMMON}"), offers=False)
+        Query(str(MODELS / model), shlex.split(f"{flags} {_COMMON}"), offers=False)
         for model, flags in cases
     ]
     return dict(zip(cases, make_plans(requests, cards.find(None)), strict=True))

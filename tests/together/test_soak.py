@@ -12,10 +12,10 @@ from harness import model_folder
 from harness.decoding import distance
 from harness.engine import TIMEOUT_S
 from harness.server import Server
-from harness.traffic import Traffic
 from support import together
 from support.compilations import late_kernels, our_kernels
 from support.deployments import FISH_DOTCACHE
+from support.mixed_traffic import MixedTraffic
 from support.together import DOTCACHE, FISH, ON_GPU, VOCABULARY
 
 pytestmark = pytest.mark.slow
@@ -72,7 +72,7 @@ def memory_when_idle(server, updates):
 def soak(server, case):
     """Returns the last round's answers, and the memory after each round."""
     block_size = int(server.samples("vllm:cache_config_info")[0].labels["block_size"])
-    traffic = Traffic(CLIENTS, VOCABULARY, block_size, TOKENS, case.system_prompt)
+    traffic = MixedTraffic(CLIENTS, VOCABULARY, block_size, TOKENS, case.system_prompt)
     updates, memory = case.arguments is FISH, []
     for turn in range(ROUNDS):
         if updates and turn:

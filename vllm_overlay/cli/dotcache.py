@@ -4,24 +4,23 @@ import argparse
 import os
 import sys
 import traceback
-import urllib.request
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_overlay.cli.secrets import Secrets, refuse_credentials
-from vllm_overlay.cli.status import FAILED, PASSED, UsageError, cannot_run
+from vllm_overlay.cli.serving.redaction import redacted_output
+from vllm_overlay.cli.status import FAILED, PASSED, UsageError, cannot_run, note
 from vllm_overlay.cli.text_file import read_text
-from vllm_overlay.common.serving.redaction import redacted_output
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 HELP = "calibrate DotCache, or print a shadow-mode report"
 # More text than this changes the statistics no further.
-_MOST_PROMPTS = 8
+_MAX_PROMPTS = 8
 # Enough for those prompts at 16 characters a token.
-_MOST_CHARACTERS = 2**17
+_MAX_CHARACTERS = 2**17
 
 
 def _measure_on(worker: "Worker", prompts: list[list[int]]) -> object:
@@ -31,25 +30,22 @@ def _measure_on(worker: "Worker", prompts: list[list[int]]) -> object:
 
 
 def _read_sample(path: Path) -> str:
-    return read_text(path, _MOST_CHARACTERS)
+    return read_text(path, _MAX_CHARACTERS)
 
 
 def _engine_flags(words: list[str]) -> list[str]:
-    """Only a DotCache layer is measured. The file serves both types, whichever was named."""
-    from vllm_overlay.cli.flags import Flags
+    """The flags of a plain engine with DotCache. Its file serves every type of DotCache."""
+    from vllm_overlay.cli.flags.parsed import Flags
     from vllm_overlay.cli.isolation import isolated
-    from vllm_overlay.dotcache.config import KEY_BITS
+    from vllm_overlay.dotcache.declaration import FEATURE
 
     flags, left_out = isolated(Flags.read(words))
-    if (dtype := flags.for_server().kv_cache_dtype) not in KEY_BITS:
+    if (dtype := flags.for_server().kv_cache_dtype) not in FEATURE.cache_types:
         replaced = ["kv_cache_dtype", "kv_cache_dtype_skip_layers"] * (dtype != "auto")
         left_out += [flags.name_of(name) for name in replaced if name in flags.groups]
-        flags = flags.without(replaced) | Flags.read(["--kv-cache-dtype", "dotcache_k4v4"])
+        flags = flags.without(replaced) | Flags.read(["--kv-cache-dtype", FEATURE.cache_types[-1]])
     if left_out:
-        print(
-            f"Leaving out {', '.join(left_out)}: calibrate needs a plain engine with DotCache.",
-            file=sys.stderr,
-        )
+        note(f"Leaving out {', '.join(left_out)}: calibrate needs a plain engine with DotCache.")
     return ["--enforce-eager", *flags.words()]
 
 
@@ -63,7 +59,7 @@ def _calibrate(args: argparse.Namespace) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import EngineArgs, LLMEngine
 
-    from vllm_overlay.cli.parser import Parser
+    from vllm_overlay.cli.flags.parser import Parser
     from vllm_overlay.dotcache.calibration.measuring import join_ranks
     from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, sample_tokens
 
@@ -76,7 +72,7 @@ def _calibrate(args: argparse.Namespace) -> None:
         raise ValueError(f"{args.text} has {len(tokens)} tokens. Give it 256 or more.")
     size = min(len(tokens), CALIBRATION_TOKENS)
     prompts = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
-    ranks = engine.collective_rpc(_measure_on, args=(prompts[:_MOST_PROMPTS],))
+    ranks = engine.collective_rpc(_measure_on, args=(prompts[:_MAX_PROMPTS],))
     if not any(ranks):
         raise ValueError(
             "no layer uses DotCache, so nothing was written. Check --kv-cache-dtype-skip-layers."
@@ -86,18 +82,19 @@ def _calibrate(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    import requests
+
     from vllm_overlay.dotcache.shadow.report import shadow_report
 
     url = args.server.rstrip("/").removesuffix("/metrics") + "/metrics"
     refuse_credentials("the server's address", url := url if "://" in url else f"http://{url}")
     try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            text = response.read().decode()
+        (response := requests.get(url, timeout=30)).raise_for_status()
     except OSError as error:
         raise ValueError(
             f"{url} cannot be read: {error}. Give a running server's address."
         ) from None
-    print(shadow_report(text))
+    print(shadow_report(response.text))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -127,7 +124,7 @@ def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
     except UsageError as error:
         args.parser.error(secrets.redact(str(error)))
     except (ValueError, OSError) as error:
-        print(f"dotcache: error: {secrets.redact(str(error))}", file=sys.stderr)
+        note(f"dotcache: error: {secrets.redact(str(error))}")
         return FAILED
     except Exception:  # The engine's own, whose message may repeat a flag.
         sys.stderr.write(secrets.redact(traceback.format_exc()))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_overlay.cli.flags import Flags
+from vllm_overlay.cli.flags.parsed import Flags
 
 _LEFT_OUT = (
     # Addresses, and what would lock the client out.
@@ -46,7 +46,7 @@ def isolated(flags: Flags) -> tuple[Flags, list[str]]:
     """The flags to use, and the names of those that are left out."""
     parsed, names = flags.for_server(), [*_LEFT_OUT]
     _refuse_other_machines(parsed)
-    if not _is_local(_settings(flags, "kv_transfer_config")):
+    if not _is_local(flags.settings("kv_transfer_config")):
         names += ["kv_transfer_config"]
     if parsed.kv_offloading_backend != "native":
         names += ["kv_offloading_backend", "kv_offloading_size"]
@@ -58,7 +58,7 @@ def isolated(flags: Flags) -> tuple[Flags, list[str]]:
     left_out = [flags.name_of(name) for name in names if name in flags.groups]
     flags = flags.without(names)
     for name in flags.groups:
-        settings = _settings(flags, name) if name in (*_KEYS_LEFT_OUT, "speculative_config") else {}
+        settings = flags.settings(name) if name in (*_KEYS_LEFT_OUT, "speculative_config") else {}
         if keys := [key for key, value in settings.items() if _is_shared(name, key, value)]:
             left_out += [f"{flags.name_of(name)}.{key}" for key in keys]
             rest = {key: value for key, value in settings.items() if key not in keys}
@@ -87,14 +87,8 @@ def _refuse_other_machines(parsed: argparse.Namespace) -> None:
         raise ValueError(f"this runs one server on one machine. Leave out {', '.join(flags)}.")
 
 
-def _settings(flags: Flags, name: str) -> dict[str, Any]:
-    """Of a flag that vLLM has parsed. Its last value counts, and may be the word for none."""
-    value = flags.groups.get(name, [""])[-1]
-    return json.loads(value) if value.lstrip().startswith("{") else {}
-
-
 def _is_local(transfer: Mapping[str, Any]) -> bool:
-    """Only a connector that is known to keep blocks in the engine's own memory."""
+    """Whether the connector is known to keep blocks in the engine's own memory."""
     extra = transfer.get("kv_connector_extra_config") or {}
     return (
         transfer.get("kv_connector") in (None, *_LOCAL_CONNECTORS)

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from vllm_overlay.cli import compare, dotcache, info, plan, verify
+from vllm_overlay.cli.flags.words import flag_in, with_dotted_values
 from vllm_overlay.cli.secrets import Secrets, refuse_credentials, refuse_dashed_key
 from vllm_overlay.cli.status import cannot_run
-from vllm_overlay.cli.words import flag_in, with_dotted_values
 
 MANIFEST = Path(__file__).parents[1] / "manifest.json"  # The build writes it.
 _COMMANDS = {"info": info, "verify": verify, "compare": compare, "plan": plan, "dotcache": dotcache}
@@ -33,11 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    class Parser(argparse.ArgumentParser):
+    class RedactingParser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:
             super().error(Secrets(words).redact(message))
 
-    parser = Parser(prog="vllm-graft", description="Check and set up Graft.")
+    parser = RedactingParser(prog="vllm-graft", description="Check and set up Graft.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.HELP)
@@ -62,7 +62,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _check_model(model: str, words: list[str], engine_flags: list[str]) -> None:
-    """A flag's value that is taken for the model would be shown, and sent to the hub."""
+    """Refuses a flag's value in the model's place: it would be shown, and sent to the hub."""
     before = words[words.index(model, 1) - 1]
     if model.startswith("-") or (before in engine_flags and re.fullmatch("-[^=]*", before)):
         raise ValueError("name the model first, and then vLLM's flags.")

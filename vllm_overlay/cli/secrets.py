@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Self
 
-from vllm_overlay.cli.words import config_path, flag_in, normalized, options, read_config
+from vllm_overlay.cli.flags.words import config_path, flag_in, normalized, options, read_config
 
 HIDDEN = "HIDDEN"
 _FLAGS = ("--api-key", "--hf-token")
@@ -23,11 +23,11 @@ _LONG = 8  # A shorter secret may be a part of any word or number.
 
 
 class Secrets:
-    """Hides them in text that others have written: error messages and logs."""
+    """Hides the secrets of some flags in text that others have written: error messages and logs."""
 
     def __init__(self, words: Sequence[str]) -> None:
         found: set[str] = set()
-        for _, group in options(normalized(words)):
+        for group in options(normalized(words)):
             for _, value, is_secret in _values(group):
                 _hidden(value, is_secret, found.add)
         found |= {part for text in found for part in _credentials(text)}
@@ -45,7 +45,7 @@ class Secrets:
 
     @classmethod
     def of(cls, flags: Sequence[str]) -> Self:
-        """With those of the --config file."""
+        """The secrets of these flags, and of their --config file."""
         words = normalized(flags)
         path = config_path(words)
         for key, value in read_config(path).items() if path is not None else ():
@@ -73,7 +73,7 @@ def redacted(text: str, secrets: Iterable[Secrets]) -> str:
 
 
 def refuse_dashed_key(words: Sequence[str]) -> None:
-    """A parser would take it for a flag, and repeat it in an error."""
+    """Refuses a key that starts with a dash: a parser would repeat it in an error."""
     flag = None
     for before, word in pairwise(["", *words]):
         if before.startswith("-"):
@@ -86,16 +86,16 @@ def refuse_dashed_key(words: Sequence[str]) -> None:
 
 
 def refuse_credentials(what: str, address: str) -> None:
-    """For a model's name or a server's address, which are shown everywhere."""
+    """Refuses credentials in a model's name or a server's address, which are shown."""
     if "://" in address and any(_credentials(address)):
         raise ValueError(f"{what} holds credentials. Give it without them.")
 
 
 def with_hidden(words: Sequence[str]) -> list[str]:
-    """Of a JSON value, only the secrets are replaced."""
+    """Replaces each secret by HIDDEN. The rest of a JSON value stays."""
     return [
         f"{start}{_hidden(value, is_secret, lambda _: None)}"
-        for _, group in options(words)
+        for group in options(words)
         for start, value, is_secret in _values(group)
     ]
 
@@ -103,7 +103,7 @@ def with_hidden(words: Sequence[str]) -> list[str]:
 def with_variables(words: Sequence[str]) -> list[tuple[str, str | None]]:
     """Each word up to a value that holds a secret, and a shell variable's name for that value."""
     parts: list[tuple[str, str | None]] = []
-    for _, group in options(words):
+    for group in options(words):
         name = re.sub(r"\W+", "_", group[0].partition("=")[0], flags=re.ASCII).strip("_").upper()
         for start, value, is_secret in _values(group):
             if _hidden(value, is_secret, lambda _: None) == value:
@@ -124,7 +124,7 @@ def _values(group: Sequence[str]) -> Iterator[tuple[str, str, bool]]:
 
 
 def _is_secret_flag(word: str) -> bool:
-    """vLLM takes underscores and abbreviations."""
+    """Whether the flag takes a secret. vLLM allows underscores and abbreviations."""
     flag = word.partition("=")[0].replace("_", "-")
     return len(flag) > 2 and any(known.startswith(flag) for known in _FLAGS)
 
@@ -134,7 +134,7 @@ def _is_secret_key(key: str) -> bool:
 
 
 def _credentials(text: str) -> Iterator[str]:
-    """Those inside a URL, a connection string, or JSON that does not parse."""
+    """The credentials inside a URL, a connection string, or JSON that does not parse."""
     yield from (value for key, value in _ASSIGNED.findall(text) if _is_secret_key(key))
     yield from filter(None, (user.split(":", 1)[-1] for user in _USERINFO.findall(text)))
 

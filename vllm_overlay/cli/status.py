@@ -1,4 +1,4 @@
-"""The command's exit status. Wrong usage is 2."""
+"""The command's exit status, and its notes on standard error. Wrong usage is 2."""
 
 import sys
 
@@ -9,6 +9,10 @@ class UsageError(ValueError):
     """vLLM's parser refuses the flags."""
 
 
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 def cannot_run(reason: str) -> int:
-    print(f"vllm-graft: {reason}", file=sys.stderr)
+    note(f"vllm-graft: {reason}")
     return CANNOT_RUN

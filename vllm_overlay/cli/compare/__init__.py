@@ -1,4 +1,4 @@
-"""`vllm-graft compare`. These are its own options; `flags` sorts the others."""
+"""`vllm-graft compare`. These are its own options; the others are vLLM's."""
 
 import argparse
 import math
@@ -58,7 +58,7 @@ def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
     stopped_by = signal.SIGINT
 
     def stop(number: int, frame: FrameType | None) -> None:
-        """As Ctrl-C does, for which an event loop has a handler of its own."""
+        """Stops as Ctrl-C does, for which an event loop has a handler of its own."""
         nonlocal stopped_by
         stopped_by = signal.Signals(number)
         handler = signal.getsignal(signal.SIGINT)
@@ -68,7 +68,7 @@ def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
     try:
         from vllm_overlay.cli.compare.run import compare
         from vllm_overlay.cli.compare.sides import stock_words
-        from vllm_overlay.common.serving.server import ServerError
+        from vllm_overlay.cli.serving.server import ServerError
 
         secrets: list[Secrets] = []
         try:

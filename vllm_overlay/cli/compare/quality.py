@@ -7,15 +7,16 @@ to the token before it, is allowed only that token, and its second token's logpr
 
 import math
 import statistics
-import urllib.error
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from vllm_overlay.common.serving.server import Progress, Server, silent
+import requests
 
-LIKELIEST = 20  # The most logprobs that a server gives by default.
+from vllm_overlay.cli.serving.server import LocalServer
+
+TOP_LOGPROBS = 20  # The most logprobs that a server gives by default.
 ANSWER_TOKENS = 64
 _AT_ONCE = 16
 _SMALLEST = 1e-6  # Of a probability that is found by subtraction from 1, in float32.
@@ -26,23 +27,23 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Position:
-    window: Sequence[int]
+    sequence: Sequence[int]
     index: int  # Of the token to predict. All before it are the context.
 
     @property
     def token(self) -> int:
-        return self.window[self.index]
+        return self.sequence[self.index]
 
 
 def positions_in(
     tokens: Sequence[int], start: Sequence[int], context: int, count: int
 ) -> list[Position]:
-    """Evenly spread over the last three quarters of each window, so each has a real context."""
+    """Positions spread over the last three quarters of each sequence, so each has a context."""
     size = min(context - len(start), len(tokens))
-    # Positions of one window share its prefill, so a window gets 64 or more.
+    # Positions of one sequence share its prefill, so a sequence gets 64 or more.
     begins = range(0, len(tokens) - size + 1, size)
-    windows = [[*start, *tokens[at : at + size]] for at in _spread(begins, max(1, count // 64))]
-    places = [(w, index) for w in windows for index in range(len(w) // 4, len(w))]
+    sequences = [[*start, *tokens[at : at + size]] for at in _spread(begins, max(1, count // 64))]
+    places = [(w, index) for w in sequences for index in range(len(w) // 4, len(w))]
     return [Position(*place) for place in _spread(places, count)]
 
 
@@ -52,7 +53,7 @@ def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
 
 
 @dataclass(frozen=True)
-class Reference:
+class StockAnswers:
     """What stock said, for a later run of either server to be held against."""
 
     positions: Sequence[Position]
@@ -61,17 +62,17 @@ class Reference:
     answers: Sequence[list[int]]
 
     @classmethod
-    def of(cls, server: Server, positions: Sequence[Position], progress: Progress = silent) -> Self:
-        likeliest = _each(lambda p: _logprobs(server, p), positions, "reference", progress)
-        length = min(ANSWER_TOKENS, len(positions), len(positions[0].window) // 2)
+    def of(cls, server: LocalServer, positions: Sequence[Position]) -> Self:
+        likeliest = _each(lambda p: _logprobs(server, p), positions, "reference", server)
+        length = min(ANSWER_TOKENS, len(positions), len(positions[0].sequence) // 2)
         prompts = [
-            position.window[: min(position.index, len(position.window) - length)]
+            position.sequence[: min(position.index, len(position.sequence) - length)]
             for position in _spread(positions, len(positions) // length)
         ]
-        answers = _each(lambda p: _greedy(server, p, length), prompts, "reference", progress)
+        answers = _each(lambda p: _greedy(server, p, length), prompts, "reference", server)
         return cls(positions, likeliest, prompts, answers)
 
-    def figures(self, server: Server, progress: Progress = silent) -> dict[str, float]:
+    def figures(self, server: LocalServer) -> dict[str, float]:
         def score(pair: tuple[Position, Logprobs]) -> tuple[float, bool, float]:
             position, wanted = pair
             found = _logprobs(server, position, sorted({*wanted, position.token}))
@@ -82,10 +83,10 @@ class Reference:
 
         pairs = list(zip(self.positions, self.likeliest, strict=True))
         divergences, agreements, logprobs = zip(
-            *_each(score, pairs, "scoring", progress), strict=True
+            *_each(score, pairs, "scoring", server), strict=True
         )
         length = len(self.answers[0])
-        answers = _each(lambda p: _greedy(server, p, length), self.prompts, "answering", progress)
+        answers = _each(lambda p: _greedy(server, p, length), self.prompts, "answering", server)
         return {
             "kl": statistics.fmean(divergences),
             "kl_error": statistics.pstdev(divergences) / math.sqrt(len(pairs)),
@@ -101,7 +102,7 @@ class Reference:
             "positions": len(contexts),
             "shortest_context": min(contexts),
             "longest_context": max(contexts),
-            "likeliest": LIKELIEST,
+            "likeliest": TOP_LOGPROBS,
             "covered": 1 - statistics.fmean(map(_rest, self.likeliest)),
             "answers": len(self.answers),
             "answer_tokens": len(self.answers[0]),
@@ -109,7 +110,7 @@ class Reference:
 
 
 def kl_divergence(wanted: Logprobs, found: Logprobs) -> float:
-    """Over the tokens of `wanted`, and all others as one. It is at most the whole KL."""
+    """The KL over the tokens of `wanted`, and all others as one. It is at most the whole KL."""
     found = {token: found[token] for token in wanted}
     listed = sum(math.exp(value) * (value - found[token]) for token, value in wanted.items())
     return max(0.0, listed + _rest(wanted) * math.log(_rest(wanted) / _rest(found)))
@@ -124,47 +125,47 @@ def _rest(logprobs: Logprobs) -> float:
 
 
 def _best(logprobs: Logprobs) -> int:
-    """Logits in bf16 often tie. The lowest token then wins, as in greedy decoding."""
+    """The likeliest token. Logits in bf16 often tie; the lowest then wins, as in greedy."""
     return min(logprobs, key=lambda token: (-logprobs[token], token))
 
 
-def _logprobs(server: Server, position: Position, tokens: Sequence[int] = ()) -> Logprobs:
-    """Of these tokens, or else of the likeliest. They are raw, so the forcing leaves them be."""
-    *prompt, forced = position.window[: position.index]
-    body: dict[str, Any] = {"allowed_token_ids": [forced], "logprobs": LIKELIEST}
+def _logprobs(server: LocalServer, position: Position, tokens: Sequence[int] = ()) -> Logprobs:
+    """The logprobs of these tokens, or else the top ones. They are raw, so forcing is unseen."""
+    *prompt, forced = position.sequence[: position.index]
+    body: dict[str, Any] = {"allowed_token_ids": [forced], "logprobs": TOP_LOGPROBS}
     body |= {"logprob_token_ids": list(tokens) or None, "return_tokens_as_token_ids": True}
     top = _complete(server, prompt, 2, body)["logprobs"]["top_logprobs"][1]
     logprobs = {int(name.removeprefix("token_id:")): value for name, value in top.items()}
     # The forced token is listed as well.
-    kept = tokens or sorted(logprobs, key=lambda token: (-logprobs[token], token))[:LIKELIEST]
+    kept = tokens or sorted(logprobs, key=lambda token: (-logprobs[token], token))[:TOP_LOGPROBS]
     return {token: logprobs[token] for token in kept}
 
 
-def _greedy(server: Server, prompt: Sequence[int], length: int) -> list[int]:
+def _greedy(server: LocalServer, prompt: Sequence[int], length: int) -> list[int]:
     return _complete(server, prompt, length, {"return_token_ids": True})["token_ids"]
 
 
 def _complete(
-    server: Server, prompt: Sequence[int], length: int, body: dict[str, Any]
+    server: LocalServer, prompt: Sequence[int], length: int, body: dict[str, Any]
 ) -> dict[str, Any]:
     body = body | {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
     try:
         return server.post("/v1/completions", body)["choices"][0]
-    except urllib.error.HTTPError as error:
-        raise server.refusal(error.code, error.read().decode(errors="replace")) from None
-    except OSError as error:
+    except requests.RequestException as error:
+        if (response := error.response) is not None:
+            raise server.refusal(response.status_code, response.text) from None
         raise server.failure(f"stopped answering ({error!r})") from None
 
 
 def _each(
-    ask: Callable[[_Item], _Result], items: Sequence[_Item], stage: str, progress: Progress
+    ask: Callable[[_Item], _Result], items: Sequence[_Item], stage: str, server: LocalServer
 ) -> list[_Result]:
     pool, results = ThreadPoolExecutor(_AT_ONCE), []
     try:
-        progress(f"{stage}, 0 of {len(items)}")
-        for result in pool.map(ask, items):
-            results.append(result)
-            progress(f"{stage}, {len(results)} of {len(items)}")
+        with server.progress(stage, len(items)) as bar:
+            for result in pool.map(ask, items):
+                results.append(result)
+                bar.update()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # A server that hangs must not hold Ctrl-C.
     return results

@@ -15,9 +15,9 @@ class Row(NamedTuple):
 
 _ROWS = (
     Row("tokens_per_s", "Output tokens a second", ",.0f", charted=True),
-    Row("first_token_ms", "First token, median ms", ",.0f", charted=True),
-    Row("token_ms", "Each later token, mean ms", ",.1f", charted=True),
-    Row("p99_gap_ms", "Gap between outputs, p99 ms", ",.1f"),
+    Row("first_token_ms", "TTFT, median ms", ",.0f", charted=True),
+    Row("token_ms", "TPOT, mean ms", ",.1f", charted=True),
+    Row("p99_gap_ms", "ITL, p99 ms", ",.1f"),
     Row("decoding", "Requests decoding at once", ",.1f", ratio=False),
     Row("prefix_hit_rate", "Prefix-cache hit rate", ".1%", ratio=False),
     Row("preemptions", "Preemptions", ",.0f", ratio=False),
@@ -44,7 +44,7 @@ def _notes(results: dict[str, Any]) -> list[str]:
     if counts := [server["requests"] for server in servers if "requests" in server]:
         notes.append(f"Traffic: {results['traffic']}.")
         if min(counts) < _FEW_REQUESTS:
-            notes[-1] += f" A steady spell held only {min(counts)} requests: raise --num-prompts."
+            notes[-1] += f" A steady state held only {min(counts)} requests: raise --num-prompts."
     if quality := results.get("quality"):
         notes.append(
             "Quality: {positions:,} positions of {text}, each a decode step on "

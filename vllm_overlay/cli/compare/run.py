@@ -10,21 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.cli.compare import report, workload
-from vllm_overlay.cli.compare.progress import ProgressLine, note
-from vllm_overlay.cli.compare.quality import Reference, positions_in
-from vllm_overlay.cli.compare.sides import Side, sides
+from vllm_overlay.cli.compare.quality import StockAnswers, positions_in
+from vllm_overlay.cli.compare.sides import ServerSpec, sides
 from vllm_overlay.cli.compare.text import Text, load_tokenizer, read_text
-from vllm_overlay.cli.flags import Flags, dataset_parser
-from vllm_overlay.common.serving.measuring import measure, warm_up
-from vllm_overlay.common.serving.server import Server, ServerError
-from vllm_overlay.common.serving.steady import NeverSteadyError
-from vllm_overlay.common.serving.traffic import Traffic
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.parser import dataset_parser
+from vllm_overlay.cli.serving.measuring import measure, warm_up
+from vllm_overlay.cli.serving.server import LocalServer, ServerError
+from vllm_overlay.cli.serving.steady import NeverSteadyError
+from vllm_overlay.cli.serving.traffic import Traffic
+from vllm_overlay.cli.status import note
 
 _CONTEXT = 8192
 
 
 def compare(args: argparse.Namespace, version: str) -> None:
-    """All that can be checked without a server is checked first."""
+    """Runs the comparison. All that can be checked without a server is checked first."""
     out = args.out or Path(time.strftime("compare-%Y%m%d-%H%M%S"))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{out} is not an empty folder. Choose another --out.")
@@ -48,7 +49,7 @@ def compare(args: argparse.Namespace, version: str) -> None:
     run.save()
     try:
         for name, side in both.items():
-            run.take_turn(name, side)
+            run.measure_side(name, side)
         results["complete"] = True
         run.save()
         (out / "chart.svg").write_text(report.chart(results), encoding="utf-8")
@@ -65,25 +66,24 @@ class _Run:
     text: Text
     traffic: Traffic | None
     results: dict[str, Any]
-    reference: Reference | None = None
+    reference: StockAnswers | None = None
 
-    def take_turn(self, name: str, side: Side) -> None:
+    def measure_side(self, name: str, side: ServerSpec) -> None:
         figures, log = self.results["servers"][name], self.out / f"{name}.log"
         try:
-            with ProgressLine(name) as progress, side.start(self.args.model, log) as server:
-                server.wait_until_ready(progress)
-                figures["longest_request"] = longest = server.model()["max_model_len"]
+            with side.start(self.args.model, log) as server:
+                server.label = name
+                figures["longest_request"] = max_model_len = server.model()["max_model_len"]
                 figures["cache_tokens"] = server.cache_tokens()
-                context = self._context(longest)
+                context = self._context(max_model_len)
                 if self.traffic:
-                    self.traffic = workload.fitted(self.traffic, longest)
+                    self.traffic = workload.fitted(self.traffic, max_model_len)
                     self.results["traffic"] = self.traffic.name
-                    warm_up(server, self.traffic.clients, progress)
-                    figures |= measure(server, self.traffic, progress=progress)
+                    warm_up(server, self.traffic.clients)
+                    figures |= measure(server, self.traffic)
                     self.save()
                 if self.args.only != "speed":
-                    figures |= self._reference(server, context, progress).figures(server, progress)
-                progress("stopping")
+                    figures |= self._reference(server, context).figures(server)
         except ServerError as error:
             raise ServerError(f"{name}: {error}") from None
         except NeverSteadyError:
@@ -99,19 +99,19 @@ class _Run:
         draft.write_text(json.dumps(self.results, indent=1) + "\n")
         draft.replace(self.out / "results.json")
 
-    def _context(self, longest: int) -> int:
-        if (self.args.context or 0) > longest:
+    def _context(self, max_model_len: int) -> int:
+        if (self.args.context or 0) > max_model_len:
             raise ValueError(
-                f"--context is over the server's {longest:,} tokens. Lower it, or raise "
+                f"--context is over the server's {max_model_len:,} tokens. Lower it, or raise "
                 "--max-model-len."
             )
-        return self.args.context or min(_CONTEXT, longest)
+        return self.args.context or min(_CONTEXT, max_model_len)
 
-    def _reference(self, server: Server, context: int, progress: ProgressLine) -> Reference:
+    def _reference(self, server: LocalServer, context: int) -> StockAnswers:
         if self.reference is None:
             positions = positions_in(
                 self.text.tokens, self.text.start, context, self.args.positions
             )
-            self.reference = Reference.of(server, positions, progress)
+            self.reference = StockAnswers.of(server, positions)
             self.results["quality"] = {"text": self.text.name, **self.reference.describe()}
         return self.reference

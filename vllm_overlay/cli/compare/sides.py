@@ -8,14 +8,14 @@ from pathlib import Path
 
 from vllm.config.cache import KV_CACHE_DTYPES, is_known_kv_cache_dtype
 
-from vllm_overlay.cli.compare.progress import note
-from vllm_overlay.cli.flags import Flags
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.stock import claiming, for_stock, with_upstream_mode
+from vllm_overlay.cli.flags.words import normalized
 from vllm_overlay.cli.isolation import isolated, isolated_environment
 from vllm_overlay.cli.plan import added_flags, planned_stock_flags
-from vllm_overlay.cli.plan.flags import has_replayssm, with_upstreams_ring
 from vllm_overlay.cli.secrets import Secrets, refuse_dashed_key
-from vllm_overlay.cli.words import normalized
-from vllm_overlay.common.serving.server import Server
+from vllm_overlay.cli.serving.server import LocalServer
+from vllm_overlay.cli.status import note
 
 # Fish Speech takes Fish kvcache without a flag.
 _STOCK = {"VLLM_OMNI_FISH_KVCACHE_ATTN": "0"}
@@ -25,17 +25,17 @@ _SET_ASIDE = ("disable_log_stats", "max_logprobs", "logprobs_mode")
 
 
 @dataclass(frozen=True)
-class Side:
+class ServerSpec:
     flags: Flags
     environment: Mapping[str, str]
 
-    def start(self, model: str, log: Path) -> Server:
-        """No secret is on its command line, or in its log."""
+    def start(self, model: str, log: Path) -> LocalServer:
+        """Starts the server. No secret is on its command line, or in its log."""
         flags, environment = self.flags, dict(self.environment)
         if isinstance(token := flags.for_server().hf_token, str):
             flags, environment["HF_TOKEN"] = flags.without(["hf_token"]), token
         secret, secrets = flags.with_secrets(), Secrets(self.flags.words())
-        return Server(
+        return LocalServer(
             model, flags.without(secret.groups).words(), log, environment,
             secret_flags=secret.words(), redact=secrets.redact if secrets else None,
         )  # fmt: skip
@@ -52,8 +52,8 @@ def stock_words(args: argparse.Namespace) -> list[str]:
 
 def sides(
     args: argparse.Namespace, given: Flags, environment: Mapping[str, str]
-) -> dict[str, Side]:
-    """Stock comes first: its answers are the reference."""
+) -> dict[str, ServerSpec]:
+    """The two servers. Stock comes first: its answers are the reference."""
     ours, tuning = _usable(given), _usable(Flags.read(stock_words(args)))
     stock = _stock_beside(args.model, ours)
     if stock == ours:
@@ -65,27 +65,23 @@ def sides(
             "plan recommends no lossless feature for this model with these flags. `vllm-graft "
             "plan` says why. To measure the lossy cache, add --kv-cache-dtype dotcache_k4v4."
         )
-    if _may_mean_recoverssm(stock := stock | tuning):
-        stock = Flags.read(with_upstreams_ring(stock.words()))
-    if stock.name_a_feature():
+    for feature in claiming(stock := stock | tuning):
+        stock = with_upstream_mode(stock, feature)
+    if for_stock(stock) != stock:
         raise ValueError("--stock-flags turns on a feature of Graft. Give it only stock's flags.")
     environment = isolated_environment(environment)
     is_secret = any(side.without(["hf_token"]).with_secrets().groups for side in (stock, ours))
     if is_secret and environment.get(_RUST, "0") != "0":
         note("Using the Python front end: vLLM puts secrets on the Rust one's command line.")
         environment[_RUST] = "0"
-    return {"stock": Side(stock, environment | _STOCK), "ours": Side(ours, environment)}
+    return {"stock": ServerSpec(stock, environment | _STOCK), "ours": ServerSpec(ours, environment)}
 
 
 def _stock_beside(model: str, ours: Flags) -> Flags:
-    if not _may_mean_recoverssm(ours):
-        return ours.for_stock()
+    if not claiming(ours):
+        return for_stock(ours)
     note("plan finds out whether stock takes --use-replayssm here. That takes up to a minute.")
     return Flags.read(planned_stock_flags(model, ours.words()))
-
-
-def _may_mean_recoverssm(flags: Flags) -> bool:
-    return has_replayssm(flags.words()) and not has_replayssm(flags.for_stock().words())
 
 
 def _usable(flags: Flags) -> Flags:

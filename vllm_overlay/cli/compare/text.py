@@ -10,13 +10,13 @@ from vllm.tokenizers import TokenizerLike, get_tokenizer
 from vllm_overlay.cli import text_file
 
 _BUILT_IN = Path(__file__).with_name("sample.txt")
-_MOST_CHARACTERS = 2**22  # A million tokens or so.
-_FEWEST_TOKENS = 256
-_FEWEST_KINDS = 16  # With fewer, prompts would find each other in the prefix cache.
+_MAX_CHARACTERS = 2**22  # A million tokens or so.
+_MIN_TOKENS = 256
+_MIN_DISTINCT_TOKENS = 16  # With fewer, prompts would find each other in the prefix cache.
 
 
 def read_text(path: Path | None) -> str:
-    return text_file.read_text(path or _BUILT_IN, _MOST_CHARACTERS)
+    return text_file.read_text(path or _BUILT_IN, _MAX_CHARACTERS)
 
 
 def load_tokenizer(model: str, server: argparse.Namespace) -> TokenizerLike:
@@ -43,11 +43,11 @@ class Text:
     @classmethod
     def of(cls, path: Path | None, content: str, tokenizer: TokenizerLike) -> Self:
         name = str(path or "the built-in text")
-        if len(tokens := tokenizer.encode(content, add_special_tokens=False)) < _FEWEST_TOKENS:
+        if len(tokens := tokenizer.encode(content, add_special_tokens=False)) < _MIN_TOKENS:
             raise ValueError(
-                f"{name} has {len(tokens)} tokens. Give --text a file of {_FEWEST_TOKENS} or more."
+                f"{name} has {len(tokens)} tokens. Give --text a file of {_MIN_TOKENS} or more."
             )
-        if len(set(tokens)) < _FEWEST_KINDS:
+        if len(set(tokens)) < _MIN_DISTINCT_TOKENS:
             raise ValueError(
                 f"{name} has only {len(set(tokens))} different tokens. Give --text a varied one "
                 "that the model's tokenizer knows."

@@ -14,11 +14,12 @@ import numpy
 from vllm.benchmarks.datasets import SampleRequest, get_samples
 from vllm.tokenizers import TokenizerLike
 
-from vllm_overlay.cli.compare.progress import note
 from vllm_overlay.cli.compare.text import Text
-from vllm_overlay.cli.flags import Flags, dataset_parser
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.parser import dataset_parser
 from vllm_overlay.cli.folder import temporary_folder
-from vllm_overlay.common.serving.traffic import Conversations, Listed, Load, Traffic
+from vllm_overlay.cli.serving.traffic import Conversations, Listed, Load, Traffic
+from vllm_overlay.cli.status import note
 
 SHARED_OPTIONS = ("seed", "trust_remote_code")  # Of the server and of the dataset.
 _PROMPTS_PER_CLIENT = 16
@@ -51,7 +52,7 @@ class Dataset(Listed):
 
 
 def check_options(args: argparse.Namespace, dataset: Flags) -> None:
-    """An option that would do nothing is refused."""
+    """Refuses an option that would do nothing."""
 
     def given(*names: str) -> list[str]:
         return [f"--{name.replace('_', '-')}" for name in names if getattr(args, name) is not None]
@@ -99,19 +100,19 @@ def traffic_of(
     return Conversations(clients, args.conversations or 3 * clients, *shape, tokens, **common)
 
 
-def fitted(traffic: Traffic, longest: int) -> Traffic:
-    """For a server whose requests may have `longest` tokens."""
-    advice = f"the server's {longest:,} tokens. Ask for shorter ones, or raise --max-model-len."
+def fitted(traffic: Traffic, max_len: int) -> Traffic:
+    """The traffic without the requests that are too long for the server."""
+    advice = f"the server's {max_len:,} tokens. Ask for shorter ones, or raise --max-model-len."
     if not isinstance(traffic, Dataset):
         assert isinstance(traffic, Load | Conversations)
-        if traffic.longest > longest:
-            raise ValueError(f"the traffic's requests reach {traffic.longest:,}, over {advice}")
+        if traffic.max_tokens > max_len:
+            raise ValueError(f"the traffic's requests reach {traffic.max_tokens:,}, over {advice}")
         return traffic
-    samples = [s for s in traffic.samples if s.prompt_len + s.expected_output_len <= longest]
+    samples = [s for s in traffic.samples if s.prompt_len + s.expected_output_len <= max_len]
     if not samples:
         raise ValueError(f"each of the dataset's requests is over {advice}")
     if left_out := len(traffic.samples) - len(samples):
-        note(f"Leaving out {left_out} requests of the dataset, which are over {longest:,} tokens.")
+        note(f"Leaving out {left_out} requests of the dataset, which are over {max_len:,} tokens.")
     return replace(traffic, samples=samples)
 
 
@@ -141,7 +142,7 @@ def _samples(
 
 
 def _load(options: argparse.Namespace, tokenizer: TokenizerLike) -> list[SampleRequest]:
-    """An error may hold the whole file, so only the start of its message is shown."""
+    """Loads a dataset. An error may hold the whole file, so only its start is shown."""
     source = options.dataset_path or options.dataset_name
     is_json = options.dataset_name == "sharegpt" or source.endswith(".jsonl")
     try:

@@ -7,36 +7,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_overlay.cli.plan import cards, report
-from vllm_overlay.cli.plan.flags import stock_flags
 from vllm_overlay.cli.plan.model import check_name
 from vllm_overlay.cli.plan.process import make_plans
-from vllm_overlay.cli.plan.results import Card, Plan, PlanError, Request
+from vllm_overlay.cli.plan.results import Card, PlanError, Query, Recommendation
 from vllm_overlay.cli.status import FAILED, PASSED
-
-__all__ = ["PlanError", "added_flags", "make_plan", "planned_stock_flags", "stock_flags"]
 
 HELP = "say which features help a model and what fits on a card, without a GPU or weights"
 
 
-def make_plan(request: Request, card: Card) -> Plan:
-    check_name(request.model)
-    (answer,) = make_plans([request], card)
+def make_plan(query: Query, card: Card) -> Recommendation:
+    check_name(query.model)
+    (answer,) = make_plans([query], card)
     if isinstance(answer, PlanError):
         raise answer
     return answer
 
 
-def added_flags(model: str, flags: Sequence[str], *, card: str | None = None) -> list[str]:
+def added_flags(model: str, flags: Sequence[str]) -> list[str]:
     """The lossless flags to add to the user's. Raises if the engine would not start with them."""
-    plan = make_plan(Request(model, [*flags], offers=False), cards.find(card))
+    plan = make_plan(Query(model, [*flags], offers=False), cards.find(None))
     if plan.chosen.refusal:
         raise PlanError(report.failure(plan))
     return plan.chosen.added
 
 
-def planned_stock_flags(model: str, flags: Sequence[str], *, card: str | None = None) -> list[str]:
+def planned_stock_flags(model: str, flags: Sequence[str]) -> list[str]:
     """Stock's flags beside these. Only the engine knows what --use-replayssm means for a model."""
-    return make_plan(Request(model, [*flags], offers=False), cards.find(card)).stock_flags
+    return make_plan(Query(model, [*flags], offers=False), cards.find(None)).stock_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"(default: this machine's GPU, or else {cards.DEFAULT})",
     )
     parser.add_argument(
-        "--context", type=int, default=Request.context, metavar="TOKENS",
+        "--context", type=int, default=Query.context, metavar="TOKENS",
         help="a request's length, for counting the requests that fit (default: %(default)s)",
     )  # fmt: skip
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -67,7 +64,7 @@ def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
     if sys.stderr.isatty():
         print("Building the model without its weights takes about half a minute.", file=sys.stderr)
     try:
-        plan = make_plan(Request(args.model, args.engine_flags, args.context), card)
+        plan = make_plan(Query(args.model, args.engine_flags, args.context), card)
         print(json.dumps(report.as_json(plan), indent=2) if args.json else report.as_text(plan))
         if plan.chosen.refusal:
             raise PlanError(report.failure(plan))

@@ -10,23 +10,23 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from vllm_overlay.cli.folder import temporary_folder
-from vllm_overlay.cli.plan.results import Card, Plan, PlanError, Request
+from vllm_overlay.cli.plan.results import Card, PlanError, Query, Recommendation
 from vllm_overlay.cli.secrets import Secrets, redacted
 
 _PACKAGE = "vllm_overlay.cli.plan.dry_run"
 _PLUGIN = "graft_plan"
 
 
-def make_plans(requests: Sequence[Request], card: Card) -> list[Plan | PlanError]:
-    """Several requests share the time that importing vLLM takes."""
-    from vllm_overlay.common.serving.processes import ProcessGroup  # `info` needs no package.
+def make_plans(queries: Sequence[Query], card: Card) -> list[Recommendation | PlanError]:
+    """Answers the queries in one process, so that they share the import of vLLM."""
+    from vllm_overlay.cli.serving.processes import ProcessGroup  # `info` needs no package.
 
     try:
-        secrets = [Secrets.of(request.flags) for request in requests]
+        secrets = [Secrets.of(query.flags) for query in queries]
     except ValueError as error:
         raise PlanError(str(error)) from None
     redact = partial(redacted, secrets=secrets)
-    ours, theirs = Pipe()  # Requests and plans hold the flags, so they are in no file.
+    ours, theirs = Pipe()  # Queries and answers hold the flags, so they are in no file.
     with temporary_folder("graft-plan-") as folder, ours, theirs:
         (folder / "card").write_bytes(pickle.dumps(card))
         command, descriptors = ["-m", _PACKAGE, str(theirs.fileno())], [theirs.fileno()]
@@ -34,7 +34,7 @@ def make_plans(requests: Sequence[Request], card: Card) -> list[Plan | PlanError
         try:
             theirs.close()
             with suppress(EOFError, OSError):
-                ours.send((requests, secrets))
+                ours.send((queries, secrets))
                 while group.root.poll() is None and not ours.poll(0.1):
                     pass  # A rank that outlives the process keeps the pipe open.
                 if ours.poll():

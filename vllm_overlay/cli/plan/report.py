@@ -9,7 +9,14 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from vllm_overlay.cli.plan.results import Capacity, Finding, Layer, Line, Outcome, Plan
+from vllm_overlay.cli.plan.results import (
+    Assessment,
+    Capacity,
+    DryRun,
+    LayerReport,
+    Line,
+    Recommendation,
+)
 from vllm_overlay.cli.secrets import with_variables
 
 _WIDTH = 100
@@ -17,40 +24,40 @@ _ESTIMATED = ("activations", "graphs", "runtime")
 _ROW = "{:32} {:>11} {:>7} {:>9} {:>7}"
 
 
-def command(plan: Plan, line: Line) -> list[str]:
-    """Only a shell can put in the variables that stand for secrets."""
-    words = ["vllm", "serve", plan.request.model, *line.kept, *line.added]
+def command(plan: Recommendation, line: Line) -> list[str]:
+    """A line's words. Only a shell can put in the variables that stand for secrets."""
+    words = ["vllm", "serve", plan.query.model, *line.kept, *line.added]
     return ["sh", "-c", f"exec {_shell_line(plan, line)}"] if _variables(plan) else words
 
 
-def _shell_line(plan: Plan, line: Line) -> str:
-    """With `:?` the shell refuses an unset variable. An empty key would leave the server open."""
+def _shell_line(plan: Recommendation, line: Line) -> str:
+    """A line for a shell. `:?` refuses an unset variable: an empty key opens the server."""
     words = [
         (shlex.quote(start) if start else "") + f'"${{{name}:?}}"' if name else shlex.quote(start)
         for start, name in with_variables(line.kept)
     ]
     return " ".join(
-        ["vllm serve", shlex.quote(plan.request.model), *words, *map(shlex.quote, line.added)]
+        ["vllm serve", shlex.quote(plan.query.model), *words, *map(shlex.quote, line.added)]
     )
 
 
-def _variables(plan: Plan) -> list[str]:
+def _variables(plan: Recommendation) -> list[str]:
     return [name for _, name in with_variables(plan.chosen.kept) if name]
 
 
-def failure(plan: Plan) -> str:
+def failure(plan: Recommendation) -> str:
     outcome, where = plan.chosen.outcome, f"{plan.stock.gpus} x {plan.card.name}"
     if not outcome.lacks_room or outcome.memory is None:
         return f"the engine refuses these flags: {outcome.refusal}"
     return (
-        f"{plan.request.model} does not fit on {where}, where its weights take "
+        f"{plan.query.model} does not fit on {where}, where its weights take "
         f"{_gib(outcome.memory.weights)} of each GPU's {plan.card.gib:.1f} GiB. Try a larger "
         "--tensor-parallel-size or --card, or a smaller --max-model-len or --max-num-seqs. "
         f"{outcome.refusal}"
     )
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
+def as_json(plan: Recommendation) -> dict[str, Any]:
     def line(line: Line) -> dict[str, Any]:
         words = None if line.refusal else command(plan, line)
         return {"added_flags": line.added, "command": words, **_outcome_json(line.outcome)}
@@ -67,10 +74,10 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "alone": found.outcome and _outcome_json(found.outcome),
             "stock": found.stock and _outcome_json(found.stock),
         }
-        for found in plan.findings
+        for found in plan.assessments
     ]
     return {
-        "model": plan.request.model,
+        "model": plan.query.model,
         "architecture": plan.stock.architecture,
         "card": asdict(plan.card),
         "gpus": plan.stock.gpus,
@@ -83,18 +90,18 @@ def as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _outcome_json(outcome: Outcome) -> dict[str, Any]:
+def _outcome_json(outcome: DryRun) -> dict[str, Any]:
     return {key: asdict(outcome)[key] for key in ("capacity", "memory", "notes", "refusal")}
 
 
-def as_text(plan: Plan) -> str:
+def as_text(plan: Recommendation) -> str:
     stock = plan.stock
     heading = (
-        f"{plan.request.model} ({stock.architecture}) on {stock.gpus} x {plan.card.name}, "
+        f"{plan.query.model} ({stock.architecture}) on {stock.gpus} x {plan.card.name}, "
         f"{plan.card.gib:.1f} GiB"
     )
     features = []
-    for (_, *row), same in groupby(plan.findings, lambda found: _finding(found, stock)):
+    for (_, *row), same in groupby(plan.assessments, lambda found: _finding(found, stock)):
         first, *others = (found.title for found in same)
         start = f"{first.split()[0] if others else first:15}{row[0]:9}"
         features.append(_wrapped(row[1], start, " " * len(start)))
@@ -102,7 +109,7 @@ def as_text(plan: Plan) -> str:
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
-def _finding(found: Finding, stock: Outcome) -> tuple[str, str, str]:
+def _finding(found: Assessment, stock: DryRun) -> tuple[str, str, str]:
     """The feature, the verdict and the text. DotCache's types share a row if these are equal."""
     sentences = []
     if found.takes:
@@ -121,8 +128,8 @@ def _finding(found: Finding, stock: Outcome) -> tuple[str, str, str]:
     return found.feature, verdict, " ".join(filter(None, [*sentences, found.why]))
 
 
-def _numbers(layers: Sequence[Layer]) -> str:
-    """As in `0-2, 4-6 and the drafter's`."""
+def _numbers(layers: Sequence[LayerReport]) -> str:
+    """The layers' numbers, as in `0-2, 4-6 and the drafter's`."""
     matches = (re.search(r"\.(\d+)(\.|$)", layer.name) for layer in layers if not layer.drafts)
     spans = _spans([int(match[1]) for match in matches if match])
     drafter = "the drafter's" * any(layer.drafts for layer in layers)
@@ -135,9 +142,9 @@ def _spans(numbers: Sequence[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in ends)
 
 
-def _capacities(plan: Plan) -> Iterator[str]:
+def _capacities(plan: Recommendation) -> Iterator[str]:
     rows = [(_stock_title(plan.stock, plan.stock), plan.stock, plan.stock)]
-    for found in plan.findings:
+    for found in plan.assessments:
         if found.takes and found.outcome and found.stock:
             if found.stock is not plan.stock:
                 rows.append((_stock_title(found.stock, plan.stock), found.stock, found.stock))
@@ -157,7 +164,7 @@ def _capacities(plan: Plan) -> Iterator[str]:
     )
 
 
-def _stock_title(outcome: Outcome, given: Outcome) -> str:
+def _stock_title(outcome: DryRun, given: DryRun) -> str:
     extras = ["drafts"] * (outcome.speculates > given.speculates) + ["ReplaySSM"] * outcome.replays
     return f"Stock with {' and '.join(extras)}" if extras else "Stock"
 
@@ -169,7 +176,7 @@ def _cells(ours: Capacity | None, stock: Capacity | None) -> Iterator[str]:
         yield f"{count / base:.2f}" if base and ours and ours is not stock else ""
 
 
-def _memory(plan: Plan) -> Iterator[str]:
+def _memory(plan: Recommendation) -> Iterator[str]:
     outcome = plan.chosen.outcome
     if (memory := outcome.memory) is None or not (outcome.capacity or outcome.lacks_room):
         return
@@ -184,8 +191,8 @@ def _memory(plan: Plan) -> Iterator[str]:
     )
 
 
-def _lines(plan: Plan) -> Iterator[str]:
-    """The recommended one comes last, beside the prompt."""
+def _lines(plan: Recommendation) -> Iterator[str]:
+    """The serve lines. The recommended one comes last, beside the prompt."""
     if (names := _variables(plan)) and (plan.offers or not plan.chosen.refusal):
         yield f"# Secrets are not shown. First export these, as you gave them: {', '.join(names)}"
     for offer in plan.offers:

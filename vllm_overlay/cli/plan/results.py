@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["attention", "recurrent"]
-Verdict = Literal["used", "offered", "refused"]
+from vllm_overlay.common.feature import LayerKind
+
+Advice = Literal["used", "offered", "refused"]
 
 
 class PlanError(ValueError):
-    """Its message is for the user."""
+    """An error whose message is for the user."""
 
     def __init__(self, message: str, is_usage: bool = False) -> None:
         super().__init__(message)
@@ -23,7 +24,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Request:
+class Query:
     model: str
     flags: list[str]  # Of `vllm serve`.
     context: int = 4096
@@ -31,9 +32,9 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerReport:
     name: str
-    kind: Kind
+    kind: LayerKind
     backend: str
     drafts: bool
     # The features that have a hand in it. Each has None, or why it leaves the layer to stock.
@@ -65,10 +66,10 @@ class Capacity:
 
 
 @dataclass
-class Outcome:
+class DryRun:
     """What an engine would do with some flags, as far as it would get."""
 
-    layers: list[Layer] = field(default_factory=list)  # Empty if the model was not built.
+    layers: list[LayerReport] = field(default_factory=list)  # Empty if the model was not built.
     notes: list[str] = field(default_factory=list)  # What our features log about the config.
     architecture: str = ""
     gpus: int = 1
@@ -82,23 +83,23 @@ class Outcome:
     refusal: str | None = None
     lacks_room: bool = False  # Whether that is the cause of the refusal.
 
-    def taken_by(self, feature: str) -> list[Layer]:
+    def taken_by(self, feature: str) -> list[LayerReport]:
         return [layer for layer in self.layers if layer.features.get(feature, "") is None]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Assessment:
     """One feature, alone on top of stock."""
 
     feature: str
     title: str
     flags: list[str]
-    verdict: Verdict
+    verdict: Advice
     why: str
-    takes: list[Layer] = field(default_factory=list)
-    leaves: dict[str, list[Layer]] = field(default_factory=dict)  # By reason.
-    outcome: Outcome | None = None
-    stock: Outcome | None = None
+    takes: list[LayerReport] = field(default_factory=list)
+    leaves: dict[str, list[LayerReport]] = field(default_factory=dict)  # By reason.
+    outcome: DryRun | None = None
+    stock: DryRun | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Line:
     title: str
     kept: list[str]  # The user's flags. An offer drops those that it overrides.
     added: list[str]
-    outcome: Outcome
+    outcome: DryRun
 
     @property
     def refusal(self) -> str | None:
@@ -116,11 +117,11 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Plan:
-    request: Request
+class Recommendation:
+    query: Query
     card: Card
     stock_flags: list[str]
-    stock: Outcome
-    findings: list[Finding]
+    stock: DryRun
+    assessments: list[Assessment]
     chosen: Line
     offers: list[Line]

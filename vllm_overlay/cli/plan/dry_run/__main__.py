@@ -1,43 +1,43 @@
-import json
 import os
 import sys
-from functools import partial
 from multiprocessing.connection import Connection
 
-from vllm_overlay.cli.main import MANIFEST
-from vllm_overlay.cli.plan.advice import Adviser
 from vllm_overlay.cli.plan.dry_run import card
-from vllm_overlay.cli.plan.results import Outcome, Plan, PlanError, Request
+from vllm_overlay.cli.plan.results import DryRun, PlanError, Query, Recommendation
 from vllm_overlay.cli.secrets import Secrets
+from vllm_overlay.cli.status import UsageError
+
+sys.setdlopenflags(os.RTLD_LAZY)  # The driver's functions are linked to, and never called.
+# This optional library would call them. Without it vLLM takes Marlin, for the same weights.
+sys.modules["humming"] = None  # type: ignore[assignment]
 
 
-def main() -> None:
-    requests, secrets = (pipe := Connection(int(sys.argv[1]))).recv()
-    sys.setdlopenflags(os.RTLD_LAZY)  # The driver's functions are linked to, and never called.
-    # This optional library would call them. Without it vLLM takes Marlin, for the same weights.
-    sys.modules["humming"] = None  # type: ignore[assignment]
-    from vllm_overlay.cli.plan.dry_run import engine
+def answer(query: Query, secrets: Secrets) -> Recommendation | PlanError:
+    """Answers one query. The engine's messages may repeat any flag, so they are redacted."""
+    from vllm_overlay.cli.flags.parsed import Flags
+    from vllm_overlay.cli.flags.parser import serve_parser
+    from vllm_overlay.cli.plan.advice import Adviser
+    from vllm_overlay.cli.plan.dry_run import engine, meta
 
-    def attempt(request: Request, hidden: Secrets, flags: list[str]) -> Outcome:
-        """The engine's messages may repeat any flag."""
+    def attempt(flags: Flags) -> DryRun:
         try:
-            outcome = engine.attempt(request.model, flags, context=request.context)
+            outcome = engine.attempt(query.model, flags, context=query.context)
         except PlanError as error:
-            raise PlanError(hidden.redact(str(error)), error.is_usage) from None
-        outcome.refusal = outcome.refusal and hidden.redact(outcome.refusal)
-        outcome.notes = [*map(hidden.redact, outcome.notes)]
+            raise PlanError(secrets.redact(str(error))) from None
+        outcome.refusal = outcome.refusal and secrets.redact(outcome.refusal)
+        outcome.notes = [*map(secrets.redact, outcome.notes)]
         return outcome
 
-    built = json.loads(MANIFEST.read_bytes())["features"]
-    answers: list[Plan | PlanError] = []
-    for request, hidden in zip(requests, secrets, strict=True):
-        try:
-            adviser = Adviser(request, engine.with_config_file, partial(attempt, request, hidden))
-            answers.append(adviser.plan(card(), built))
-        except PlanError as error:
-            answers.append(error)
-    pipe.send(answers)
-    os._exit(0)  # Taking vLLM apart would cost seconds.
+    try:
+        serve_parser()  # Its plugins may add models.
+        meta.register_models()
+        return Adviser(query, attempt).recommend(card())
+    except UsageError as error:
+        return PlanError(secrets.redact(f"vllm serve would say: {error}"), is_usage=True)
+    except ValueError as error:
+        return PlanError(secrets.redact(str(error)))
 
 
-main()
+pipe = Connection(int(sys.argv[1]))
+pipe.send([answer(*each) for each in zip(*pipe.recv(), strict=True)])
+os._exit(0)  # Taking vLLM apart would cost seconds.

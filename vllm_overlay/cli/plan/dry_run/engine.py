@@ -7,23 +7,22 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from logging.handlers import BufferingHandler
 
 from pydantic import ValidationError
 from vllm.config import LoadConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.entrypoints.common.cli_args import validate_parsed_serve_args
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_overlay.cli.parser import Parser
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.parser import serve_parser
 from vllm_overlay.cli.plan.dry_run import meta
 from vllm_overlay.cli.plan.dry_run.executor import ForkExecutor, RankError, message_of
-from vllm_overlay.cli.plan.results import Capacity, Outcome, PlanError
-from vllm_overlay.cli.status import UsageError
+from vllm_overlay.cli.plan.results import Capacity, DryRun, PlanError
 
 
 class _SizingCore(EngineCore):
@@ -34,25 +33,8 @@ class _SizingCore(EngineCore):
         self.cache: KVCacheConfig = self._initialize_kv_caches(self.vllm_config)
 
 
-@cache
-def _parser() -> Parser:
-    parser = make_arg_parser(Parser(add_help=False))  # Its plugins may add models.
-    meta.register_models()
-    return parser
-
-
-def with_config_file(flags: list[str]) -> list[str]:
-    try:
-        return _parser().with_config_file(flags)
-    except ValueError as error:
-        raise PlanError(str(error)) from None
-
-
-def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
-    try:
-        args = _parser().parse_args([model, *_parser().plain_words(flags)])
-    except UsageError as error:
-        raise PlanError(f"vllm serve would say: {error}", is_usage=True) from None
+def attempt(model: str, flags: Flags, *, context: int) -> DryRun:
+    args = serve_parser().parse_args([model, *flags.words()])
     environment = os.environ.copy()
     try:
         return _attempt(args, context)
@@ -61,16 +43,16 @@ def attempt(model: str, flags: list[str], *, context: int) -> Outcome:
         os.environ.update(environment)
 
 
-def _attempt(args: argparse.Namespace, context: int) -> Outcome:
+def _attempt(args: argparse.Namespace, context: int) -> DryRun:
     named = args.attention_backend or args.attention_config.backend
     try:
         with _our_log() as records:
             config = _engine_config(args)
     except Exception as error:  # A config.json can be wrong in any way.
         traceback.print_exc()
-        return Outcome(refusal=_reason(error))
+        return DryRun(refusal=_reason(error))
     parallel = config.parallel_config
-    outcome = Outcome(
+    outcome = DryRun(
         notes=[*dict.fromkeys(record.getMessage() for record in records)],
         architecture=config.model_config.architecture,
         gpus=parallel.world_size_across_dp,
@@ -112,7 +94,7 @@ def _engine_config(args: argparse.Namespace) -> VllmConfig:
     return config
 
 
-def _start(executor: ForkExecutor, outcome: Outcome, context: int) -> None:
+def _start(executor: ForkExecutor, outcome: DryRun, context: int) -> None:
     executor.ask_stages("load_model")
     core = None
     try:
@@ -135,12 +117,14 @@ def _start(executor: ForkExecutor, outcome: Outcome, context: int) -> None:
 
 def _capacity(config: VllmConfig, cache: KVCacheConfig, context: int) -> Capacity:
     model, sizes = config.model_config, config.cache_config
-    longest, (tokens, _) = model.max_model_len, get_kv_cache_capacity(config, cache)
-    model.max_model_len = context = min(context, longest)
+    max_len, (tokens, _) = model.max_model_len, get_kv_cache_capacity(config, cache)
+    model.max_model_len = context = min(context, max_len)
     _, requests = get_kv_cache_capacity(config, cache)
     estimated = not (sizes.kv_cache_memory_bytes or sizes.num_gpu_blocks_override)
-    most = config.scheduler_config.max_num_seqs
-    return Capacity(tokens, int(requests), context, cache.num_blocks, longest, most, estimated)
+    max_num_seqs = config.scheduler_config.max_num_seqs
+    return Capacity(
+        tokens, int(requests), context, cache.num_blocks, max_len, max_num_seqs, estimated
+    )
 
 
 @contextmanager
@@ -155,7 +139,7 @@ def _our_log() -> Iterator[list[logging.LogRecord]]:
 
 
 def _reason(error: Exception) -> str:
-    """On one line, and without pydantic's copy of the whole config."""
+    """The error on one line, and without pydantic's copy of the whole config."""
     text = message_of(error)
     if isinstance(error, ValidationError):
         problems = ((*problem["loc"], problem["msg"]) for problem in error.errors())

@@ -73,7 +73,7 @@ def workspace(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
 
 
 def graphs(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
-    """Their pool, which the widest sizes, and the driver's memory for the kernels of each."""
+    """The graphs' pool, which the widest sizes, and the driver's memory for their kernels."""
     compilation = vllm_config.compilation_config
     if not compilation.cudagraph_mode:
         return 0
@@ -85,8 +85,8 @@ def graphs(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
 
 
 def _step_tokens(vllm_config: VllmConfig) -> int:
-    scheduler, longest = vllm_config.scheduler_config, vllm_config.model_config.max_model_len
-    return min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * longest)
+    scheduler, max_len = vllm_config.scheduler_config, vllm_config.model_config.max_model_len
+    return min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * max_len)
 
 
 def _language_model(model: torch.nn.Module) -> torch.nn.Module:

@@ -94,13 +94,13 @@ def _modules() -> list[str]:
 
 
 def is_refusal(error: Exception) -> bool:
-    """vLLM also asserts, as that the ranks divide the heads. PyTorch's errors are ours to own."""
+    """Whether vLLM raised it on purpose. It also asserts, as that the ranks divide the heads."""
     kinds = (ValueError, AssertionError, NotImplementedError)
     return isinstance(error, kinds) and "meta tensor" not in str(error).lower()
 
 
 def message_of(error: Exception) -> str:
-    """A bare assertion has only its line."""
+    """The error's message, or the line of a bare assertion."""
     where = traceback.extract_tb(error.__traceback__)[-1]
     return str(error) or f"`{where.line}` fails in {where.filename}."
 

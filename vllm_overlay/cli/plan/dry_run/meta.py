@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -14,6 +13,8 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from vllm_overlay.cli.features import features
 
 DEVICE = torch.device("meta")
 LOAD_FORMAT = "graft_plan"
@@ -30,7 +31,7 @@ class ShapesOnlyLoader(BaseModelLoader):
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
-        """Without the repacking of weights, which runs kernels."""
+        """Builds the model, without the repacking of weights, which runs kernels."""
         with set_default_torch_dtype(model_config.dtype), DEVICE:
             return self.create_model(vllm_config, model_config, prefix).eval()
 
@@ -41,7 +42,7 @@ class _InspectedHere(registry._LazyRegisteredModel):
 
 
 def register_models() -> None:
-    """vLLM would import itself once more for each, to keep CUDA out of this process."""
+    """Inspects models here. vLLM would import itself once more for each, to keep CUDA out."""
     models = registry.ModelRegistry.models
     for name, entry in models.items():
         if isinstance(entry, registry._LazyRegisteredModel):
@@ -72,12 +73,9 @@ class _WithoutSideStream:
 
 @contextmanager
 def without_cuda() -> Iterator[None]:
-    """Once in a process. Some layers name the device themselves, or ask CUDA for a stream."""
+    """Keeps layers from naming the device, or asking CUDA for a stream. Once in a process."""
     layers = {QwenGatedDeltaNetAttention}
-    if find_spec("vllm_overlay.recoverssm"):
-        from vllm_overlay.recoverssm.hooks import layer_class
-
-        layers = {*layers, *map(layer_class, layers)}
+    layers |= {each.layer_class(layer) for each in features().values() for layer in layers}
     for layer in layers:
         layer.register_oot(type(layer.__name__, (_WithoutSideStream, layer), {}))
     torch._C._ensureCUDADeviceGuardSet()

@@ -32,7 +32,7 @@ class DescribedCard(CudaPlatformBase):
 
     @classmethod
     def memory_allocated(cls, device: torch.device | None = None) -> int:
-        """Of every live tensor. A rank's process has frozen all that it did not make itself."""
+        """Bytes of every live tensor. A rank's process has frozen all that it did not make."""
         gc.collect()
         tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
         others = {tensor.untyped_storage() for tensor in tensors if tensor.is_meta}

@@ -22,14 +22,15 @@ from vllm.v1.worker.utils import AttentionGroup
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from vllm_overlay.cli.features import features
 from vllm_overlay.cli.plan.dry_run import estimates, layers
 from vllm_overlay.cli.plan.dry_run.meta import DEVICE, ShapesOnlyLoader
 from vllm_overlay.cli.plan.dry_run.platform import CONTEXT_BYTES, TOTAL_BYTES, DescribedCard
-from vllm_overlay.cli.plan.results import Layer, Memory
+from vllm_overlay.cli.plan.results import LayerReport, Memory
 
 
 class _MetaRunner(GPUModelRunner):
-    """vLLM's own constructor and loading make CUDA streams. This makes only the large parts."""
+    """The large parts of vLLM's runner, whose own constructor and loading make CUDA streams."""
 
     def __init__(self, config: VllmConfig) -> None:
         self.vllm_config, stage, model_config = config, get_pp_group(), config.model_config
@@ -60,7 +61,7 @@ class _MetaRunner(GPUModelRunner):
 
 
 def _request_state(config: VllmConfig) -> RequestState:
-    """Its tokens stay on the host, unless a drafter searches them."""
+    """The runner's request state. Its tokens stay on the host, unless a drafter searches them."""
     scheduler, model, drafts = (
         config.scheduler_config,
         config.model_config,
@@ -83,11 +84,8 @@ class MetaWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self.model_runner = _MetaRunner(self.vllm_config)
         DescribedCard.update_block_size_for_backend(self.vllm_config)
-        if self.cache_config.cache_dtype.startswith("dotcache"):
-            from vllm_overlay.dotcache.start_up import check_layers
-
-            for layer in check_layers(self):
-                layer.impl.basis(DEVICE)  # The profiling run would make it.
+        for feature in features().values():
+            feature.dry_start(self, DEVICE)
 
     def get_model(self) -> torch.nn.Module:
         return self.model_runner.get_model()
@@ -105,7 +103,7 @@ class MetaWorker(WorkerBase):
         self.cache_config.enable_extensible_kv_cache = False
 
     def determine_available_memory(self) -> int:
-        """An extensible cache takes this as its bound, and is sized once more after warm-up."""
+        """The cache's room. An extensible one is sized once more after warm-up."""
         return self.memory().cache
 
     def initialize_from_config(self, configs: list[KVCacheConfig]) -> None:
@@ -131,7 +129,7 @@ class MetaWorker(WorkerBase):
     def extend_kv_cache(self, num_blocks: int) -> None:
         """There is nothing to allocate."""
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[LayerReport]:
         return [*layers.describe(self.vllm_config, self._groups)]
 
     def memory(self) -> Memory:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from vllm_overlay.common.serving.schedule import Turn, evenly, schedule
+from vllm_overlay.cli.serving.schedule import Turn, evenly, schedule
 
 if TYPE_CHECKING:
     from vllm.benchmarks.datasets import SampleRequest
@@ -39,18 +39,18 @@ class Traffic(ABC):
 
 @dataclass(frozen=True)
 class Listed(Traffic):
-    """Its prompts are known beforehand, so upstream's client can send it."""
+    """Traffic whose prompts are known beforehand, so that upstream's client can send it."""
 
     chat: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def requests(self, running: int, seed: int) -> list[tuple["SampleRequest", bool]]:
-        """Each with whether its end ends the steady spell."""
+        """The requests, each with whether its end ends the steady-state window."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic(Traffic):
-    """Prompts are passages of `text`, in a random order."""
+    """Traffic whose prompts are passages of `text`, in a random order."""
 
     text: Sequence[int] = field(default=range(2, 4096), repr=False, compare=False)
 
@@ -62,7 +62,7 @@ class Synthetic(Traffic):
         return tokens[:count]
 
     def _turns(self, answers: range, running: int, tokens_per_client: int) -> list[Turn]:
-        """Requests of one token keep the queue at its length until the end."""
+        """The run's turns. Requests of one token keep the queue at its length until the end."""
         turns = schedule(answers, running, self.clients * tokens_per_client)
         return turns + [_FILLER] * (self.clients - running)
 
@@ -97,7 +97,7 @@ class Load(Synthetic, Listed):
         return self.prompt + self.answer / 2
 
     @property
-    def longest(self) -> int:
+    def max_tokens(self) -> int:
         return self.shared + sum(_around(n, self.spread)[-1] for n in (self.prompt, self.answer))
 
     def requests(self, running: int, seed: int) -> list[tuple["SampleRequest", bool]]:
@@ -121,7 +121,7 @@ class Load(Synthetic, Listed):
 
 @dataclass(frozen=True)
 class Conversations(Synthetic):
-    """A free client takes any idle conversation, and sends its whole history and a question.
+    """Chats: a free client takes any idle one, and sends its whole history and a question.
 
     The server's own answers join the history. A new conversation replaces one that has ended.
     """
@@ -147,7 +147,7 @@ class Conversations(Synthetic):
         return self.opening + (self.turns * (self.question + self.answer) + self.question) / 2
 
     @property
-    def longest(self) -> int:
+    def max_tokens(self) -> int:
         opening, *turn = (
             _around(mean, self.spread)[-1] for mean in (self.opening, self.question, self.answer)
         )

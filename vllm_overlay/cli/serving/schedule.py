@@ -14,12 +14,14 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Turn:
     answer: int
-    closes: bool = False  # The end of the run cuts it short, so its end ends the steady spell.
+    closes: bool = (
+        False  # The end of the run cuts it short, so its end ends the steady-state window.
+    )
     left: int = 0  # If it starts under way: what its answer has yet to write.
 
 
 def evenly(choices: range, step: float) -> Iterator[int]:
-    """With an irrational step, every short run of these draws has about the mean of all."""
+    """Draws from `choices`. With an irrational step, any short run has about their mean."""
     return (choices[int((0.5 + n * step) % 1 * len(choices))] for n in itertools.count())
 
 
@@ -38,7 +40,7 @@ def tokens_left(answers: Sequence[int], count: int) -> list[int]:
 
 
 def schedule(answers: range, running: int, tokens: int) -> list[Turn]:
-    """In the order of sending, for a server that runs `running` at once. They sum to `tokens`."""
+    """The turns in order, for a server that runs `running` at once. They sum to `tokens`."""
     steps, later = max(1, tokens // running), evenly(answers, 3**0.5)
     ends = tokens_left(answers, running)
     turns = [Turn(min(left, steps), left >= steps, left) for left in ends]

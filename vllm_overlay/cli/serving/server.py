@@ -4,26 +4,22 @@ import json
 import math
 import re
 import socket
+import sys
 import time
-import urllib.request
-from collections.abc import Callable, Mapping, Sequence
-from http.client import HTTPResponse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import requests
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
+from tqdm import tqdm
 
-from vllm_overlay.common.serving.processes import ProcessGroup
-from vllm_overlay.common.serving.redaction import Redact
-from vllm_overlay.common.serving.secret_flags import VARIABLE, VLLM
+from vllm_overlay.cli.serving.processes import ProcessGroup
+from vllm_overlay.cli.serving.redaction import Redact
+from vllm_overlay.cli.serving.secret_flags import VARIABLE, VLLM
 
-# Takes a few words on how far the work has come. It may be called many times a second.
-Progress = Callable[[str], object]
-
-
-def silent(_: str) -> None:
-    pass
+_IN_A_LOG_S = 10  # Between two lines of progress.
 
 
 class ServerError(RuntimeError):
@@ -37,12 +33,13 @@ def errors_in(log: str) -> list[str]:
     return list(dict.fromkeys(re.findall(pattern, plain)))[-4:]
 
 
-class Server:
-    """Returns at once; the first request waits for start-up."""
+class LocalServer:
+    """A `vllm serve` process. The first request waits for its start-up."""
 
     error: type[Exception] = ServerError
     timeout_s: float | None = None  # None by default: a start may include a download.
     grace_s: float = 10
+    label = ""  # Of its progress bars.
 
     def __init__(
         self,
@@ -65,36 +62,47 @@ class Server:
         command = ["-m", module, "serve", model, *flags, "--host", "127.0.0.1", "--port", str(port)]
         self._group = ProcessGroup(log, command, environment, redact=redact)
 
-    def wait_until_ready(self, progress: Progress = silent) -> None:
+    def progress(self, stage: str, total: int | None = None) -> tqdm:
+        """A progress bar on standard error, if the server has a label."""
+        form = None if total else "{desc} [{elapsed}]"
+        return tqdm(
+            desc=f"{self.label}, {stage}", total=total, disable=not self.label, bar_format=form,
+            mininterval=0.2 if sys.stderr.isatty() else _IN_A_LOG_S, miniters=0,
+        )  # fmt: skip
+
+    def wait_until_ready(self) -> None:
+        if self._ready:
+            return
         deadline = time.monotonic() + (self.timeout_s or math.inf)
-        while not self._ready:
-            progress("starting")
-            try:
-                self._request("/health")
-                self._ready = True
-            except OSError:
-                if self._group.root.poll() is not None or time.monotonic() > deadline:
-                    raise self.failure("did not start") from None
-                time.sleep(0.5)
+        with self.progress("starting") as bar:
+            while not self._ready:
+                try:
+                    self._request("GET", "/health")
+                    self._ready = True
+                except OSError:
+                    if self._group.root.poll() is not None or time.monotonic() > deadline:
+                        raise self.failure("did not start") from None
+                    time.sleep(0.5)
+                    bar.update(0)
 
     def failure(self, what: str) -> Exception:
         return self.error(f"the server {what}. {self._causes()}")
 
     def refusal(self, status: int, text: str) -> Exception:
-        """The log explains only the server's own faults."""
+        """The error for a status. The log explains only the server's own faults."""
         what = f"answered a request with status {status}: {text.strip()}"
         return self.failure(what) if status >= 500 else self.error(f"the server {what}")
 
     def get(self, path: str) -> str:
         self.wait_until_ready()
-        return self._request(path)
+        return self._request("GET", path).text
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         self.wait_until_ready()
-        return json.loads(self._request(path, json.dumps(body).encode()))
+        return self._request("POST", path, json=body).json()
 
     def samples(self, name: str) -> list[Sample]:
-        """Raises if /metrics has none of that name."""
+        """The samples of that name on /metrics. Raises if there is none."""
         # Parsing all of it would hold up a client in this process.
         lines = (line for line in self.get("/metrics").splitlines() if line.startswith(name))
         families = text_string_to_metric_families("\n".join(lines))
@@ -123,18 +131,14 @@ class Server:
         self.close()
 
     def _causes(self) -> str:
-        """vLLM's log ends with the front end's traceback, far below the engine's own error."""
+        """The log's errors. It ends with the front end's traceback, far below the engine's."""
         if not (errors := errors_in(self._group.read_log())):
             return self._group.end_of_log()
         return "\n".join([f"The errors in {self.log}:", *errors])
 
-    def _request(self, path: str, data: bytes | None = None) -> str:
-        with self._open(path, data) as response:
-            return response.read().decode()
-
-    def _open(self, path: str, data: bytes | None) -> HTTPResponse:
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return opener.open(request, timeout=self.timeout_s)
+    def _request(self, method: str, path: str, **options: Any) -> requests.Response:
+        with requests.Session() as session:
+            session.trust_env = False  # A proxy cannot reach the loopback.
+            response = session.request(method, self.url + path, timeout=self.timeout_s, **options)
+        response.raise_for_status()
+        return response

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from vllm_overlay.common.serving.redaction import Redact, RedactingPipe
+from vllm_overlay.cli.serving.redaction import Redact, RedactingPipe
 
 # Input ends when the parent does, however it ends. In a group of its own, a child would live on.
 _WATCHER = ["sh", "-c", "read _; kill -9 0"]
@@ -47,7 +47,7 @@ class ProcessGroup:
                     os.close(self._pipe.descriptor)
 
     def members(self) -> list[psutil.Process]:
-        """Those that still run, even if their parent has died."""
+        """The processes that still run, even if their parent has died."""
         found = []
         for process in psutil.process_iter():
             with suppress(OSError, psutil.NoSuchProcess):
@@ -65,7 +65,7 @@ class ProcessGroup:
         return f"The end of {self.log}:\n{self.read_log()[-4000:]}"
 
     def close(self, grace_s: float = 0) -> None:
-        """Returns when all have ended, and so have given their memory back.
+        """Ends all its processes, and waits until they have given their memory back.
 
         The root gets `grace_s` seconds to clean up, such as to remove its shared memory.
         """

@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NoReturn
 
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from vllm_overlay.cli.flags.words import CONFIG, config_path, flag_in, normalized, read_config
 from vllm_overlay.cli.status import UsageError
-from vllm_overlay.cli.words import CONFIG, config_path, flag_in, normalized, read_config
 
 
 class Parser(FlexibleArgumentParser):
@@ -15,7 +17,7 @@ class Parser(FlexibleArgumentParser):
         raise UsageError(f"{message.rstrip('.')}. See `vllm serve --help=all`.")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """The value of a misspelt flag may be a secret."""
+        """Refuses unknown words, and names only the flags: a value may be a secret."""
         parsed, others = super().parse_known_args(args, namespace)
         if flags := [*filter(None, map(flag_in, others))]:
             self.error(f"unrecognized arguments: {' '.join(flags)}")
@@ -23,8 +25,8 @@ class Parser(FlexibleArgumentParser):
             refuse_stray(args, others[0])
         return parsed, others
 
-    def with_config_file(self, words: Sequence[str]) -> list[str]:
-        """The file's flags come first, so that the others win."""
+    def _with_config_file(self, words: Sequence[str]) -> list[str]:
+        """Puts the --config file's flags first, so that the others win."""
         if (path := config_path(words := normalized(words))) is None:
             return words
         read_config(path)  # For its messages.
@@ -36,16 +38,16 @@ class Parser(FlexibleArgumentParser):
         return [*from_file, *words[:at], *words[at + 2 :]]
 
     def plain_words(self, words: Sequence[str]) -> list[str]:
-        """As argparse would get them: a --config file is read, and dotted keys are joined."""
+        """The words as argparse gets them: a --config file is read, and dotted keys are joined."""
         plain: list[str] = []
 
-        class Recorder(FlexibleArgumentParser):
+        class WordCollector(FlexibleArgumentParser):
             def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
                 plain.extend(args)
                 return argparse.Namespace(), []
 
         try:
-            Recorder(add_help=False).parse_args(self.with_config_file(words))
+            WordCollector(add_help=False).parse_args(self._with_config_file(words))
         except IndexError:
             self.error("the last word is a dotted flag, and has no value")
         return plain
@@ -55,6 +57,22 @@ class Parser(FlexibleArgumentParser):
         actions = self._option_string_actions
         fits = [flag] if flag in actions else [known for known in actions if known.startswith(flag)]
         return (actions[fits[0]].dest, fits[0]) if len(fits) == 1 else None
+
+
+@cache
+def serve_parser() -> Parser:
+    try:
+        return make_arg_parser(Parser(add_help=False))
+    except RuntimeError as error:
+        raise ValueError(f"vLLM cannot run here: {error} Check that nvidia-smi works.") from None
+
+
+@cache
+def dataset_parser() -> Parser:
+    from vllm.benchmarks.datasets import add_dataset_parser  # It is slow, and `plan` needs none.
+
+    add_dataset_parser(parser := Parser())
+    return parser
 
 
 def refuse_stray(words: Sequence[str], word: str) -> NoReturn:

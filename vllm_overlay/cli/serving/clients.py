@@ -1,9 +1,12 @@
-"""Upstream's `vllm bench serve` sends all that it can: it cannot put an answer in a next prompt."""
+"""The clients: that of `vllm bench serve` for listed requests, and our own for conversations.
+
+The wheel's `vllm-rs bench serve --multi-turn` cannot replace ours. It reports no steady state for
+conversations, starts each at its first turn, and refuses token ids, so it needs a chat template.
+"""
 
 import asyncio
 import contextlib
 import io
-import itertools
 import json
 import math
 import os
@@ -11,24 +14,25 @@ import time
 import urllib.request
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import TypeVar
 
 import aiohttp
 from vllm.benchmarks import serve
 from vllm.benchmarks.datasets import SampleRequest
 
-from vllm_overlay.common.serving.schedule import Turn
-from vllm_overlay.common.serving.server import Server
-from vllm_overlay.common.serving.steady import Exchange
-from vllm_overlay.common.serving.traffic import Conversations, Histories, Listed
+from vllm_overlay.cli.serving.schedule import Turn
+from vllm_overlay.cli.serving.server import LocalServer
+from vllm_overlay.cli.serving.steady import RequestTiming
+from vllm_overlay.cli.serving.traffic import Conversations, Histories, Listed
 
-_LONGEST_LINE = 2**26  # A first output repeats its prompt's tokens.
+_MAX_LINE_BYTES = 2**26  # A first output repeats its prompt's tokens.
 _Item = TypeVar("_Item")
 
 
 async def send_listed(
-    server: Server, traffic: Listed, requests: Sequence[tuple[SampleRequest, bool]]
-) -> list[Exchange]:
+    server: LocalServer, traffic: Listed, requests: Sequence[tuple[SampleRequest, bool]]
+) -> list[RequestTiming]:
     if not urllib.request.proxy_bypass("127.0.0.1"):  # That client obeys http_proxy.
         os.environ["no_proxy"] = f"{urllib.request.getproxies().get('no', '')},127.0.0.1"
     model = server.model()["id"]
@@ -66,47 +70,49 @@ async def send_listed(
         raise server.failure(f"failed {result['failed']} of {len(requests)} requests ({reason})")
     columns = (result[key] for key in ("start_times", "ttfts", "itls", "input_lens", "output_lens"))
     return [
-        Exchange(sent, list(itertools.accumulate([sent + wait, *gaps])), prompt, answer, closes)
-        for (_, closes), sent, wait, gaps, prompt, answer in zip(requests, *columns, strict=True)
+        RequestTiming(sent, [*accumulate([sent + ttft, *itls])], prompt, answer, closes)
+        for (_, closes), sent, ttft, itls, prompt, answer in zip(requests, *columns, strict=True)
     ]
 
 
-async def send_earlier_turns(server: Server, traffic: Conversations, histories: Histories) -> None:
-    """Leaves the cache as those turns would have."""
+async def send_earlier_turns(
+    server: LocalServer, traffic: Conversations, histories: Histories
+) -> None:
+    """Sends each history once, to fill the cache as its turns would have."""
     begun = [history.tokens for history in histories.idle if history.turns]
     async with _session(server) as session:
         await _share(traffic.clients, begun, lambda h: _ask(server, session, h, Turn(1), 0))
 
 
 async def send_turns(
-    server: Server, traffic: Conversations, histories: Histories, turns: Sequence[Turn]
-) -> list[Exchange]:
-    exchanges: list[Exchange] = []
+    server: LocalServer, traffic: Conversations, histories: Histories, turns: Sequence[Turn]
+) -> list[RequestTiming]:
+    timings: list[RequestTiming] = []
 
     async def take(turn: Turn) -> None:
         asked = histories.ask(turn)
-        exchange, tokens = await _ask(server, session, asked.tokens, turn, traffic.temperature)
+        timing, tokens = await _ask(server, session, asked.tokens, turn, traffic.temperature)
         histories.answer(asked, tokens)
-        exchanges.append(exchange)
+        timings.append(timing)
 
     async with _session(server) as session:
         await _share(traffic.clients, turns, take)
-    return sorted(exchanges, key=lambda exchange: exchange.sent)
+    return sorted(timings, key=lambda timing: timing.sent)
 
 
-def _session(server: Server) -> aiohttp.ClientSession:
+def _session(server: LocalServer) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         server.url,
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
         timeout=aiohttp.ClientTimeout(sock_read=server.timeout_s),
-        read_bufsize=_LONGEST_LINE,
+        read_bufsize=_MAX_LINE_BYTES,
     )
 
 
 async def _share(
     clients: int, items: Iterable[_Item], send: Callable[[_Item], Awaitable[object]]
 ) -> None:
-    """A client that comes free takes the next item."""
+    """Sends the items. A client that comes free takes the next."""
     remaining = iter(items)
 
     async def client() -> None:
@@ -122,12 +128,12 @@ async def _share(
 
 
 async def _ask(
-    server: Server,
+    server: LocalServer,
     session: aiohttp.ClientSession,
     prompt: list[int],
     turn: Turn,
     temperature: float,
-) -> tuple[Exchange, list[int]]:
+) -> tuple[RequestTiming, list[int]]:
     body = {"prompt": prompt, "max_tokens": turn.answer, "temperature": temperature}
     body |= {"stream": True, "ignore_eos": True, "return_token_ids": True}
     sent, outputs, tokens = time.perf_counter(), [], []
@@ -147,4 +153,4 @@ async def _ask(
         raise server.failure(f"stopped answering ({error!r})") from None
     if len(tokens) < turn.answer:
         raise server.failure(f"ended an answer of {turn.answer} tokens after {len(tokens)}")
-    return Exchange(sent, outputs, len(prompt), len(tokens), turn.closes), tokens
+    return RequestTiming(sent, outputs, len(prompt), len(tokens), turn.closes), tokens

@@ -1,16 +1,17 @@
 """The words of a `vllm serve` line, as far as they can be read without vLLM."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 CONFIG = "--config"
+FLAG = re.compile("--?[A-Za-z]")
 _DOTTED = re.compile(r"--?[A-Za-z][\w-]*\.[^=\s]*")
-_SHORT = {"-ac": "--attention-config", "-sc": "--speculative-config"}
 
 
 def with_dotted_values(words: Sequence[str]) -> list[str]:
-    """vLLM gives a dotted key the next word even if that has a dash. With `=`, any parser does."""
+    """Joins a dotted key to a value with a dash by `=`, so that any parser reads it as vLLM's."""
     joined: list[str] = []
     for word in words:
         if joined and word.startswith("-") and _DOTTED.fullmatch(joined[-1]):
@@ -21,7 +22,7 @@ def with_dotted_values(words: Sequence[str]) -> list[str]:
 
 
 def normalized(words: Sequence[str]) -> list[str]:
-    """Also with `--config FILE` for `--config=FILE`, which vLLM takes and never reads."""
+    """Joins dotted values, and splits `--config=FILE`, which vLLM takes and never reads."""
     return [
         part
         for word in with_dotted_values(words)
@@ -29,12 +30,10 @@ def normalized(words: Sequence[str]) -> list[str]:
     ]
 
 
-def options(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag's plain name, and the words that it takes up. vLLM has many spellings of one."""
-    starts = [i for i, word in enumerate(words) if not i or re.match("--?[A-Za-z]", word)]
-    for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
-        name = re.split("[.=]", words[start])[0].replace("_", "-")
-        yield _SHORT.get(name, name), [*words[start:end]]
+def options(words: Sequence[str]) -> list[list[str]]:
+    """Splits the words before each flag."""
+    starts = [i for i, word in enumerate(words) if not i or FLAG.match(word)]
+    return [[*words[start:end]] for start, end in pairwise([*starts, len(words)])]
 
 
 def flag_in(word: str) -> str | None:
@@ -52,7 +51,7 @@ def config_path(words: Sequence[str]) -> str | None:
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """No message quotes the file, as YAML's own do."""
+    """Reads a --config file. No message quotes it, as YAML's own do."""
     import yaml  # `info` needs no package.
 
     try:

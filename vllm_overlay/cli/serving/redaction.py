@@ -25,7 +25,7 @@ class RedactingPipe:
 
 @contextmanager
 def redacted_output(redact: Redact) -> Iterator[None]:
-    """The standard output and error of this process, and of those that it starts meanwhile."""
+    """Filters the output and errors of this process, and of those that it starts meanwhile."""
     with ExitStack() as stack:
         for descriptor in (1, 2):
             pipe, original = RedactingPipe(descriptor, redact), os.dup(descriptor)

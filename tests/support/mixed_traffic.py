@@ -11,20 +11,20 @@ from harness.server import Server
 
 
 @dataclass(frozen=True)
-class Request:
+class MixedRequest:
     body: dict[str, Any]
     cancelled: bool  # The client hangs up after the first token.
 
 
 @dataclass(frozen=True)
-class Traffic:
+class MixedTraffic:
     clients: int
     vocabulary: int
     block_size: int  # The server's.
     longest_answer: int
     system_prompt: int = 0  # Tokens that three requests in four start with.
 
-    def requests(self, count: int, seed: int) -> list[Request]:
+    def requests(self, count: int, seed: int) -> list[MixedRequest]:
         """After the system prompt, each takes up to three blocks and `longest_answer` tokens."""
         draw, block = random.Random(seed), self.block_size
         # A drafter computes the last cached block again, so a hit takes two.
@@ -41,13 +41,15 @@ class Traffic:
             body = {"prompt": start + (draw.choice(prefixes) if index % 3 == 0 else []) + prompt}
             # vLLM warms up for 5 logprobs, and compiles again for each power of two.
             options = {"max_tokens": tokens, "temperature": float(index % 4 == 3), "logprobs": 5}
-            requests.append(Request(body | options | {"ignore_eos": True}, cancelled))
+            requests.append(MixedRequest(body | options | {"ignore_eos": True}, cancelled))
         return requests
 
-    def send(self, server: Server, requests: Sequence[Request]) -> list[tuple[Request, Answer]]:
+    def send(
+        self, server: Server, requests: Sequence[MixedRequest]
+    ) -> list[tuple[MixedRequest, Answer]]:
         """Returns those that were not cancelled. Raises if any got an error."""
 
-        def send_one(request: Request) -> Answer | None:
+        def send_one(request: MixedRequest) -> Answer | None:
             if not request.cancelled:
                 return server.complete(request.body)[0]
             server.abandon(request.body)

@@ -1,0 +1,66 @@
+"""A run's steady-state window, and its throughput, TTFT, TPOT and ITL."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Requests that end while the server fills leave a backlog of prompts, in proportion to that time.
+_SETTLING = 0.2
+
+
+class NeverSteadyError(ValueError):
+    """The run was too short for a steady state."""
+
+
+@dataclass(frozen=True)
+class RequestTiming:
+    """One request, by the client's clock."""
+
+    sent: float
+    outputs: Sequence[float]  # With drafts, an output holds several tokens.
+    prompt: int
+    answer: int
+    closes: bool = False
+
+
+def steady_window(
+    timings: Sequence[RequestTiming], clients: int, running: int
+) -> tuple[float, float]:
+    """The time from when every client has had a token until the load starts to fall.
+
+    The cache holds `running` requests. Further clients get a token only when others have ended.
+    """
+    firsts = sorted(timing.outputs[0] for timing in timings[:clients])
+    full = firsts[:running][-1]
+    begin = max(firsts[-1], full + _SETTLING * (full - timings[0].sent))
+    first_idle = sorted(timing.outputs[-1] for timing in timings)[-clients:][0]
+    end = min([first_idle, *(timing.outputs[-1] for timing in timings if timing.closes)])
+    if not any(begin < timing.outputs[0] <= end for timing in timings):
+        raise NeverSteadyError("The load was never steady. Give each client more tokens.")
+    return begin, end
+
+
+def steady_figures(timings: Sequence[RequestTiming], begin: float, end: float) -> dict[str, float]:
+    """The window's figures. An ITL lies between two outputs of one request."""
+    begun = [timing for timing in timings if begin < timing.outputs[0] <= end]
+    first_tokens = sum(1 if len(timing.outputs) > 1 else timing.answer for timing in begun)
+    later_tokens, itls = 0.0, []
+    for timing in timings:
+        for earlier, later in itertools.pairwise(timing.outputs):
+            if begin < later <= end:
+                later_tokens += (timing.answer - 1) / (len(timing.outputs) - 1)
+                itls.append(later - earlier)
+    figures = {
+        "steady_s": end - begin,
+        "requests": len(begun),
+        "tokens_per_s": (first_tokens + later_tokens) / (end - begin),
+        "prompt_tokens_per_s": sum(timing.prompt for timing in begun) / (end - begin),
+        "first_token_ms": 1e3 * statistics.median(t.outputs[0] - t.sent for t in begun),
+    }
+    if len(itls) > 1 and later_tokens:
+        figures["token_ms"] = 1e3 * sum(itls) / later_tokens
+        figures["mean_gap_ms"] = 1e3 * statistics.fmean(itls)
+        figures["p99_gap_ms"] = 1e3 * statistics.quantiles(itls, n=100, method="inclusive")[-1]
+        figures["decoding"] = sum(itls) / (end - begin)  # Requests at once, on average.
+    return figures
