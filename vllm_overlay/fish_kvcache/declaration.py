@@ -1,0 +1,23 @@
+"""Fish kvcache's flags, and the layers that it takes."""
+
+from typing import Any
+
+from vllm_overlay.common.feature import Feature
+
+
+def _takes(layer: Any, builder: Any) -> bool | str:
+    from vllm_overlay.fish_kvcache.builder import FishBuilder
+    from vllm_overlay.fish_kvcache.layer import FishImpl
+
+    impls = layer.impl.get_impl_variants() if hasattr(layer, "impl") else []
+    ours = [each for each in (*impls, builder) if isinstance(each, FishImpl | FishBuilder)]
+    return bool(ours) and next((each.reason.value for each in ours if each.reason), True)
+
+
+FEATURE = Feature(
+    "Fish kvcache",
+    "attention",
+    {"Fish kvcache": ["--attention-backend", "FISH_KVCACHE"]},
+    backends=("FISH_KVCACHE", "FISH_KVCACHE_IMAGES", "FISH_KVCACHE_TRITON"),
+    takes=_takes,
+)
