@@ -1,4 +1,4 @@
-"""What we take to be true of vLLM's connectors, and what follows for graphs."""
+"""What we take to be true of vLLM's connectors, and what follows for cudagraphs."""
 
 import ast
 import inspect
@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.model_states.encoder_decoder import EncoderDecoderModelS
 
 from harness import model_folder
 from support.configs import vllm_config
-from vllm_overlay.common import connectors, graphs
+from vllm_overlay.common import connectors, cudagraphs
 
 
 def does_nothing(method):
@@ -45,7 +45,7 @@ def several(*names):
 def mode_of(config, state=DefaultModelState):
     compilation = config.compilation_config
     compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # The default on a GPU.
-    graphs.choose_graph_mode(config, [], AttentionCGSupport.ALWAYS, state)
+    cudagraphs.choose_graph_mode(config, [], AttentionCGSupport.ALWAYS, state)
     return compilation.cudagraph_mode.name
 
 

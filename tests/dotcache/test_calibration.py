@@ -21,6 +21,7 @@ from support.configs import one_rank
 from vllm_overlay.cli import dotcache as command
 from vllm_overlay.cli.main import main
 from vllm_overlay.common import metrics
+from vllm_overlay.common.weights.worker import page_format
 from vllm_overlay.dotcache.calibration import measuring
 from vllm_overlay.dotcache.calibration.calibrator import Calibrator
 from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration, LayerStatistics
@@ -246,6 +247,21 @@ def test_an_unknown_rope_is_named(configure, logged, monkeypatch):
     worker, _ = started(configure())
     assert layers_of(worker)[0].rope() is None
     assert "less accurately: layers.0.self_attn.attn" in logged.text
+
+
+def test_only_workers_with_the_same_statistics_name_their_pages_alike(configure, file, tmp_path):
+    def name(path, connector="MooncakeStoreConnector"):
+        config = configure({"calibration": str(path)})
+        config.kv_transfer_config = KVTransferConfig(kv_connector=connector, kv_role="kv_both")
+        calibrate_keys(worker := worker_of(config))
+        return page_format(worker)
+
+    (copy := tmp_path / "copy").write_bytes(file.read_bytes())
+    assert name(file) == name(copy) != name(file, "OffloadingConnector") == ""
+    other = Calibration.load(file)
+    next(iter(other.layers.values())).key_gain.mul_(2)
+    other.save(copy)
+    assert name(copy) not in ("", name(file))
 
 
 def test_elastic_ep_needs_a_file_and_runs_no_prefill(configure, with_file, prefills):

@@ -22,8 +22,6 @@ from support.cache_sizes import cache_of, tokens_held, tokens_that_fit
 from support.configs import batch_of, one_rank, vllm_config
 from support.drafters import drafter
 from vllm_overlay.common.attention.ops.reference import attend
-from vllm_overlay.common.weights.identity import Identity
-from vllm_overlay.dotcache.hooks import name_pages
 from vllm_overlay.dotcache.prefill import Prefill
 from vllm_overlay.dotcache.shadow.report import shadow_report
 
@@ -143,17 +141,6 @@ def test_a_connector_that_ignores_block_hashes_needs_the_files_pin(configure, tm
     file.write_bytes(b"second")
     with pytest.raises(ValueError, match="needs a pin"):
         attention_in(connected(configure, "LMCacheMPConnector", file, calibration_sha256=pin))
-
-
-def test_only_engines_with_the_same_statistics_have_the_same_hashes(configure, tmp_path):
-    def salt(name, contents, **options):
-        (file := tmp_path / name).write_bytes(contents)
-        name_pages(config := connected(configure, "MooncakeStoreConnector", file, **options))
-        return Identity.at_start_up(config).salt
-
-    assert salt("here", b"first") == salt("there", b"first")
-    others = {"", salt("here", b"second"), salt("here", b"first", shadow=True)}
-    assert len(others | {salt("here", b"first")}) == 4
 
 
 def test_a_draft_model_takes_one_more_token_than_its_target(configure):

@@ -77,6 +77,10 @@ class SharingWorker(Worker):
         _pipe.recv()
 
 
+def _cache_tensors(worker):
+    return worker.model_runner.kv_cache_config.kv_cache_tensors
+
+
 def run(words, pipe):
     """Imports, waits for a word on the pipe, starts the engine and sends its cache's size."""
     global _pipe
@@ -93,7 +97,7 @@ def run(words, pipe):
             EngineArgs.from_cli_args(args), UsageContext.OPENAI_API_SERVER
         )
         core = engine.engine_core.engine_core
-        tensors = core.scheduler.kv_cache_config.kv_cache_tensors
+        tensors, *_ = engine.collective_rpc(_cache_tensors)
         sizes = core.vllm_config.cache_config
         cache = {"tokens": sizes.kv_cache_size_tokens, "blocks": sizes.num_gpu_blocks}
         pipe.send(cache | {"bytes": max(tensor.size for tensor in tensors)})

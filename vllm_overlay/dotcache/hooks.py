@@ -72,15 +72,6 @@ def exact_cache_dtype(cache_dtype: str) -> str:
     return "auto" if cache_dtype in FORMATS else cache_dtype
 
 
-def name_pages(vllm_config: "VllmConfig") -> None:
-    """In the engine's process. The name joins the hash of each block that may leave the engine."""
-    from vllm_overlay.common.weights.identity import set_page_format
-    from vllm_overlay.dotcache.config import Options, must_agree
-
-    if vllm_config.kv_transfer_config and is_on(vllm_config) and must_agree(vllm_config):
-        set_page_format(vllm_config, Options.of(vllm_config).page_format())
-
-
 def calibrate_keys(worker: "Worker") -> None:
     """Set the key statistics before any request's page is written. They then follow the weights."""
     if is_on(worker.vllm_config):

@@ -1,6 +1,6 @@
 """The event "the weights were replaced": features listen on each worker, and the engine tells them.
 
-`listen` and `check_with` are for features. The others are upstream's hooks.
+`listen`, `check_with` and `set_page_format` are for features. The others are upstream's hooks.
 """
 
 from vllm_overlay.common.errors import WeightsError
@@ -14,7 +14,7 @@ from vllm_overlay.common.weights.engine import (
     sync_dp_ranks,
     watches_rpcs,
 )
-from vllm_overlay.common.weights.worker import after_wake_up, before_sleep
+from vllm_overlay.common.weights.worker import after_wake_up, before_sleep, set_page_format
 
 __all__ = [
     "WeightsError",
@@ -27,6 +27,7 @@ __all__ = [
     "guard_steps",
     "listen",
     "salt_request",
+    "set_page_format",
     "sync_dp_ranks",
     "watches_rpcs",
 ]

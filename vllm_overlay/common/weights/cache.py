@@ -22,7 +22,7 @@ logger = init_logger("vllm." + __name__)
 class Cache:
     def __init__(self, engine: "EngineCore") -> None:
         self._engine, self._scheduler = engine, engine.scheduler
-        self.identity = Identity.at_start_up(engine.vllm_config)
+        self.identity: Identity = engine._first_identity
         # Requests that are loading blocks of an earlier identity. A load cannot be called off.
         self._stale_loads: list[Request] = []
 

@@ -39,6 +39,7 @@ def guard_steps(engine: "EngineCore", step: StepFn) -> StepFn:
     if not isinstance(executor := engine.model_executor, Executor):
         return step
     engine._refresh_rpcs = executor.collective_rpc(worker.refresh_rpcs)[0]
+    engine._first_identity = Identity(executor.collective_rpc(worker.page_format)[0])
     if not any(executor.collective_rpc(worker.is_listening)):
         return step
     first_weights = executor.collective_rpc(contents.start_listening, args=(True,))[0]
@@ -50,7 +51,7 @@ def salt_request(engine: "EngineCore", request: "Request") -> None:
     """Add the weights' identity to a request's hashes, before the scheduler gets it."""
     if _is_on(engine):
         watch = _watch(engine)
-        identity = watch.cache.identity if watch else Identity.at_start_up(engine.vllm_config)
+        identity = watch.cache.identity if watch else engine._first_identity
         add_salt(request, identity.salt)
 
 

@@ -10,10 +10,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
     from vllm.v1.request import Request
 
-_PAGE_FORMAT = "graft_page_format"  # On the cache config.
 _SUFFIX = "graft_salt_suffix"  # On a request.
 
 
@@ -25,18 +23,9 @@ class Identity:
     weights: str = ""  # Their digest, once they have been updated.
     measurements: int = 0  # How often this engine has measured statistics again.
 
-    @classmethod
-    def at_start_up(cls, vllm_config: "VllmConfig") -> "Identity":
-        return cls(vars(vllm_config.cache_config).get(_PAGE_FORMAT, ""))
-
     @cached_property
     def salt(self) -> str:
         return digest(astuple(self)) if self != Identity() else ""
-
-
-def set_page_format(vllm_config: "VllmConfig", name: str) -> None:
-    """Name the pages' format, while the config is made. Only like engines share blocks."""
-    vars(vllm_config.cache_config)[_PAGE_FORMAT] = name
 
 
 def digest(value: object) -> str:

@@ -33,11 +33,17 @@ class _WorkerState:
     # The engine may not know: verl sends `sleep` and `wake_up` straight to the workers.
     asleep: set[str] = field(default_factory=set)
     discarded: bool = False
+    page_format: str = ""
 
 
 def add_refresh_rpc(name: str) -> None:
     """Declare, on import, a worker's method by which an outside writer ends its update."""
     _REFRESH_RPCS.append(name)
+
+
+def set_page_format(worker: "Worker", name: str) -> None:
+    """Name what else this worker's pages depend on. Only engines with that name share blocks."""
+    _state(worker).page_format = name
 
 
 def add_listener(worker: "Worker", listener: Listener) -> None:
@@ -109,6 +115,10 @@ def _weights_are_unavailable(worker: "Worker") -> bool:
 
 def refresh_rpcs(worker: "Worker") -> list[str]:
     return _REFRESH_RPCS
+
+
+def page_format(worker: "Worker") -> str:
+    return _state(worker).page_format
 
 
 def is_listening(worker: "Worker") -> bool:

@@ -10,7 +10,7 @@ from vllm_overlay.common import weights
 from vllm_overlay.dotcache import metrics
 from vllm_overlay.dotcache.calibration.calibrator import Calibrator
 from vllm_overlay.dotcache.calibration.layers import CodedLayer, layers_of
-from vllm_overlay.dotcache.config import must_agree, refuse_layer
+from vllm_overlay.dotcache.config import Options, must_agree, refuse_layer
 from vllm_overlay.dotcache.shadow.backend import Measurements, ShadowImpl
 
 logger = init_logger(f"vllm.{__name__}")
@@ -28,6 +28,8 @@ def set_up(worker: Worker) -> None:
         weights.listen(worker, partial(_follow_weights, calibrator))
     elif not parallel.enable_elastic_ep:  # Its workers come and go, and all keep the file's.
         weights.check_with(worker, lambda worker: calibrator.check(worker, layers_of(worker)))
+    if worker.vllm_config.kv_transfer_config and must_agree(worker.vllm_config):
+        weights.set_page_format(worker, Options.of(worker.vllm_config).page_format())
     worker.dotcache_is_set_up = True
     if layers:
         metrics.export([layer.attention for layer in layers])
