@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 
 from harness.decoding import counter, distance, random_prompts
 from support import pairs
+from support.checkpoints import kv_quantization
 from support.dotcache_models import ON_GPU
 from support.pair_models import VOCABULARY
 
@@ -69,6 +71,7 @@ def test_new_weights_and_scales_under_an_adapter_with_no_file(tmp_path):
     install = ["uv", "pip", "install", "--no-deps", "--python", sys.executable, "--target", site]
     subprocess.run([sys.executable, "-m", *install, *PACKAGES], check=True)
     arguments = FEATURE.arguments | {"site": site}
+    arguments["hf_overrides"] = {"quantization_config": kv_quantization("tensor")}
     arguments["environment"] = {"VERL_RAY_JOB_ID": f"graft-{os.getpid()}"}
     arguments["worker_extension_cls"] = f"{ROLLOUT}.utils.vLLMColocateWorkerExtension"
     with pairs.Bench(tmp_path) as bench, bench.start(False, pairs.LORA, **arguments) as engine:
@@ -81,10 +84,9 @@ def test_new_weights_and_scales_under_an_adapter_with_no_file(tmp_path):
 
         def send_base(seed, scale):
             weights = load_file(Path(bench.for_text(False, seed).path, "model.safetensors"))
-            for name in (
-                f"model.layers.{n}.self_attn.{kind}_scale" for n in (0, 1) for kind in "kv"
-            ):
-                weights[name] = torch.tensor(scale)
+            for layer, kind in product((0, 1), "kv"):
+                name = f"model.layers.{layer}.self_attn.{kind}_proj.{kind}_scale"
+                weights[name] = torch.tensor([scale])
             engine.call(send, weights)
 
         config = json.loads((adapter / "adapter_config.json").read_text())

@@ -19,6 +19,13 @@ TINY_QWEN3 = {
 }
 
 
+def kv_quantization(strategy):
+    """The config of a checkpoint that has scales for its cache, and plain weights."""
+    scheme = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy}
+    plain = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+    return plain | {"kv_cache_scheme": scheme}
+
+
 def write_checkpoint(folder, family, scale, *, seed=0, **overrides):
     """`family` is "mla" or "qwen3". `scale` is K's: a number, or a list with one for each head.
 
@@ -26,17 +33,7 @@ def write_checkpoint(folder, family, scale, *, seed=0, **overrides):
     """
     config = json.loads((MODELS / family / "config.json").read_text()) | overrides
     strategy = "attn_head" if isinstance(scale, list) else "tensor"
-    config["quantization_config"] = {
-        "quant_method": "compressed-tensors",
-        "format": "dense",
-        "config_groups": {},
-        "kv_cache_scheme": {
-            "type": "float",
-            "num_bits": 8,
-            "symmetric": True,
-            "strategy": strategy,
-        },
-    }
+    config["quantization_config"] = kv_quantization(strategy)
     weights = {name: _seeded(name, shape, seed) for name, shape in _shapes(config).items()}
     for layer in range(config["num_hidden_layers"]):
         for name, factor in (("k", 1.5**layer), ("v", 2 * 1.5**layer)):

@@ -21,7 +21,7 @@ from support.pair_models import VOCABULARY
 from support.pairs import FEATURES, LORA, TOKENS, Bench, Pair, Settings, ask, score
 
 # On the CPU, a block is of 64 tokens.
-LENGTHS, LONG = ([3, 40, 150, 300, 700, 9], 1500) if ON_GPU else ([3, 9], 70)
+LENGTHS, LONG = ([3, 40, 150, 300, 700, 9], 1900) if ON_GPU else ([3, 9], 70)
 
 _GPU_ONLY = {"enable_sleep_mode": True, "kv_offloading_size": 0.25} if ON_GPU else {}
 PLAIN = Settings("plain", {"scheduling_policy": "priority"} | _GPU_ONLY)
@@ -235,6 +235,8 @@ def _run(bench, name, settings, rows):
     """What each row raised."""
     feature, outcomes = FEATURES[name], {}
     extra = _connected(bench, name) if settings is LAYERWISE else {}
+    if (name, settings) == ("DotCache", IMAGES) and ON_GPU:
+        extra = {"attention_backend": "TRITON_ATTN"}  # For the window, as on cards before Hopper.
     with bench.start(feature.hybrid, settings, **feature.arguments | extra) as engine:
         judge = bench.stock(feature.hybrid, IMAGES if settings is IMAGES else LORA)
         for row in rows:
