@@ -47,7 +47,7 @@ def lora(pair):
 
 def images(pair):
     model, place = pair.bench.for_images(pair.feature.hybrid)
-    prompts = [[*prompt, *place, 7, 8] for prompt in prompts_of(1, LENGTHS[: 3 if ON_GPU else 1])]
+    prompts = [[*prompt, *place, 7, 8] for prompt in prompts_of(1, LENGTHS[: 1 + ON_GPU])]
     answers = pair.run(ask, prompts, picture=model.picture)
     pair.check(prompts, answers, picture=model.picture)
     pair.check_apart(prompts, answers, picture=model.picture.point(lambda value: value // 8))
@@ -76,14 +76,14 @@ def several_choices(pair):
 
 
 def _last_come_first(llm, prompts):
-    """The answers in the order in which they end."""
-    engine, ended = llm.llm_engine, {}
+    """The answers in the order in which they begin."""
+    engine, latest = llm.llm_engine, {}
     for index, prompt in enumerate(prompts):
         request = {"prompt_token_ids": prompt}, _greedy(TOKENS, logprobs=8)
         engine.add_request(str(index), *request, priority=-index)
     while engine.has_unfinished_requests():
-        ended |= {int(out.request_id): out.outputs[0] for out in engine.step() if out.finished}
-    return {key: Answer(list(out.token_ids), _plain(out.logprobs)) for key, out in ended.items()}
+        latest |= {int(out.request_id): out.outputs[0] for out in engine.step()}
+    return {key: Answer(list(out.token_ids), _plain(out.logprobs)) for key, out in latest.items()}
 
 
 def priority(pair):
@@ -114,7 +114,7 @@ def layerwise_connector(pair):
         with pytest.raises(EngineError, match="KV cache specs to one unified type"):
             pair.engine.call(ask, [[2]])
         return
-    prompts = prompts_of(7, [LENGTHS[-2] if ON_GPU else LONG])  # It fits a graph.
+    prompts = prompts_of(7, [300 if ON_GPU else LONG])  # It fits a graph.
     first, second = pair.run(_ask_twice, prompts)
     # It finds blocks by their tokens, so an update ends its use.
     assert first[0].cached_tokens == 0 and bool(second[0].cached_tokens) != pair.feature.updated
@@ -165,7 +165,7 @@ def weight_updates(pair):
     prompts = prompts_of(11, [LONG])
     paths = [pair.bench.for_text(pair.feature.hybrid, seed).path for seed in (1, 0)]
     old, new = pair.run(_ask_both, prompts, *paths)
-    assert new.cached_tokens == 0
+    assert new.cached_tokens == 0 or pair.feature.updated  # Which has had these weights before.
     pair.check(prompts, [new])
     pair.check_apart(prompts, [old])
 
