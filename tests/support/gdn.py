@@ -38,7 +38,7 @@ class Shape:
     sigmoid: bool = False  # The norm's gate. Otherwise SiLU.
 
 
-class Layer:
+class States:
     """States in padded pages, all NaN until `fill` gives a block a state."""
 
     def __init__(self, shape, device, blocks=12, records=128):
@@ -50,13 +50,18 @@ class Layer:
         self.records = spec.allocate(records, shape.max_query_len, device)
         for record in (self.records.updates, self.records.keys, self.records.decays):
             record.fill_(NAN)
-        self.norm_weight = torch.randn(shape.value_size).to(device, shape.dtype)
-        a_log, dt_bias = torch.randn(2, shape.value_heads).to(device)
-        self.gates = Gates(a_log - 2, dt_bias.to(shape.dtype), shape.beta_scale)
 
     def fill(self, blocks):
         for block in filter(None, blocks):
             self.states[block] = torch.randn(self.states.shape[1:])
+
+
+class Layer(States):
+    def __init__(self, shape, device, **sizes):
+        super().__init__(shape, device, **sizes)
+        self.norm_weight = torch.randn(shape.value_size).to(device, shape.dtype)
+        a_log, dt_bias = torch.randn(2, shape.value_heads).to(device)
+        self.gates = Gates(a_log - 2, dt_bias.to(shape.dtype), shape.beta_scale)
 
     def tokens(self, count):
         """Strided views, as the packed projections give."""

@@ -91,8 +91,10 @@ def _commit_ssm_states_kernel(
     due = (exists & (targets != 0) & ((counts > 0) | (targets != sources))).to(tl.int32)
     order = tl.cumsum(due) * due
 
-    head, tile = tl.program_id(0) // (V // BLOCK_V), tl.program_id(0) % (V // BLOCK_V)
+    TILES: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
+    head, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
     values = tile * BLOCK_V + tl.arange(0, BLOCK_V)
+    inside = rings.in_head(values[:, None], V)
     state_ptr = _in_layer(states_ptr, offsets_ptr) + (head * V + values[:, None]) * K
     state_ptr += tl.arange(0, K)[None, :]
     record_ptrs = (
@@ -103,11 +105,10 @@ def _commit_ssm_states_kernel(
     for index in tl.range(1, tl.sum(due) + 1, num_stages=STAGES):
         chosen = order == index
         ring = _pick(row_rings[0], chosen), _pick(row_rings[1], chosen), _pick(row_rings[2], chosen)
-        state = tl.load(state_ptr + _pick(sources, chosen).to(tl.int64) * block_stride).to(
-            tl.float32
-        )
+        source_ptr = state_ptr + _pick(sources, chosen).to(tl.int64) * block_stride
+        state = tl.load(source_ptr, mask=inside, other=0.0).to(tl.float32)
         state = _fold(state, record_ptrs, ring, _pick(counts, chosen), head, values, H, HV, K, V, T)
-        tl.store(state_ptr + _pick(targets, chosen).to(tl.int64) * block_stride, state)
+        tl.store(state_ptr + _pick(targets, chosen).to(tl.int64) * block_stride, state, mask=inside)
 
 
 def commit_ssm_states(
@@ -127,8 +128,8 @@ def commit_ssm_states(
     """Fold the accepted records that are due into the states."""
     _, value_heads, value_size, key_size = states.shape
     assert states.stride()[1:] == (value_size * key_size, key_size, 1)
-    block_v = min(max(block_v, 16), value_size)
-    grid = (value_heads * value_size // block_v, -(-num_reqs // rows_per_program), stack.layers)
+    block_v = max(min(block_v, 1 << (value_size - 1).bit_length()), 16)
+    grid = (value_heads * -(-value_size // block_v), -(-num_reqs // rows_per_program), stack.layers)
     _commit_ssm_states_kernel[grid](
         states_ptr=states, updates_ptr=records.updates, keys_ptr=records.keys,
         decays_ptr=records.decays, offsets_ptr=stack.offsets, moves_ptr=moves.table,

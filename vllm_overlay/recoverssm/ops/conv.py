@@ -1,6 +1,6 @@
 """Short causal convs, for verifying rows and for prefills.
 
-    out[t] = silu(sum(weight[tap] * x[t - state_len + tap * dilation]))
+    out[t] = activation(bias + sum(weight[tap] * x[t - state_len + tap * dilation]))
 
 Inputs before a row's first come from its conv state. A verifying row leaves that shifted by one
 token, with all its inputs behind it, and the commit moves the accepted part to the front. A prefill
@@ -42,7 +42,19 @@ def _convolve(
         )  # fmt: skip
         weight = tl.load(weight_ptr + tap, mask=is_channel, other=0.0)
         total += x.to(tl.float32) * weight.to(tl.float32)
-    return total * tl.sigmoid(total)
+    return total
+
+
+@triton.jit
+def _activate(
+    total: tl.tensor, bias_ptr: tl.tensor, channels: tl.tensor, is_channel: tl.tensor,
+    SILU: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + channels, mask=is_channel, other=0.0).to(tl.float32)
+    if SILU:
+        total *= tl.sigmoid(total)
+    return total
 
 
 @triton.jit
@@ -59,8 +71,9 @@ def _store_output(
 def _conv_verify_kernel(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, conv_state_ptr: tl.tensor, out_ptr: tl.tensor,
     residual_ptr: tl.tensor, query_start_loc_ptr: tl.tensor, blocks_ptr: tl.tensor,
-    count_ptr: tl.tensor, x_row_stride: tl.tensor, block_stride: tl.tensor, rows: tl.tensor,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr,
+    count_ptr: tl.tensor, bias_ptr: tl.tensor, x_row_stride: tl.tensor, block_stride: tl.tensor,
+    rows: tl.tensor,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, SILU: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, BLOCK_C: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,6 +95,7 @@ def _conv_verify_kernel(
             row_ptr, x_row_stride, state_ptr, weight_ptr + channels * TAPS, step, step < length,
             is_channel, True, TAPS, DILATION, COLUMN_STRIDE,
         )  # fmt: skip
+        y = _activate(y, bias_ptr, channels, is_channel, SILU)
         kept = is_channel & (column < STATE_LEN - 1 + length)
         shifted = _load_inputs(
             row_ptr, x_row_stride, state_ptr, column + 1 - STATE_LEN, kept, True, STATE_LEN,
@@ -97,8 +111,8 @@ def _conv_verify_kernel(
 def _conv_prefill_kernel(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, conv_state_ptr: tl.tensor, out_ptr: tl.tensor,
     residual_ptr: tl.tensor, counts_ptr: tl.tensor, prefills_ptr: tl.tensor, chunks_ptr: tl.tensor,
-    x_row_stride: tl.tensor, block_stride: tl.tensor,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr,
+    bias_ptr: tl.tensor, x_row_stride: tl.tensor, block_stride: tl.tensor,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, SILU: tl.constexpr,
     CHANNEL_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, BLOCK_C: tl.constexpr,
     L2NORM_HEADS: tl.constexpr, CHUNK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr,
     PDL: tl.constexpr,
@@ -120,6 +134,7 @@ def _conv_prefill_kernel(
                 row_ptr, x_row_stride, state_ptr, weight_ptr + channels * TAPS, step,
                 step < length, is_channel, has_state, TAPS, DILATION, COLUMN_STRIDE,
             )  # fmt: skip
+            y = _activate(y, bias_ptr, channels, is_channel, SILU)
             if tl.program_id(0) < L2NORM_HEADS:
                 y *= tl.rsqrt(tl.sum(y * y, axis=1) + 1e-6)[:, None]
             place = (first + step) * CHANNELS + channels
@@ -153,10 +168,10 @@ def _arguments(
     pdl = dependent_launch.is_available()
     return dict(
         x_ptr=x, weight_ptr=conv.weight, conv_state_ptr=conv.conv_state, out_ptr=out,
-        residual_ptr=residual, x_row_stride=x.stride(0), block_stride=block_stride,
-        CHANNELS=x.shape[1], TAPS=conv.weight.shape[1], DILATION=conv.dilation,
-        CHANNEL_STRIDE=channel_stride, COLUMN_STRIDE=column_stride, PDL=pdl, launch_pdl=pdl,
-        num_stages=1,
+        residual_ptr=residual, bias_ptr=conv.bias, x_row_stride=x.stride(0),
+        block_stride=block_stride, CHANNELS=x.shape[1], TAPS=conv.weight.shape[1],
+        DILATION=conv.dilation, SILU=conv.silu, CHANNEL_STRIDE=channel_stride,
+        COLUMN_STRIDE=column_stride, PDL=pdl, launch_pdl=pdl, num_stages=1,
     )  # fmt: skip
 
 

@@ -9,4 +9,6 @@ from vllm_overlay.recoverssm.ops.tensors import ShortConv
 def short_conv(inputs: torch.Tensor, conv: ShortConv) -> torch.Tensor:
     """Return the outputs [tokens, channels] for a request's history followed by its tokens."""
     weight = conv.weight.to(inputs.dtype)[:, None]
-    return F.silu(F.conv1d(inputs.T, weight, dilation=conv.dilation, groups=len(weight))).T
+    bias = None if conv.bias is None else conv.bias.to(inputs.dtype)
+    outputs = F.conv1d(inputs.T, weight, bias, dilation=conv.dilation, groups=len(weight)).T
+    return F.silu(outputs) if conv.silu else outputs

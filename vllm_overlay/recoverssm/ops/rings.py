@@ -63,6 +63,12 @@ def record_index(
 
 
 @triton.jit
+def in_head(values: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Mask a tile of a head's values. Where such tiles fill the head, the compiler drops it."""
+    return (values < V) | (tl.constexpr(V) % values.numel == 0)
+
+
+@triton.jit
 def load_records(
     record_ptrs: tl.tuple, ring: tl.tuple, count: tl.tensor,
     head: tl.tensor, values: tl.tensor,
@@ -80,7 +86,8 @@ def load_records(
     key_ptrs = keys_ptr + key_record[:, None] * K + tl.arange(0, K)[None, :]
     keys = tl.load(key_ptrs, mask=is_pending[:, None], other=0.0)
     update_ptrs = updates_ptr + record[:, None] * V + values[None, :]
-    updates = tl.load(update_ptrs, mask=is_pending[:, None], other=0.0)
+    is_update = is_pending[:, None] & in_head(values[None, :], V)
+    updates = tl.load(update_ptrs, mask=is_update, other=0.0)
     decay = tl.load(decays_ptr + record, mask=is_pending, other=1.0)
     newer_ptrs = decays_ptr + record_index(ring, count - age, head, HV, T)
     since = tl.cumprod(tl.load(newer_ptrs, mask=(age > 0) & (age <= count), other=1.0))

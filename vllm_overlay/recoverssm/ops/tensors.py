@@ -9,7 +9,7 @@ from math import prod
 import torch
 
 MAX_QUERY_LEN = 16  # Of a verifying row: one token and its drafts.
-CHUNK = 64  # Tokens of a prefill that are solved together. Checkpoints lie on multiples of it.
+CHUNK = 64  # Tokens of a prefill that are solved together. GDN's checkpoints lie on multiples.
 HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
@@ -35,11 +35,13 @@ class Prefills:
 
 @dataclass(frozen=True)
 class ShortConv:
-    """A causal conv on each channel, then SiLU. Its state is a request's last inputs."""
+    """A causal conv on each channel. Its state is a request's last inputs."""
 
     weight: torch.Tensor  # [channels, taps]
     conv_state: torch.Tensor  # [blocks, channels, state_len + drafts]; any strides
     dilation: int = 1
+    bias: torch.Tensor | None = None  # [channels]
+    silu: bool = True  # Otherwise it has no activation.
 
     @property
     def state_len(self) -> int:
@@ -50,7 +52,7 @@ class ShortConv:
 class Records:
     """What verify leaves for the commit: token t turns S into decay * S + update key^T."""
 
-    updates: torch.Tensor  # [slots, HV, T, V], fp32, already divided by the key's length
+    updates: torch.Tensor  # [slots, HV, T, V], fp32. GDN's are divided by the key's length.
     keys: torch.Tensor  # [slots, H, T, K], not normalised, so the input's dtype holds them exactly
     decays: torch.Tensor  # [slots, HV, T], fp32
 

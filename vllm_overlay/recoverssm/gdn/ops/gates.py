@@ -3,16 +3,14 @@
 import triton
 import triton.language as tl
 
+from vllm_overlay.recoverssm.ops.softplus import softplus
+
 
 @triton.jit
 def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
     """Return g = -exp(a_log) * softplus(a + dt_bias)."""
-    x = a.to(tl.float32) + dt_bias.to(tl.float32)
-    # log(1 + y) loses a small y to rounding; its series does not.
-    y = tl.exp(-tl.abs(x))
-    series = y * (1 - y * (1 / 2 - y * (1 / 3 - y * (1 / 4 - y * (1 / 5 - y / 6)))))
-    softplus = tl.maximum(x, 0.0) + tl.where(y < 0.1, series, tl.log(1 + y))
-    return -tl.exp(a_log.to(tl.float32)) * softplus
+    step = softplus(a.to(tl.float32) + dt_bias.to(tl.float32))
+    return -tl.exp(a_log.to(tl.float32)) * step
 
 
 @triton.jit

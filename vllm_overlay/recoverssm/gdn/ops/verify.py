@@ -7,56 +7,8 @@ import triton.language as tl
 from vllm_overlay.common import dependent_launch
 from vllm_overlay.recoverssm.gdn.ops import gates as gating
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
-from vllm_overlay.recoverssm.ops import rings
+from vllm_overlay.recoverssm.ops import projection, rings
 from vllm_overlay.recoverssm.ops.tensors import Records, VerifyRows
-
-_LARGEST_TILE = 8192  # Elements of the state. Two tiles then fit in any GPU's shared memory.
-
-
-@triton.jit
-def _project(
-    state_ptr: tl.tensor, vector_ptrs: tl.tensor, is_vector: tl.tensor,
-    V: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Return state @ vectors, on tensor cores.
-
-    16-bit keys are exact in tf32, and two tf32 terms hold an fp32 state. The queries need both
-    terms too: with one, several percent of the 16-bit outputs round the other way.
-    """
-    channels = tl.arange(0, BLOCK_K)
-    state_ptrs = state_ptr + tl.arange(0, V)[:, None] * K + channels[None, :]
-    vector_ptrs += channels[:, None]
-    total = tl.zeros([V, is_vector.shape[1]], tl.float32)
-    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-        vectors = tl.load(vector_ptrs + start, mask=is_vector, other=0.0).to(tl.float32)
-        state = tl.load(state_ptrs + start).to(tl.float32)
-        if state_ptr.dtype.element_ty == tl.float32:
-            high = rings.round_to_tf32(state)
-            # Triton 3.8 copies an operand through shared memory if an earlier product has computed
-            # it. This order and these signs give the second product operands of its own.
-            total = tl.dot(high, vectors, total, input_precision="tf32")
-            total = tl.dot(high - state, -vectors, total, input_precision="tf32")
-        else:
-            total = tl.dot(state, vectors, total, input_precision="tf32")
-    return total
-
-
-@triton.jit
-def _add_records(
-    total: tl.tensor, vector_ptrs: tl.tensor, is_vector: tl.tensor, records: tl.tuple,
-    pending: tl.tensor, has_ring: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Add the pending records to `_project`'s product. Their state is never built."""
-    keys, updates, since, decay = records
-    vectors = tl.load(vector_ptrs + tl.arange(0, keys.shape[1])[:, None], mask=is_vector, other=0.0)
-    overlaps = tl.zeros([keys.shape[0], vectors.shape[1]], tl.float32)
-    total *= decay
-    # In one block, both products would get the small one's layout, and every warp do all the work.
-    if pending > 0:
-        overlaps = tl.dot(keys, vectors) * since[:, None]
-    if has_ring:
-        total += tl.dot(tl.trans(updates), overlaps, input_precision="tf32x3")
-    return total
 
 
 @triton.jit
@@ -122,8 +74,12 @@ def _gdn_verify_kernel(
             is_vector = line // 2 < length
             every = tl.arange(0, V)  # The records' loads are under way while the state is read.
             records = rings.load_records(record_ptrs, ring, pending, head, every, H, HV, K, V, T)
-            both = _project(state_ptr, vector_ptrs, is_vector, V, K, BLOCK_K, STAGES)
-            both = _add_records(both, vector_ptrs, is_vector, records, pending, ring[1] > T)
+            both = projection.project(
+                state_ptr, vector_ptrs, is_vector, values, V, K, BLOCK_K, STAGES
+            )
+            both = projection.add_records(
+                both, vector_ptrs, is_vector, records, pending, ring[1] > T
+            )
             on_queries, on_keys = tl.split(tl.reshape(both, [V, BLOCK_T, 2]))
 
             record = rings.record_index(ring, pending + step, head, HV, T)
@@ -203,7 +159,7 @@ def gdn_verify(
         b_row_stride=tokens.b.stride(0), gate_row_stride=norm.gate.stride(0),
         block_stride=states.stride(0), beta_scale=gates.beta_scale, eps=norm.eps,
         H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.max_query_len,
-        BLOCK_T=block_t, BLOCK_K=min(block_k, key_size, _LARGEST_TILE // value_size), STAGES=stages,
-        SIGMOID=norm.sigmoid, PDL=pdl, launch_pdl=pdl, num_warps=warps,
+        BLOCK_T=block_t, BLOCK_K=min(block_k, key_size, projection.LARGEST_TILE // value_size),
+        STAGES=stages, SIGMOID=norm.sigmoid, PDL=pdl, launch_pdl=pdl, num_warps=warps,
         num_stages=1, maxnreg=registers,
     )  # fmt: skip

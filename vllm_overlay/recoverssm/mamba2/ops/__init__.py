@@ -1,0 +1,1 @@
+"""Mamba2's own kernels and their reference. Nothing here imports vLLM."""
