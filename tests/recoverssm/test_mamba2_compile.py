@@ -31,7 +31,7 @@ CASES = [
         model, drafts, marks=() if (model, drafts) == ("nemotron_h_4b", 3) else pytest.mark.slow
     )
     for model in [*MODELS, "lfm2"]
-    for drafts in (0, 3, 15)
+    for drafts in (0, 3, 7, 15)
 ]
 
 

@@ -1,6 +1,7 @@
 """Mamba2's kernels against token-by-token decoding in float64, on poisoned memory."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from support.gdn import FP32_ROUNDING, NAN, Shape, commit, error, moves_of, rows_of
 from support.mamba2 import Layer
 from support.rings import Decoding, layout_for
+from vllm_overlay.recoverssm.checks import Mamba2Prefill, Mamba2Speculation, Sizes
 from vllm_overlay.recoverssm.mamba2.ops.prefill import mamba2_prefill
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
@@ -38,7 +40,7 @@ def test_outputs_round_as_exact_ones_do(device):
     [
         Shape(2, 4, 64, 80),
         Shape(1, 3, 16, 24, max_query_len=1, dtype=torch.float16, state_dtype=torch.float16),
-        Shape(1, 1, 32, 80, max_query_len=16),  # In two tiles.
+        Shape(1, 1, 32, 80, max_query_len=16),  # In three tiles.
         Shape(1, 1, 256, 8, max_query_len=7, state_dtype=torch.bfloat16),
         *REAL,
     ],
@@ -193,3 +195,21 @@ def test_a_conv_with_a_bias_and_a_checkpoint_at_any_token(device, taps, silu, dr
     assert torch.equal(conv_state[1], inputs[0][1:])
     assert torch.equal(conv_state[2, :state_len], inputs[1][-state_len:])
     assert torch.equal(conv_state[3, :state_len], inputs[1][1 : 1 + state_len])
+
+
+SMALL = Sizes(2, 3, key_heads=1, value_heads=2, head_size=24, group=1, state_size=16)
+
+
+def test_the_self_checks_pass(device):
+    trials = [Mamba2Speculation(replace(SMALL, drafts=drafts), device) for drafts in (0, 3)]
+    gaps = [gap for trial in [*trials, Mamba2Prefill(70, SMALL, device)] for gap in trial.compare()]
+    assert len(gaps) == 9 and [gap for gap in gaps if gap.error > gap.limit] == []
+
+
+def test_the_timed_baseline_is_upstreams_ring_on_the_same_inputs(device, monkeypatch):
+    work = Mamba2Speculation(SMALL, device)
+    layer, none = work.layers[0], torch.zeros(3, dtype=torch.int32, device=device)
+    monkeypatch.setattr(work, "_upstreams_trackers", lambda: (none, none))
+    outputs, _ = layer.decode(layer.states[work.slots[0, 0]].double(), slice(4))
+    work._upstreams_ring()()
+    assert error(layer.out[:4], outputs) < 2**-7

@@ -119,6 +119,12 @@ def _mamba2_scan_kernel(
             tl.store(target_ptr + in_page, state, mask=is_value & (target != 0))
 
 
+def allocate_scratch(tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each token and head: its row of the intra-chunk matrix, and its two decays."""
+    xbc, shape = tokens.xbc, tokens.dt.shape
+    return xbc.new_empty(*shape, CHUNK), xbc.new_empty(*shape, 2, dtype=torch.float32)
+
+
 def mamba2_prefill(
     tokens: Tokens,
     weights: Weights,
@@ -137,8 +143,7 @@ def mamba2_prefill(
     groups = (xbc.shape[1] - heads * head_size) // (2 * state_size)
     assert states.stride()[1:] == (head_size * state_size, state_size, 1) and out.is_contiguous()
     assert xbc.stride(1) == tokens.dt.stride(1) == 1
-    intra = xbc.new_empty(count, heads, CHUNK)
-    decays = xbc.new_empty(count, heads, 2, dtype=torch.float32)
+    intra, decays = allocate_scratch(tokens)
     pdl = dependent_launch.is_available()
     common = dict(
         xbc_ptr=xbc, intra_ptr=intra, decays_ptr=decays, counts_ptr=prefills.counts,
