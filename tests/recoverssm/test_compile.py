@@ -18,18 +18,18 @@ from vllm_overlay.recoverssm.ops.layout import COLUMNS, BatchLayout, fill_layout
 from vllm_overlay.recoverssm.ops.moves import Paging, StateMoves
 from vllm_overlay.recoverssm.ops.tensors import ShortConv
 
-DRAFTS, CHANNELS = 3, 8192
+CHANNELS = 8192
 PLE_SPILLS = pytest.mark.xfail(reason="with channels first, PLE's verify conv spills", strict=True)
 
 
-def short_conv(dilation, conv_layout):
-    state = torch.empty(2, 3 * dilation + DRAFTS, CHANNELS, dtype=torch.bfloat16).mT
+def short_conv(dilation, conv_layout, drafts):
+    state = torch.empty(2, 3 * dilation + drafts, CHANNELS, dtype=torch.bfloat16).mT
     state = state.contiguous() if conv_layout == "DS" else state
     return ShortConv(state.new_empty(CHANNELS, 4), state, dilation)
 
 
-def launch_a_servers_kernels(conv_layout):
-    layer = Layer(Shape(16, 32, 128, 128, 1 + DRAFTS), "cpu", blocks=2)
+def launch_a_servers_kernels(conv_layout, drafts):
+    layer = Layer(Shape(16, 32, 128, 128, 1 + drafts), "cpu", blocks=2)
     (projected, gate), folded = layer.tokens(4), ints([0], "cpu")
     x, out = projected.qkv, gate.contiguous()
     tokens = replace(projected, qkv=x.contiguous())
@@ -42,7 +42,7 @@ def launch_a_servers_kernels(conv_layout):
         requests, offsets = ints([[0] * COLUMNS], "cpu"), ints([0, 4], "cpu")
         table = paging.block_table if block_size else ints([[1]], "cpu")
         fill_layout(requests, offsets, paging.seq_lens, table, block_size, folded, layout)
-    gdn, ple = short_conv(1, conv_layout), short_conv(3, conv_layout)
+    gdn, ple = short_conv(1, conv_layout, drafts), short_conv(3, conv_layout, drafts)
     # PLE adds its residuals in the conv, except under sequence parallelism.
     for conv, residual, heads in ((gdn, None, 32), (ple, tokens.qkv, 0), (ple, None, 0)):
         for grid in (rows, looping):
@@ -63,14 +63,14 @@ def launch_a_servers_kernels(conv_layout):
 
 
 @cache
-def compiled(capability, conv_layout):
-    return compile_launches(launch_a_servers_kernels, capability, conv_layout)
+def compiled(capability, conv_layout, drafts):
+    return compile_launches(launch_a_servers_kernels, capability, conv_layout, drafts)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize("conv_layout", ["SD", "DS"])
-def test_each_variant_compiles_and_fits(capability, conv_layout):
-    kernels = compiled(capability, conv_layout)
+@pytest.mark.parametrize(("conv_layout", "drafts"), [("SD", 3), ("DS", 3), ("SD", 0)])
+def test_each_variant_compiles_and_fits(capability, conv_layout, drafts):
+    kernels = compiled(capability, conv_layout, drafts)
     assert Counter(kernel.name for kernel in kernels) == {
         "_fill_layout_kernel": 2,
         "_conv_verify_kernel": 6,
@@ -91,6 +91,9 @@ def test_each_variant_compiles_and_fits(capability, conv_layout):
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize("conv_layout", ["SD", pytest.param("DS", marks=PLE_SPILLS)])
-def test_few_registers_spill(capability, conv_layout):
-    assert [k.name for k in compiled(capability, conv_layout) if k.stack_bytes > 16] == []
+@pytest.mark.parametrize(
+    ("conv_layout", "drafts"), [("SD", 3), ("SD", 0), pytest.param("DS", 3, marks=PLE_SPILLS)]
+)
+def test_few_registers_spill(capability, conv_layout, drafts):
+    kernels = compiled(capability, conv_layout, drafts)
+    assert [kernel.name for kernel in kernels if kernel.stack_bytes > 16] == []

@@ -47,10 +47,18 @@ def speculating(model="qwen3_5", method="mtp", drafts=3, **arguments):
     return vllm_config(model, **defaults | arguments)
 
 
-@pytest.mark.parametrize("method", ["mtp", "ngram"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"method": "mtp"},
+        {"method": "ngram"},
+        {"speculative_config": None},
+        {"speculative_config": None, "kv_offloading_size": 1},
+    ],
+)
 @pytest.mark.parametrize("model", ["qwen3_next", "qwen3_5"])
-def test_the_flag_selects_it(as_on_nvidia, model, method):
-    config = speculating(model, method)
+def test_the_flag_selects_it(as_on_nvidia, model, arguments):
+    config = speculating(model, **arguments)
     assert gdn_layer(config).get_attn_backend().get_name() == "GDN_RECOVERSSM"
     assert get_mamba_num_speculative_blocks(config) == 0
     assert not config.use_replayssm_trackers
@@ -87,7 +95,7 @@ def test_without_the_flag_the_layer_is_stocks(as_on_nvidia):
     ("arguments", "why"),
     [
         (UPSTREAMS, "recoverssm.: false"),
-        ({"speculative_config": None}, "needs a --speculative-config"),
+        ({"speculative_config": None, "runner": "pooling"}, "needs a model that generates"),
         ({"dtype": "float32"}, "needs --dtype bfloat16 or float16"),
     ],
 )
@@ -106,7 +114,7 @@ def test_the_switch_takes_only_true_or_false(as_on_nvidia):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"speculative_config": None}, "needs a --speculative-config, and upstream's"),
+        ({"mamba_backend": "flashinfer"}, "needs --mamba-backend triton, and upstream's"),
         ({"method": "ngram", "drafts": 16}, "at most 15, not 16, and upstream's"),
         (UPSTREAMS, "not supported for architecture"),
     ],
@@ -137,16 +145,10 @@ def test_the_page_has_no_rings(as_on_nvidia):
     assert page_tokens() == page_tokens(use_replayssm=False) < page_tokens(**UPSTREAMS)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ({"method": "ngram", "pipeline_parallel_size": 2}, "pipeline_parallel_size=1"),
-        ({"mamba_backend": "flashinfer"}, "--mamba-backend triton"),
-    ],
-)
-def test_what_upstream_refuses_for_both(as_on_nvidia, arguments, words):
-    with pytest.raises(ValueError, match=words):
-        speculating(**arguments)
+def test_it_takes_pipeline_ranks_but_not_with_drafts(as_on_nvidia):
+    assert is_on(speculating(speculative_config=None, pipeline_parallel_size=2))
+    with pytest.raises(ValueError, match="pipeline_parallel_size=1"):
+        speculating(method="ngram", pipeline_parallel_size=2)
 
 
 @pytest.mark.parametrize(

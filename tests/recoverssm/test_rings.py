@@ -96,6 +96,7 @@ class Decoding:
     [
         (Shape(), 16),
         (Shape(max_query_len=2, dtype=torch.float16), None),
+        (Shape(max_query_len=1), 24),
         (Shape(max_query_len=9, beta_scale=2.0), 24),
         (Shape(1, 1, max_query_len=16), 16),
     ],

@@ -46,9 +46,9 @@ def _add_mtp(checkpoint):
     safetensors.torch.save_file(weights, file)
 
 
-def for_text(folder, hybrid, seed=0):
+def for_text(folder, hybrid, seed=0, **changes):
     family, sizes = ("qwen3_5_text", _HYBRID) if hybrid else ("qwen3", _SIZES)
-    checkpoint = Checkpoint(folder, family, seed, **sizes)
+    checkpoint = Checkpoint(folder, family, seed, **sizes | changes)
     _tokenizer(_words()).save_pretrained(checkpoint.path)
     if hybrid:
         _add_mtp(checkpoint)

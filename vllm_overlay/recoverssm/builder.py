@@ -95,7 +95,7 @@ class RecurrentMetadataBuilder(AttentionMetadataBuilder):
     ) -> StepRequests:
         """Decide which rows verify, and upload the table of them."""
         lengths = np.diff(batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1])
-        # With prefill_skip_draft_verification there are no counts, but decode graphs still verify.
+        # There are no counts without drafts, or with prefill_skip_draft_verification.
         if num_draft_tokens is None:
             drafts = np.where(batch.is_prefilling.numpy()[: batch.num_reqs], -1, lengths - 1)
         else:
@@ -124,6 +124,8 @@ class RecurrentMetadataBuilder(AttentionMetadataBuilder):
         )  # fmt: skip
         if not requests.num_spec_decodes:
             return None
-        paging = Paging(block_table, batch.seq_lens, block_size) if block_size else None
+        paging = None
+        if block_size and self._slots.max_query_len > 1:  # Only drafts move a state.
+            paging = Paging(block_table, batch.seq_lens, block_size)
         rows = self._layout.first_rows(batch.num_reqs)
         return PendingCommit(self._committer, rows, paging, reports_column)

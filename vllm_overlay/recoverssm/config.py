@@ -10,7 +10,7 @@ from vllm_overlay.common import connectors
 from vllm_overlay.recoverssm.ops.tensors import HEAD_SIZES, MAX_QUERY_LEN
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -37,10 +37,7 @@ def will_be_on(vllm_config: "VllmConfig") -> bool:
 
 
 def select_recoverssm(vllm_config: "VllmConfig") -> bool:
-    """Whether --use-replayssm means RecoverSSM. If not, upstream's checks follow.
-
-    Those also refuse pipeline parallelism, stochastic rounding and other Mamba backends for us.
-    """
+    """Whether --use-replayssm means RecoverSSM. If not, upstream's checks follow."""
     if (model := _target(vllm_config)) is None:
         return False
     if _is_switched_off(vllm_config):
@@ -100,26 +97,36 @@ def _unmet_needs(vllm_config: "VllmConfig") -> list[str]:
     speculation, model = vllm_config.speculative_config, _target(vllm_config)
     if model is None or not _has_gdn_layers(model):
         return ["Qwen's GDN layers"]
-    if speculation is None:
-        return ["a --speculative-config"]
-    text = model.hf_text_config
-    parallel = speculation.target_parallel_config or vllm_config.parallel_config
-    drafts, max_drafts = vllm_config.num_speculative_tokens, MAX_QUERY_LEN - 1
+    text, mamba = model.hf_text_config, vllm_config.mamba_config
+    parallel = (speculation and speculation.target_parallel_config) or vllm_config.parallel_config
     head_sizes = {text.linear_key_head_dim, text.linear_value_head_dim}
     needs = {
         "an NVIDIA GPU": current_platform.is_cuda(),
-        f"a speculative method that it is tested with ({', '.join(METHODS)}), "
-        f"not {speculation.method}": speculation.method in METHODS,
-        "a draft model with no recurrent layers, as it commits only the target's": not (
-            speculation.method == "draft_model" and speculation.draft_model_config.is_hybrid
-        ),
-        f"num_speculative_tokens of at most {max_drafts}, not {drafts}": drafts <= max_drafts,
+        "a model that generates text": model.runner_type == "generate",
         f"--dtype bfloat16 or float16, not {model.dtype}": (
             model.dtype in (torch.bfloat16, torch.float16)
         ),
         f"GDN head sizes in {HEAD_SIZES}, not {sorted(head_sizes)}": head_sizes <= set(HEAD_SIZES),
+        "--mamba-backend triton": mamba.backend.name == "TRITON",
+        "stochastic rounding of the state off": not mamba.enable_stochastic_rounding,
         # Both rearrange the batch, so that its rows no longer match the sampler's.
         "microbatching (--enable-dbo, --ubatch-size) off": not parallel.use_ubatching,
         "--prefill-context-parallel-size 1": parallel.prefill_context_parallel_size == 1,
     }
+    if speculation is not None:
+        needs |= _needs_of_drafts(speculation, vllm_config.num_speculative_tokens)
+        needs["--pipeline-parallel-size 1 with drafts"] = parallel.pipeline_parallel_size == 1
     return [need for need, met in needs.items() if not met]
+
+
+def _needs_of_drafts(speculation: "SpeculativeConfig", drafts: int) -> dict[str, bool]:
+    max_drafts, method = MAX_QUERY_LEN - 1, speculation.method
+    return {
+        f"a speculative method that it is tested with ({', '.join(METHODS)}), not {method}": (
+            method in METHODS
+        ),
+        "a draft model with no recurrent layers, as it commits only the target's": not (
+            method == "draft_model" and speculation.draft_model_config.is_hybrid
+        ),
+        f"num_speculative_tokens of at most {max_drafts}, not {drafts}": drafts <= max_drafts,
+    }

@@ -10,6 +10,8 @@ from vllm_overlay.recoverssm.config import SWITCH, is_on, select_recoverssm
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.model_states.interface import ModelState
 
 __all__ = ["select_recoverssm"]
@@ -31,6 +33,12 @@ def model_state_class(stock: "type[ModelState]", vllm_config: "VllmConfig") -> "
     from vllm_overlay.recoverssm.model_state import with_slots
 
     return with_slots(stock)
+
+
+def after_pipeline_stage(runner: "GPUModelRunner", input_batch: "InputBatch") -> None:
+    """Commit on a rank that does not sample, before the next step reuses the layout."""
+    if commit := getattr(getattr(runner, "model_state", None), "commit_unsampled", None):
+        commit(input_batch)
 
 
 def layer_class(stock: type) -> type:

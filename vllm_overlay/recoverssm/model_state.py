@@ -23,6 +23,7 @@ class _WithSlots(MambaHybridModelState):
     ) -> None:
         super().__init__(vllm_config, model, encoder_cache, device)
         self.slots = bind_slots(vllm_config, device)
+        self._ones = self.num_accepted_tokens_gpu.clone()
 
     def initialize_kv_cache(
         self, kv_cache_config: KVCacheConfig, block_tables: BlockTables
@@ -58,6 +59,13 @@ class _WithSlots(MambaHybridModelState):
             return super().prepare_attn(*args, **kwargs)
         finally:
             self.slots.end_step()
+
+    def commit_unsampled(self, input_batch: InputBatch) -> None:
+        """Commit a step without drafts, on a pipeline rank that gets its samples steps later."""
+        self.recoverssm.commit_step(
+            self._ones[: input_batch.num_reqs], input_batch.idx_mapping, state_indices=None,
+            num_accepted_tokens=self.num_accepted_tokens_gpu,
+        )  # fmt: skip
 
 
 def with_slots(stock: type[MambaHybridModelState]) -> type[MambaHybridModelState]:

@@ -200,7 +200,9 @@ def commit_conv_states(
     # Plain integers: triton.next_power_of_2 and triton.cdiv each cost microseconds a call.
     block_h = 1 << (state_len - 1).bit_length()
     block_c = 4096 // block_h
-    _commit_conv_states_kernel[-(-channels // block_c), count, stack.layers](
+    # Without drafts the conv has left each state in place, and only the moves are written.
+    tiles = -(-channels // block_c) if conv_state.shape[2] > state_len else 1
+    _commit_conv_states_kernel[tiles, count, stack.layers](
         conv_state_ptr=conv_state, offsets_ptr=stack.offsets, num_sampled_ptr=num_sampled,
         query_start_loc_ptr=rows.query_start_loc, blocks_ptr=rows.blocks,
         block_table_ptr=paging and paging.block_table, seq_lens_ptr=paging and paging.seq_lens,
