@@ -19,14 +19,15 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 # One value for each head, and the heads are split among the ranks. A_log's lets some heads forget
-# in a few tokens, and some in hundreds.
-_MEAN_PER_HEAD = {"A_log": -2.0, "dt_bias": -1.0, "sinks": 0.0}
+# in a few tokens, and some in hundreds. Mamba2's A is loaded from an A_log.
+_MEAN_PER_HEAD = {"A_log": -2.0, "A": -2.0, "dt_bias": -1.0, "sinks": 0.0}
 
 
 def seed_weights(model: torch.nn.Module, seed: int = 0) -> None:
     """Each value depends on the seed and its parameter's name and whole shape alone.
 
-    So any number of ranks hold the same model, but for experts, whose shards are all alike.
+    So any number of ranks hold the same model, but for experts, whose shards are all alike, and
+    a Mamba2 layer with one group, whose shapes grow with the ranks.
     """
     for name, parameter in model.named_parameters():
         path, _, kind = name.rpartition(".")
@@ -40,7 +41,7 @@ def seed_weights(model: torch.nn.Module, seed: int = 0) -> None:
             values += _MEAN_PER_HEAD[kind]
         elif "embed" not in name or _has_small_embeddings(model):
             values /= shape[-1] ** 0.5
-        if shape == parameter.shape:
+        if shape == parameter.shape and kind != "A":  # Its loader makes it negative.
             parameter.data.copy_(values)
         else:
             parameter.weight_loader(parameter, values)  # type: ignore[attr-defined]

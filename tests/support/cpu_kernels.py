@@ -8,6 +8,12 @@ import torch
 import torch.nn.functional as F
 
 
+def as_on_a_gpu(function):
+    from vllm.platforms import current_platform
+
+    return patch.object(current_platform, "is_cpu", lambda: False)(function)
+
+
 def triton_conv():
     """Stock's short conv for decoding, which its module replaces on the CPU platform."""
     from vllm.model_executor.layers.mamba.ops import causal_conv1d

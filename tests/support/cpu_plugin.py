@@ -28,11 +28,12 @@ def install(folder):
 def adapt():
     from vllm import ModelRegistry, SamplingParams
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
-    from vllm.model_executor.layers.mamba.ops import causal_conv1d
+    from vllm.model_executor.layers.mamba.ops import causal_conv1d, ssu_dispatch
     from vllm.model_executor.models import registry
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends import fa_utils, flash_attn
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.worker.gpu import model_runner
 
     from support import cpu_kernels
     from vllm_overlay.common import gpu
@@ -54,6 +55,10 @@ def adapt():
     torch.Tensor.is_xpu = True  # Two of GDN's launchers assert that it is some accelerator.
     gdn.fla_chunk_gated_delta_rule = cpu_kernels.chunk_gated_delta_rule
     gdn.causal_conv1d_update = causal_conv1d.causal_conv1d_update = cpu_kernels.triton_conv()
+    # It would pick the CPU's decode kernel for Mamba2, and then refuse --use-replayssm.
+    model_runner.initialize_mamba_ssu_backend = cpu_kernels.as_on_a_gpu(
+        ssu_dispatch.initialize_mamba_ssu_backend
+    )
     for name in ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5MTP"):
         module = "mtp" if name.endswith("MTP") else "model"
         ModelRegistry.register_model(name, f"vllm.models.qwen3_5.nvidia.{module}:{name}")

@@ -78,12 +78,16 @@ class Checkpoint:
         for name, weight in self.model.named_parameters():
             if name.endswith("q_proj.weight") and family == "qwen2":
                 weight.view(-1, 2, text.head_dim // 2, weight.shape[1])[:, :, -4:] *= 0.1
+            self.adjust(name, weight)
             weight.copy_(weight.bfloat16())
         self.path = str(folder / f"{family}-{seed}")
         copy.deepcopy(self.model).bfloat16().save_pretrained(self.path)
 
     def configure(self, family, fields):
         return AutoConfig.for_model(family, **fields)
+
+    def adjust(self, name, weight):
+        """A subclass may change a seeded weight."""
 
     def logits(self, tokens):
         return self.model(torch.tensor([tokens])).logits

@@ -64,6 +64,8 @@ class StepRequests:
 class RecurrentMetadataBuilder(AttentionMetadataBuilder):
     """A mixin that goes before upstream's builder for the layer."""
 
+    _checkpoint_alignment = CHUNK  # Of the offsets at which the layer's prefill can save a state.
+
     def __init__(
         self,
         kv_cache_spec: MambaSpec,
@@ -108,7 +110,7 @@ class RecurrentMetadataBuilder(AttentionMetadataBuilder):
         table[~verifies, layout.SLOT] = -1
         np.minimum(table[:, layout.INTERVAL], self._interval, out=table[:, layout.INTERVAL])
         for row, (offset, block) in (batch.mamba_prefill_checkpoints or {}).items():
-            assert offset % CHUNK == 0 and not verifies[row]
+            assert offset % self._checkpoint_alignment == 0 and not verifies[row]
             table[row, [layout.CHECKPOINT, layout.CHECKPOINT_BLOCK]] = offset, block
         on_device = async_tensor_h2d(table, device=batch.seq_lens.device, dtype=torch.int32)
         return StepRequests(batch, drafts, on_device, int(verifies.sum()), int(prefills.sum()))

@@ -7,7 +7,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from vllm_overlay.common import connectors
-from vllm_overlay.recoverssm.ops.tensors import HEAD_SIZES, MAX_QUERY_LEN
+from vllm_overlay.recoverssm.kinds import ANY_KIND, Kind, kind_of
+from vllm_overlay.recoverssm.ops.tensors import MAX_QUERY_LEN
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
@@ -25,9 +26,13 @@ _BOUNDARY_CONNECTORS = (*connectors.OFFLOADING, *connectors.NIXL)
 
 def is_on(vllm_config: "VllmConfig") -> bool:
     """Whether a validated config uses RecoverSSM. Upstream's own, for Kimi, sets the same field."""
+    return kind_in_use(vllm_config) is not None
+
+
+def kind_in_use(vllm_config: "VllmConfig") -> Kind | None:
     # Upstream's tests pass stand-ins that lack fields.
     field = getattr(getattr(vllm_config, "cache_config", None), "use_kda_recoverssm", False)
-    return field is True and _has_gdn_layers(_target(vllm_config))
+    return kind_of(_target(vllm_config)) if field is True else None
 
 
 def will_be_on(vllm_config: "VllmConfig") -> bool:
@@ -47,7 +52,7 @@ def select_recoverssm(vllm_config: "VllmConfig") -> bool:
         return True
     if model.supports_replayssm:
         logger.info_once("Upstream's ReplaySSM takes --use-replayssm: RecoverSSM needs %s.", needs)
-    elif _has_gdn_layers(model):
+    elif kind_of(model):
         raise ValueError(
             f"RecoverSSM for {model.architecture} needs {needs}, and upstream's ReplaySSM does not "
             "take this model. Change that, or leave out --use-replayssm."
@@ -56,7 +61,7 @@ def select_recoverssm(vllm_config: "VllmConfig") -> bool:
 
 
 def max_capture_tokens(vllm_config: "VllmConfig") -> int:
-    """The size of the largest mixed graph. Prefills in larger steps go to stock's backend."""
+    """The size of the largest mixed graph. GDN's prefills in larger steps go to stock's kernels."""
     compilation = vllm_config.compilation_config
     if not compilation.cudagraph_mode.mixed_mode():
         return 0
@@ -77,12 +82,6 @@ def _target(vllm_config: "VllmConfig") -> "ModelConfig | None":
     return (speculation and speculation.target_model_config) or vllm_config.model_config
 
 
-def _has_gdn_layers(model: "ModelConfig | None") -> bool:
-    """Whether the config has GDN's sizes. The layer's class decides when the model is built."""
-    sizes = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
-    return bool(model and model.is_hybrid and all(hasattr(model.hf_text_config, s) for s in sizes))
-
-
 def _is_switched_off(vllm_config: "VllmConfig") -> bool:
     extra = vllm_config.additional_config
     value = extra.get("recoverssm", True) if isinstance(extra, dict) else True
@@ -95,18 +94,17 @@ def _is_switched_off(vllm_config: "VllmConfig") -> bool:
 
 def _unmet_needs(vllm_config: "VllmConfig") -> list[str]:
     speculation, model = vllm_config.speculative_config, _target(vllm_config)
-    if model is None or not _has_gdn_layers(model):
-        return ["Qwen's GDN layers"]
-    text, mamba = model.hf_text_config, vllm_config.mamba_config
+    if model is None or (kind := kind_of(model)) is None:
+        return [ANY_KIND]
+    mamba = vllm_config.mamba_config
     parallel = (speculation and speculation.target_parallel_config) or vllm_config.parallel_config
-    head_sizes = {text.linear_key_head_dim, text.linear_value_head_dim}
     needs = {
         "an NVIDIA GPU": current_platform.is_cuda(),
         "a model that generates text": model.runner_type == "generate",
         f"--dtype bfloat16 or float16, not {model.dtype}": (
             model.dtype in (torch.bfloat16, torch.float16)
         ),
-        f"GDN head sizes in {HEAD_SIZES}, not {sorted(head_sizes)}": head_sizes <= set(HEAD_SIZES),
+        **kind.needs(model, vllm_config),
         "--mamba-backend triton": mamba.backend.name == "TRITON",
         "stochastic rounding of the state off": not mamba.enable_stochastic_rounding,
         # Both rearrange the batch, so that its rows no longer match the sampler's.
@@ -121,12 +119,13 @@ def _unmet_needs(vllm_config: "VllmConfig") -> list[str]:
 
 def _needs_of_drafts(speculation: "SpeculativeConfig", drafts: int) -> dict[str, bool]:
     max_drafts, method = MAX_QUERY_LEN - 1, speculation.method
+    drafter = speculation.draft_model_config
     return {
         f"a speculative method that it is tested with ({', '.join(METHODS)}), not {method}": (
             method in METHODS
         ),
         "a draft model with no recurrent layers, as it commits only the target's": not (
-            method == "draft_model" and speculation.draft_model_config.is_hybrid
+            method == "draft_model" and (drafter.is_hybrid or drafter.is_attention_free)
         ),
         f"num_speculative_tokens of at most {max_drafts}, not {drafts}": drafts <= max_drafts,
     }

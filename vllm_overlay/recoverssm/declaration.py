@@ -7,7 +7,12 @@ FEATURE = Feature(
     "RecoverSSM",
     "recurrent",
     {"RecoverSSM": ["--use-replayssm"]},
-    backends=("GDN_RECOVERSSM", "PLE_SHORT_CONV_RECOVERSSM"),
+    backends=(
+        "GDN_RECOVERSSM",
+        "PLE_SHORT_CONV_RECOVERSSM",
+        "MAMBA2_RECOVERSSM",
+        "SHORT_CONV_RECOVERSSM",
+    ),
     upstream_switch="recoverssm",
     layer_class=layer_class,
 )

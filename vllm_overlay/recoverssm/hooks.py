@@ -4,9 +4,10 @@ vLLM's config imports this module, so it imports vLLM's layers only when they ar
 """
 
 from copy import copy
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from vllm_overlay.recoverssm.config import SWITCH, is_on, select_recoverssm
+from vllm_overlay.recoverssm.config import SWITCH, is_on, kind_in_use, select_recoverssm
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -41,20 +42,21 @@ def after_pipeline_stage(runner: "GPUModelRunner", input_batch: "InputBatch") ->
         commit(input_batch)
 
 
+def may_pad_with_drafts(vllm_config: "VllmConfig", num_computed_tokens: int) -> bool:
+    """A request without a state is prefilled, and a prefill cannot take placeholders back."""
+    return num_computed_tokens > 0 or not is_on(vllm_config)
+
+
 def layer_class(stock: type) -> type:
     """The class to build where a model asks for this one."""
     from vllm.config import get_current_vllm_config_or_none
 
-    if not is_on(get_current_vllm_config_or_none()):
+    if (kind := kind_in_use(get_current_vllm_config_or_none())) is None:
         return stock
-    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
-
-    from vllm_overlay.recoverssm.gdn.layer import RecoverSSMGatedDeltaNet
-
-    if stock is QwenGatedDeltaNetAttention:
-        return RecoverSSMGatedDeltaNet
-    is_variant = issubclass(stock, QwenGatedDeltaNetAttention)
-    if is_variant and not issubclass(stock, RecoverSSMGatedDeltaNet):
+    upstreams, ours = resolve_name(kind.stock_layer), resolve_name(kind.layer)
+    if stock is upstreams:
+        return ours
+    if issubclass(stock, upstreams) and not issubclass(stock, ours):
         raise ValueError(
             f"RecoverSSM does not take {stock.__name__} layers. Leave out --use-replayssm, or try "
             f"upstream's ReplaySSM with {SWITCH}."

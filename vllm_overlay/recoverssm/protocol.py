@@ -7,6 +7,7 @@ from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
+from vllm_overlay.recoverssm.kinds import ANY_KIND
 from vllm_overlay.recoverssm.ops.tensors import Records, RecordSpec
 from vllm_overlay.recoverssm.slots import Slots
 
@@ -39,9 +40,9 @@ def bind_slots(vllm_config: VllmConfig, device: torch.device) -> Slots:
     """Allocate the records of a loaded model, and give them to its layers."""
     layers = get_layers_from_vllm_config(vllm_config, RecurrentLayer)
     specs = {name: spec for name, layer in layers.items() if (spec := layer.get_record_spec())}
-    if not specs:
+    if not layers:
         raise ValueError(
-            f"RecoverSSM needs Qwen's GDN layers, and {vllm_config.model_config.architecture} has "
+            f"RecoverSSM needs {ANY_KIND}, and {vllm_config.model_config.architecture} has "
             "none. Leave out --use-replayssm."
         )
     slots = Slots(specs, vllm_config, device)

@@ -36,7 +36,7 @@ class Slots:
         self._step: np.ndarray | None = None
         self._leader: Any = None
         self._budget = float("inf")
-        if (room := _cache_bytes(vllm_config, device)) is not None:
+        if specs and (room := _cache_bytes(vllm_config, device)) is not None:
             given = vllm_config.cache_config.kv_cache_memory_bytes
             likely = given or max(room - _UNPROFILED_BYTES, room / 2)
             self._budget = BUDGET * likely / self._record_bytes
@@ -113,8 +113,8 @@ class Slots:
             self.records[name] = spec.allocate(pool.records, pool.max_query_len, self.folded.device)
         self.bytes = pool.records * self._record_bytes
         logger.info(
-            "GDN layers verify with RecoverSSM. Records for %d requests, %d of them with a ring, "
-            "take %.0f MiB.", pool.requests, pool.rings, self.bytes / 2**20,
+            "Recurrent layers verify with RecoverSSM. Records for %d requests, %d of them with a "
+            "ring, take %.0f MiB.", pool.requests, pool.rings, self.bytes / 2**20,
         )  # fmt: skip
 
 

@@ -1,0 +1,76 @@
+"""Mamba2 and short convs in the real engine, on either device, against Transformers in float32."""
+
+import pytest
+
+from harness import ranks
+from harness.decoding import counter, generate, random_prompts
+from support import dotcache_models
+from support.compilations import late_kernels, our_kernels
+from support.dotcache_models import ON_GPU
+from support.hybrids import HYBRIDS, VOCABULARY, Hybrid
+
+pytestmark = pytest.mark.slow
+
+ROUNDING = 0.02
+OURS = {"use_replayssm": True, "kv_cache_dtype": "auto", "disable_log_stats": False}
+OURS["jit_monitor_verbose"] = True
+OURS |= {"kernel_config": {"enable_jit_warmup": True}} if ON_GPU else {}
+OURS |= {} if ON_GPU else {"block_size": 16, "worker_cls": "support.cpu_worker.WarmingWorker"}
+# Accepting at random leaves the logprobs those of the context.
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+NGRAM |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
+
+
+def prompts_of(*lengths, seed=0):
+    return random_prompts(lengths, seed, VOCABULARY)
+
+
+def block_size(llm):
+    return llm.llm_engine.vllm_config.cache_config.mamba_block_size
+
+
+@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "ngram"])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_mixed_steps_and_prefix_hits(tmp_path, family, drafts):
+    model, step = Hybrid(tmp_path, family), 512 if ON_GPU else 64
+    arguments = OURS | {"speculative_config": drafts, "max_num_batched_tokens": step}
+    arguments |= {"enable_prefix_caching": True, "max_model_len": 4 * step}
+    with dotcache_models.start(model.path, tmp_path, **arguments) as engine:
+        block = engine.call(block_size)
+        # The first decodes across a fold and a boundary, while the next is prefilled in chunks.
+        prompts = prompts_of(block - 3, step + 7, 1)
+        answers = engine.call(generate, prompts, 20)
+        # These resume from a state that a commit has left, and from one that a prefill has.
+        (tail,) = prompts_of(3, seed=1)
+        chats = [prompts[0] + answers[0].tokens[:-1], prompts[1]]
+        ends = [len(chat) // block * block for chat in chats]
+        later = [chat[:end] + tail for chat, end in zip(chats, ends, strict=True)]
+        hits = engine.call(generate, later, 4)
+        assert engine.call(counter, "vllm:recoverssm_commits") > 0
+        assert not drafts or engine.call(counter, "vllm:spec_decode_num_accepted_tokens") > 5
+        assert not late_kernels(engine.log) & our_kernels()
+    gaps = [model.gap([p], [a]) for p, a in zip(prompts + later, answers + hits, strict=True)]
+    control = model.gap([[2] * (len(later[0]) - 1) + tail[-1:]], hits[:1])
+    print(family, f"blocks of {block}:", gaps, control)
+    assert [hit.cached_tokens for hit in hits] == ends
+    assert max(gaps) < min(ROUNDING, control / 5)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("nemotron_h", "tensor"),  # Each rank has a group.
+        ("granitemoehybrid", "tensor"),  # The ranks share one, and its norm.
+        ("lfm2", "tensor"),
+        ("nemotron_h", "pipeline"),
+    ],
+)
+def test_on_two_ranks(tmp_path, family, kind):
+    model, prompts = Hybrid(tmp_path, family), prompts_of(2, 12)
+    arguments = OURS | {f"{kind}_parallel_size": 2, "distributed_executor_backend": "mp"}
+    arguments |= ranks.arguments(**{kind: 2}) if ON_GPU else {}
+    with dotcache_models.start(model.path, tmp_path, **arguments) as engine:
+        answers = engine.call(generate, prompts, 8)
+        assert "with RecoverSSM" in engine.log.read_text()
+    print(family, kind, gap := model.gap(prompts, answers))
+    assert gap < ROUNDING

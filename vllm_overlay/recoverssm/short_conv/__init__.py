@@ -1,0 +1,1 @@
+"""The gated short conv of LFM2: a conv state only."""
