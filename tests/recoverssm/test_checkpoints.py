@@ -88,6 +88,21 @@ def test_a_hit_resumes_from_the_block_that_the_scheduler_named(make_model):
         assert_near(actual, expected[BLOCK:])
 
 
+def test_a_prompt_of_one_token_gets_no_placeholder_drafts(make_model):
+    """It is prefilled, and they would stay in its state."""
+    scheduler = scheduler_for(make_model(block_size=BLOCK))
+    hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+    for name, prompt in (("decoding", [3, 4]), ("new", [5])):
+        parameters = SamplingParams(max_tokens=9)
+        scheduler.add_request(Request(name, prompt, parameters, None, block_hasher=hasher))
+        step = scheduler.schedule()
+        names = [*step.num_scheduled_tokens]
+        scheduler.update_from_output(
+            step, ModelRunnerOutput(names, sampled_token_ids=[[7]] * len(names))
+        )
+    assert step.num_scheduled_tokens == {"decoding": 1, "new": 1}
+
+
 def test_groups_that_are_built_apart_still_commit_in_one_launch(make_model):
     """vLLM reuses no metadata in a step with a checkpoint, whose block differs by group."""
     model = make_model(block_size=BLOCK)
