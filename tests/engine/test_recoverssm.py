@@ -20,6 +20,7 @@ DS_LAYOUT = {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}
 FEW_WARM_UPS = {"environment": {"VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "1"}}
 FLASHINFER = {"gdn_prefill_backend": "flashinfer", "max_num_batched_tokens": 1024}
 NO_PREFIX_CACHE = {"enable_prefix_caching": False}
+HEADS_OF_80 = {"mamba_num_heads": 96, "mamba_head_dim": 80}
 COMMON = {
     "disable_log_stats": False,
     "max_num_seqs": 12,
@@ -59,6 +60,14 @@ RESCORED = {
     "dflash": ("qwen3_5", drafts("dflash", 15, accept=6) | NARROW_GRAPHS),
     "dspark": ("qwen3_5", drafts("dspark", 7, accept=4) | NARROW_GRAPHS),
     "draft_model": ("qwen3_5", drafts("draft_model", 2, accept=2) | NARROW_GRAPHS),
+    # With the head size of Nemotron 3 Nano 4B.
+    "nemotron_h": ("nemotron_h", drafts("mtp", accept=2.5) | {"hf_overrides": HEADS_OF_80}),
+    "nemotron_h-plain": ("nemotron_h", NO_PREFIX_CACHE | NARROW_GRAPHS),
+    "granite_h": ("granite_h", drafts("ngram", accept=2.5) | {"max_num_batched_tokens": 1024}),
+    "granite_h-plain": ("granite_h", {"max_num_batched_tokens": 1024} | DS_LAYOUT),
+    "falcon_h1": ("falcon_h1", drafts("ngram", 7, accept=4) | NARROW_GRAPHS),
+    "lfm2": ("lfm2", drafts("ngram", accept=2.5) | NARROW_GRAPHS),
+    "lfm2-plain": ("lfm2", {}),
 }
 UPSTREAMS = {"switched": ("qwen3_5", drafts("mtp", accept=2.5) | UPSTREAMS_RING | NARROW_GRAPHS)}
 SERVED = {"qwen3_5-served": ("qwen3_5", drafts("mtp", accept=2.5))}
@@ -75,8 +84,8 @@ def engines(request, tmp_path_factory):
 
         def start(name):
             model, arguments = (RESCORED | UPSTREAMS | SERVED)[name]
-            speculation = arguments["speculative_config"]
-            speculation = speculation | drafter(folder, speculation["method"], FEW_TOKENS)
+            if speculation := arguments.get("speculative_config"):
+                speculation = speculation | drafter(folder, speculation["method"], FEW_TOKENS)
             arguments = COMMON | arguments | {"speculative_config": speculation} | OURS
             path = model_folder(folder, model, vocab_size=FEW_TOKENS)
             return stack.enter_context((Server if name in SERVED else Engine)(path, **arguments))
@@ -130,7 +139,7 @@ def gap_without(llm, name, prompts):
 
 
 def eager_layer_calls(llm, prompts):
-    """How often a GDN or PLE layer's Python runs while these are answered."""
+    """How often a recurrent layer's Python runs while these are answered."""
     from vllm_overlay.recoverssm.launches import Launches
 
     calls, choose = [], Launches.choose
@@ -145,7 +154,8 @@ def test_decoding_agrees_with_a_prefill(engines, name):
     gap = engines[name].call(gap_to_prefill, prompts_of([1, 3, 257, *range(30, 570, 40)]), 128)
     print(f"{name}: {gap}")
     assert gap.mean < PREFILL_GAP
-    assert engines[name].call(counter, "vllm:spec_decode_num_accepted_tokens") > 20
+    if "speculative_config" in RESCORED[name][1]:
+        assert engines[name].call(counter, "vllm:spec_decode_num_accepted_tokens") > 20
     assert engines[name].call(replays_full_graphs)
     assert all(backend.endswith("RECOVERSSM") for backend in engines[name].call(layer_backends))
 
@@ -158,14 +168,26 @@ def test_the_switch_serves_with_upstreams_ring(engines, name):
     assert "Upstream's ReplaySSM takes" in engines[name].log.read_text()
 
 
-@pytest.mark.parametrize(("name", "covered"), [("qwen4_exp", True), ("qwen4_exp-ngram", False)])
+@pytest.mark.parametrize(
+    ("name", "covered"),
+    [
+        *((name, True) for name in ("qwen4_exp", "nemotron_h", "granite_h-plain", "lfm2-plain")),
+        *((name, False) for name in ("qwen4_exp-ngram", "nemotron_h-plain")),
+    ],
+)
 def test_mixed_steps_run_in_graphs_up_to_the_captured_sizes(engines, name, covered):
     calls = engines[name].call(eager_layer_calls, prompts_of(range(30, 600, 30), seed=7))
     assert (calls == 0) == covered
 
 
 @pytest.mark.parametrize(
-    ("name", "launch"), [("qwen3_5", "commit_ssm_states"), ("qwen4_exp", "commit_conv_states")]
+    ("name", "launch"),
+    [
+        ("qwen3_5", "commit_ssm_states"),
+        ("qwen4_exp", "commit_conv_states"),
+        ("nemotron_h-plain", "commit_ssm_states"),
+        ("lfm2", "commit_conv_states"),
+    ],
 )
 def test_that_agreement_needs_the_commit(engines, name, launch):
     gap = engines[name].call(gap_without, launch, prompts_of([40] * 8, seed=1))
@@ -173,7 +195,7 @@ def test_that_agreement_needs_the_commit(engines, name, launch):
     assert gap.mean > 2 * PREFILL_GAP
 
 
-@pytest.mark.parametrize("name", ["qwen3_next"])
+@pytest.mark.parametrize("name", ["qwen3_next", "nemotron_h-plain"])
 def test_a_thousand_steps(engines, name):
     gap = engines[name].call(gap_to_prefill, prompts_of([9, 30], seed=2), 1900)
     print(gap)
@@ -190,7 +212,7 @@ def test_preemption(engines, name):
     assert gap.mean < PREFILL_GAP
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen4_exp"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen4_exp", "granite_h", "granite_h-plain"])
 def test_a_prefix_hit_on_a_boundary_that_drafts_crossed(engines, name):
     engine = engines[name]
     boundary = engine.call(block_size)
@@ -206,7 +228,9 @@ def test_a_prefix_hit_on_a_boundary_that_drafts_crossed(engines, name):
     assert gap.mean < PREFILL_GAP
 
 
-@pytest.mark.parametrize(("name", "in_a_graph"), [("qwen4_exp", True), ("flashinfer", False)])
+@pytest.mark.parametrize(
+    ("name", "in_a_graph"), [("qwen4_exp", True), ("flashinfer", False), ("granite_h", True)]
+)
 def test_a_prefix_hit_on_a_prefills_checkpoint(engines, name, in_a_graph):
     engine = engines[name]
     boundary = engine.call(block_size)
@@ -228,7 +252,7 @@ def gap_with_one_token_chunks(llm, prompts):
     return distance(rescore(llm, prompts, answers), answers)
 
 
-@pytest.mark.parametrize("name", ["qwen4_exp-ngram"])
+@pytest.mark.parametrize("name", ["qwen4_exp-ngram", "nemotron_h-plain"])
 def test_prompt_chunks_of_one_token_reach_the_state(engines, name):
     # They verify, and sample nothing.
     gap = engines[name].call(gap_with_one_token_chunks, prompts_of([6, 13, 20], seed=6))

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 TESTS = Path(__file__).parents[1]
 NAMES = {
     "common": ["split_schedule", "split_prefixes"],
-    "recoverssm": ["kernels", "rings"],
+    "recoverssm": ["kernels", "rings", "mamba2_kernels"],
     "fish_kvcache": ["kernel", "sharing"],
     "dotcache": ["kernels", "sharing", "turns", "encode"],
 }

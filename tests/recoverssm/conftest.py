@@ -12,6 +12,16 @@ def as_on_nvidia(monkeypatch):
 
 
 @pytest.fixture
+def logged(monkeypatch):
+    """Without vLLM's memory of what it has logged once."""
+    from vllm_overlay.recoverssm.config import logger
+
+    lines = []
+    monkeypatch.setattr(logger, "info_once", lambda text, *args: lines.append(text % args))
+    return lines
+
+
+@pytest.fixture
 def make_model(as_on_nvidia, tmp_path):
     from support.recurrent_layers import BLOCK_SIZE, Model, config_for
 

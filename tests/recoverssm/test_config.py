@@ -17,18 +17,9 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from harness import model_folder
 from support.configs import one_rank, vllm_config
-from vllm_overlay.recoverssm import config as ours
 from vllm_overlay.recoverssm.config import is_on, select_recoverssm, why_pages_must_be_current
 
 UPSTREAMS = {"additional_config": {"recoverssm": False}}
-
-
-@pytest.fixture
-def logged(monkeypatch):
-    """Without vLLM's memory of what it has logged once."""
-    lines = []
-    monkeypatch.setattr(ours.logger, "info_once", lambda text, *args: lines.append(text % args))
-    return lines
 
 
 def gdn_layer(config, kind=QwenGatedDeltaNetAttention):

@@ -1,5 +1,7 @@
 """Mamba2 and short convs in the real engine, on either device, against Transformers in float32."""
 
+from functools import partial
+
 import pytest
 
 from harness import ranks
@@ -7,7 +9,7 @@ from harness.decoding import counter, generate, random_prompts
 from support import dotcache_models
 from support.compilations import late_kernels, our_kernels
 from support.dotcache_models import ON_GPU
-from support.hybrids import HYBRIDS, VOCABULARY, Hybrid
+from support.hybrids import HYBRIDS, RELATIVES, VOCABULARY, Hybrid
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +18,8 @@ OURS = {"use_replayssm": True, "kv_cache_dtype": "auto", "disable_log_stats": Fa
 OURS["jit_monitor_verbose"] = True
 OURS |= {"kernel_config": {"enable_jit_warmup": True}} if ON_GPU else {}
 OURS |= {} if ON_GPU else {"block_size": 16, "worker_cls": "support.cpu_worker.WarmingWorker"}
+DOTCACHE = {"kv_cache_dtype": "dotcache_k4v4"}
+DOTCACHE |= {} if ON_GPU else {"worker_cls": "support.dotcache_worker.QuickWorker"}
 # Accepting at random leaves the logprobs those of the context.
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 NGRAM |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
@@ -74,3 +78,49 @@ def test_on_two_ranks(tmp_path, family, kind):
         assert "with RecoverSSM" in engine.log.read_text()
     print(family, kind, gap := model.gap(prompts, answers))
     assert gap < ROUNDING
+
+
+@pytest.mark.parametrize("family", RELATIVES)
+def test_other_models_with_the_layer(tmp_path, family):
+    model, prompts = Hybrid(tmp_path, family), prompts_of(2, 12)
+    with dotcache_models.start(model.path, tmp_path, **OURS) as engine:
+        answers = engine.call(generate, prompts, 8)
+        assert engine.call(counter, "vllm:recoverssm_commits") > 0
+    print(family, gap := model.gap(prompts, answers))
+    assert gap < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("family", "other", "metric", "limit"),
+    [
+        ("falcon_h1", {"attention_backend": "FISH_KVCACHE"}, "fish_kvcache_hits", ROUNDING),
+        ("granitemoehybrid", DOTCACHE, "dotcache_pool_bytes", 0.15),
+    ],
+    ids=["fish", "dotcache"],
+)
+def test_beside_an_attention_feature(tmp_path, family, other, metric, limit):
+    model, prompts = Hybrid(tmp_path, family), prompts_of(2, 12)
+    with dotcache_models.start(model.path, tmp_path, **OURS | other) as engine:
+        answers = engine.call(generate, prompts, 6)
+        assert all(engine.call(counter, f"vllm:{name}") for name in (metric, "recoverssm_commits"))
+    print(family, gap := model.gap(prompts, answers))
+    assert gap < limit
+
+
+def generate_with_adapter(llm, path, *arguments):
+    from vllm.lora.request import LoRARequest
+
+    llm.generate = partial(llm.generate, lora_request=LoRARequest("adapter", 1, path))
+    return generate(llm, *arguments)
+
+
+@pytest.mark.parametrize(("family", "layer"), [("granitemoehybrid", "mamba"), ("lfm2", "conv")])
+def test_lora_on_the_layers_projections(tmp_path, family, layer):
+    model, prompts = Hybrid(tmp_path, family), prompts_of(2, 12)
+    path = model.add_adapter(tmp_path / "adapter", (f"{layer}.in_proj", f"{layer}.out_proj"))
+    arguments = OURS | {"enable_lora": True, "max_lora_rank": 8}
+    with dotcache_models.start(model.path, tmp_path, **arguments) as engine:
+        without = engine.call(generate, prompts, 2)
+        answers = engine.call(generate_with_adapter, path, prompts, 6)
+    print(family, gap := model.gap(prompts, answers), control := model.gap(prompts, without))
+    assert gap < min(ROUNDING, control / 5)

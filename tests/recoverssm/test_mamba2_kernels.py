@@ -92,7 +92,7 @@ def test_pages_hold_the_state_of_the_last_fold_and_boundary(device, shape, block
     assert min(run.computed[:2]) > 16 and run.layer.states[0].isnan().all()
 
 
-def test_no_drift_across_folds(device):
+def test_no_drift_over_eight_thousand_tokens(device):
     on_gpu = device.type == "cuda"
     shape, tokens = (Shape(2, 4, 128, 80), 8000) if on_gpu else (Shape(1, 1, 16, 16), 48)
     run, draw = Decoding(shape, device, [16], [16], kind=Layer), random.Random(0)

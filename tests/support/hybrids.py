@@ -1,5 +1,8 @@
 """Checkpoints with Mamba2 layers or short convs. On a GPU the layers have their real sizes."""
 
+import json
+
+import safetensors.torch
 import torch
 from transformers import AutoConfig
 
@@ -57,11 +60,27 @@ HYBRIDS = {
         "block_auto_adjust_ff_dim": False,
     },
 }
+# Others that are built on the same layers.
+RELATIVES = {
+    "mamba2": {
+        "expand": _sized(2, 1),
+        "num_heads": _sized(32, 2),
+        "n_groups": 1,
+        "state_size": _STATE,
+    },
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid"],
+        "mamba_expand": 1,
+        "n_mamba_heads": _WIDTH // 64,
+        "mamba_d_state": _STATE,
+        "tie_word_embeddings": True,
+    },
+}
 
 
 class Hybrid(Checkpoint):
     def configure(self, family, fields):
-        return AutoConfig.for_model(family, **fields | _COMMON | HYBRIDS[family])
+        return AutoConfig.for_model(family, **fields | _COMMON | (HYBRIDS | RELATIVES)[family])
 
     def adjust(self, name, weight):
         """So that each part of a recurrent layer moves the logprobs."""
@@ -69,6 +88,22 @@ class Hybrid(Checkpoint):
             torch.nn.init.normal_(weight, std=0.5)
         if "embed_tokens" in name and self.model.config.tie_word_embeddings:
             weight /= _WIDTH**0.5
+
+    @torch.no_grad()
+    def add_adapter(self, folder, modules, rank=8):
+        """Write a LoRA adapter, and merge it into Transformers' model."""
+        folder.mkdir()
+        weights = {}
+        for name, layer in self.model.named_modules():
+            if name.endswith(modules):
+                a, b = (torch.randn(rank, n) / 8 for n in (layer.in_features, layer.out_features))
+                layer.weight += b.T @ a
+                weights[f"base_model.model.{name}.lora_A.weight"] = a
+                weights[f"base_model.model.{name}.lora_B.weight"] = b.T.contiguous()
+        safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+        config = {"r": rank, "lora_alpha": rank, "target_modules": modules}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        return str(folder)
 
     def logits(self, tokens):
         return self.model(torch.tensor([tokens]), use_cache=False).logits

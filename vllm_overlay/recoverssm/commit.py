@@ -38,8 +38,11 @@ class Committer:
         self._addresses: list[int] = []
 
     def commit(self, pending: PendingCommit, num_sampled: torch.Tensor) -> None:
-        self._stack_layers([pending, *pending.followers])
+        _COMMITS.add(1 + len(pending.followers))
         first, rows = self.layers[0], pending.rows
+        if not self._has_ssm_state and first.slots.max_query_len == 1:
+            return  # Without drafts the conv has left its state in place.
+        self._stack_layers([pending, *pending.followers])
         conv_state, slots = first.conv_state, first.slots
         state_len = conv_state.shape[2] - (slots.max_query_len - 1)
         ops.commit_conv_states(
@@ -50,7 +53,6 @@ class Committer:
                 first.ssm_state, first.records, self._ssm_stack, self.moves, num_sampled.shape[0],
                 rows, slots.folded,
             )  # fmt: skip
-        _COMMITS.add(1 + len(pending.followers))
 
     def _stack_layers(self, groups: Sequence[PendingCommit]) -> None:
         """Renew the offsets if a tensor has moved: vLLM binds a new cache after profiling."""

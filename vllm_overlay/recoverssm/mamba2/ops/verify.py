@@ -116,9 +116,10 @@ def mamba2_verify(
     assert states.stride()[1:] == (head_size * state_size, state_size, 1) and out.is_contiguous()
     assert tokens.xbc.stride(1) == tokens.dt.stride(1) == 1 and rows.blocks.is_contiguous()
     pdl = dependent_launch.is_available()
-    block_t = max(4, triton.next_power_of_2(records.max_query_len))
+    lanes = max(4, triton.next_power_of_2(records.max_query_len))
+    block_t = max(8, lanes)  # The narrowest product that tensor cores have.
     # Every tile repeats the work on B and C, so a head is split only where registers run out.
-    block_v = max(16, min(triton.next_power_of_2(head_size), 512 // block_t))
+    block_v = max(16, min(triton.next_power_of_2(head_size), 512 // lanes))
     _mamba2_verify_kernel[heads * triton.cdiv(head_size, block_v), len(rows.blocks)](
         xbc_ptr=tokens.xbc, dt_ptr=tokens.dt, a_ptr=weights.A, d_ptr=weights.D,
         dt_bias_ptr=weights.dt_bias, states_ptr=states, query_start_loc_ptr=rows.query_start_loc,
