@@ -28,10 +28,10 @@ def flagged(model, **arguments):
     return vllm_config(model, **{"use_replayssm": True} | arguments)
 
 
-def mixer(config, kind=MambaMixer2):
+def mixer(config, kind=MambaMixer2, **options):
     with one_rank(config):
-        configs = {"model_config": config.model_config, "cache_config": config.cache_config}
-        return kind(32, 128, 4, 128, True, False, num_heads=2, prefix="layers.0.mixer", **configs)
+        options |= {"model_config": config.model_config, "cache_config": config.cache_config}
+        return kind(32, 128, 4, 128, True, False, num_heads=2, prefix="layers.0.mixer", **options)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +135,15 @@ def test_a_model_that_upstreams_ring_does_not_take_is_refused(model, arguments, 
 def test_a_variant_of_the_layer_is_refused():
     with pytest.raises(ValueError, match="does not take PluginsMixer"):
         mixer(flagged("granite_h"), PluginsMixer)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"head_dim": 80}, "2 heads of 80, .* size of 128"), ({"activation": "gelu"}, "only silu")],
+)
+def test_a_config_that_no_kernel_can_run_is_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        mixer(flagged("granite_h"), **options)
 
 
 def test_seeded_heads_decay():

@@ -65,11 +65,13 @@ RELATIVES = {
     "mamba2": {
         "expand": _sized(2, 1),
         "num_heads": _sized(32, 2),
+        "intermediate_size": _sized(2048, 128),  # vLLM reads this one.
         "n_groups": 1,
         "state_size": _STATE,
     },
     "zamba2": {
         "layers_block_type": ["mamba", "hybrid"],
+        "head_dim": 128,
         "mamba_expand": 1,
         "n_mamba_heads": _WIDTH // 64,
         "mamba_d_state": _STATE,

@@ -30,8 +30,13 @@ class RecoverSSMMambaMixer2(RecurrentLayer, MambaMixer2):
         super().__init__(*args, **kwargs)
         if self.activation not in ("silu", "swish"):
             raise ValueError(
-                f"Mamba2's conv takes the activation silu, and the model's config names "
-                f"{self.activation!r}. vLLM's own kernels do not have it either."
+                f"The model's config gives Mamba2's conv the activation {self.activation!r}, and "
+                "its kernels have only silu. Correct the config."
+            )
+        if self.num_heads * self.head_dim != self.intermediate_size:
+            raise ValueError(
+                f"The model's config gives Mamba2 {self.num_heads} heads of {self.head_dim}, which "
+                f"do not make its inner size of {self.intermediate_size}. Correct the config."
             )
         # --use-replayssm also names stock's ring, which would lie in the page.
         self.use_replayssm, self.replayssm_buffer_len = False, None
