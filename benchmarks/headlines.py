@@ -43,13 +43,10 @@ def headline_costs() -> str:
         caches[f"dotcache_{name}"]["tokens_a_gib"] / caches["auto"]["tokens_a_gib"]
         for name in ("k4v4", "k8v4")
     )
-    update = newest("scale_refresh", "calls")[1]["data"]["settle_s"]
     return (
         f"- RecoverSSM fits {ours / stock:.2f}x as many requests of 2,048 tokens as upstream's "
         "ring, with 3 drafts.\n"
-        f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`.\n"
-        f"- A weight update that changes scales costs {update:.1f} s on a 4B model, "
-        "with its graph capture."
+        f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`."
     )
 
 
