@@ -216,6 +216,26 @@ def test_what_the_kernel_lacks_is_counted_or_refused(make_group, monkeypatch, re
         make_group(**options)
 
 
+@pytest.mark.parametrize(
+    ("heads", "version", "window", "switch", "reason"),
+    [
+        (9, 3, None, "1", Reason.QUERY_ROWS),
+        (8, 3, None, "1", None),
+        (9, 2, None, "1", None),
+        (9, 3, 128, "1", None),
+        (9, 3, None, "required", None),
+    ],
+)
+def test_a_layer_with_many_query_rows_is_handed_over(
+    monkeypatch, heads, version, window, switch, reason
+):
+    monkeypatch.setenv(SWITCH, switch)
+    monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: version)
+    with set_current_vllm_config(vllm_config("qwen3", **drafts(3))):
+        impl = FishKVCacheBackend.get_impl_cls()(2 * heads, 64, 0.1, 2, None, window, "auto")
+    assert impl.reason is reason
+
+
 def test_context_parallelism_falls_back():
     config = vllm_config("qwen3")
     config.parallel_config.prefill_context_parallel_size = 2

@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from vllm_overlay.fish_kvcache.ops.tuning import HEAD_SIZES, MAX_QUERY_LEN
+from vllm_overlay.fish_kvcache.ops.tuning import HEAD_SIZES, MAX_FAST_QUERY_ROWS, MAX_QUERY_LEN
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
 
 
@@ -18,6 +18,7 @@ class Reason(Enum):
     DISABLED = f"{SWITCH} is off"
     HEAD_SIZE = f"the head size is not one of {HEAD_SIZES}"
     QUERY_LENGTH = f"speculation gives a request more than {MAX_QUERY_LEN} query tokens"
+    QUERY_ROWS = f"FlashAttention 3 is faster with over {MAX_FAST_QUERY_ROWS} query rows a KV head"
     SLIDING_WINDOW = "the layer's window keeps the prompt, or moves by chunks"
     ALIBI = "the layer uses ALiBi"
     CONTEXT_PARALLEL = "context parallelism is on"
@@ -49,4 +50,12 @@ def layer_reason(impl: AttentionImpl, vllm_config: VllmConfig | None) -> Reason 
         checks[Reason.NON_CAUSAL] = (
             vllm_config.attention_config.use_non_causal or model.is_diffusion
         )
+        checks[Reason.QUERY_ROWS] = mode() is not Mode.REQUIRED and _is_slower(impl, vllm_config)
     return next((reason for reason, applies in checks.items() if applies), None)
+
+
+def _is_slower(impl: AttentionImpl, vllm_config: VllmConfig) -> bool:
+    rows = impl.num_heads // impl.num_kv_heads * max_decode_query_len(vllm_config)
+    has_window = impl.sliding_window[0] >= 0
+    version = getattr(impl, "vllm_flash_attn_version", None)
+    return version == 3 and rows > MAX_FAST_QUERY_ROWS and not has_window

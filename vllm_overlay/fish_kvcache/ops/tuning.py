@@ -8,6 +8,8 @@ from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
 from vllm_overlay.common.gpu import GpuLimits
 
 MAX_QUERY_LEN = 8
+# With more for a KV head, several programs read each tile, and FlashAttention 3 is faster.
+MAX_FAST_QUERY_ROWS = 32
 HEAD_SIZES = (64, 128, 256, 512)
 
 _KIB = 1024
