@@ -7,13 +7,11 @@ import gc
 import importlib
 import signal
 
-import triton.language as tl
 from vllm import LLM, _cpu_ops
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
-from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backends import fa_utils, flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -89,7 +87,6 @@ for _module in (fa_utils, flash_attn):
     _module.flash_attn_supports_sinks = _module.is_flash_attn_varlen_func_available = lambda: True
     _module.is_fa_version_supported = lambda version: True
 QwenGatedDeltaNetAttention.forward_cpu = QwenGatedDeltaNetAttention.forward_cuda
-fused_recurrent.exp = lambda x: tl.exp(x)  # The interpreter does not see through an alias.
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
 cpu_moe.cpu_fused_moe = cpu_kernels.fused_moe
 _cpu_ops.mla_decode_kvcache_cpu = cpu_kernels.mla_decode

@@ -74,12 +74,16 @@ def chunk_gated_delta_rule(*, q, k, v, g, beta, initial_state, cu_seqlens, **opt
     out = options.get("core_attn_out")
     out = torch.empty_like(v) if out is None else out.view(-1)[: v.numel()].view_as(v)
     states = initial_state.float().clone()
-    for state, (start, end) in zip(states, pairwise(cu_seqlens.tolist()), strict=True):
+    offsets = options.get("checkpoint_offsets")
+    for row, (start, end) in enumerate(pairwise(cu_seqlens.tolist())):
+        state = states[row]
         for t in range(start, end):
             state *= g[0, t, :, None, None].exp()
             update = beta[0, t, :, None] * (v[0, t] - torch.einsum("hvk,hk->hv", state, k[t]))
             state += update[:, :, None] * k[t, :, None, :]
             out[0, t] = torch.einsum("hvk,hk->hv", state, q[t]) * k.shape[-1] ** -0.5
+            if offsets is not None and t + 1 - start == offsets[row]:
+                options["checkpoint_state"][row] = state
     return out, states
 
 

@@ -7,6 +7,7 @@ chunked prefill are plain PyTorch, and there are neither CUDA graphs nor async s
 import types
 
 import torch
+import triton.language as tl
 
 ENGINE_ARGUMENTS = {
     "worker_cls": "support.cpu_worker.WarmingWorker",
@@ -31,6 +32,7 @@ def adapt():
     from vllm.model_executor.layers.mamba.ops import causal_conv1d
     from vllm.model_executor.models import registry
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.third_party.flash_linear_attention.ops import fused_recurrent
     from vllm.v1.attention.backends import fa_utils, flash_attn
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -52,6 +54,9 @@ def adapt():
     flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
 
     torch.Tensor.is_xpu = True  # Two of GDN's launchers assert that it is some accelerator.
+    # vLLM's own CPU kernel would need none.
+    gdn.QwenGatedDeltaNetAttention._checkpoint_exporter = gdn.MambaPrefillCheckpointExporter(3)
+    fused_recurrent.exp = lambda x: tl.exp(x)  # The interpreter does not see through an alias.
     gdn.fla_chunk_gated_delta_rule = cpu_kernels.chunk_gated_delta_rule
     gdn.causal_conv1d_update = causal_conv1d.causal_conv1d_update = cpu_kernels.triton_conv()
     for name in ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5MTP"):

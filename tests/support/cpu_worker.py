@@ -11,6 +11,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.sample import sampler
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from support import interpreter
 
@@ -27,6 +28,7 @@ class InterpretedWorker(CPUWorker):
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
         triton_reshape_and_cache_flash._is_supported_kv_cache_dtype = lambda dtype: True
         super().__init__(*arguments, **keywords)
+        init_workspace_manager(torch.device("cpu"))
 
 
 class WarmingWorker(InterpretedWorker):

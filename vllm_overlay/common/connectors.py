@@ -38,6 +38,17 @@ def _flattened(config: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     return [(name, options)]
 
 
+def shares_blocks(vllm_config: "VllmConfig") -> bool:
+    """Whether any connector may do more than offload to the engine's own memory."""
+    return not all(
+        {
+            "OffloadingConnector": options.get("spec_name") in (None, "CPUOffloadingSpec"),
+            "SimpleCPUOffloadConnector": options.get("kv_offload_backend") in (None, "cpu"),
+        }.get(name)
+        for name, options in configured(vllm_config)
+    )
+
+
 def is_keyed_by_block_hash(name: str, options: dict[str, Any]) -> bool:
     """A user can say so of a connector that we do not know."""
     return name in KEYED_BY_BLOCK_HASH or options.get("keyed_by_block_hash") is True

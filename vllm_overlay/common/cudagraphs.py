@@ -6,16 +6,13 @@ a `GraphPolicy` if it is on. Upstream calls the functions here, which change not
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm.config.compilation import CUDAGraphMode
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 
-from vllm_overlay.common import connectors
+from vllm_overlay.common import connectors, policies
 from vllm_overlay.common.graph_sizes import cover_mixed_steps
 
 if TYPE_CHECKING:
@@ -43,18 +40,8 @@ class GraphPolicy:
     needs_eager: Callable[["VllmConfig", "BatchReqState"], bool] = lambda *_: False
 
 
-@cache
-def _features() -> list[Callable[["VllmConfig"], GraphPolicy | None]]:
-    files = sorted(Path(__file__).parents[1].glob("*/graph_policy.py"))
-    return [import_module(f"vllm_overlay.{file.parent.name}.{file.stem}").policy for file in files]
-
-
 def _policies(vllm_config: "VllmConfig") -> list[GraphPolicy]:
-    from vllm.config import VllmConfig
-
-    if type(vllm_config) is not VllmConfig:  # Upstream's tests pass stand-ins.
-        return []
-    return [policy for ask in _features() if (policy := ask(vllm_config))]
+    return policies.ask("graph_policy", vllm_config)
 
 
 def _has_full_mixed_steps(vllm_config: "VllmConfig") -> bool:
@@ -158,8 +145,8 @@ def note_step(runner: "GPUModelRunner", step: "BatchReqState | None") -> None:
     """Decide if the step stays eager, before it is given a graph. A dummy run has no state."""
     vllm_config = getattr(runner, "vllm_config", None)
     _eager_steps.discard(key := id(getattr(runner, "compilation_config", None)))
-    policies = _policies(vllm_config) if getattr(step, "has_prefill", False) else []
-    if any(policy.needs_eager(vllm_config, step) for policy in policies):
+    asked = _policies(vllm_config) if getattr(step, "has_prefill", False) else []
+    if any(policy.needs_eager(vllm_config, step) for policy in asked):
         _eager_steps.add(key)
 
 

@@ -15,7 +15,7 @@ from vllm_overlay.dotcache.dtypes import is_on
 from vllm_overlay.dotcache.ops.format import FORMATS, HEAD_SIZES
 
 if TYPE_CHECKING:
-    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.config import VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -72,13 +72,7 @@ class Options:
 
 def must_agree(vllm_config: "VllmConfig") -> bool:
     """Whether the statistics must be those of workers that this engine cannot measure with."""
-    transfer = vllm_config.kv_transfer_config
-    exchanges = (
-        transfer is not None
-        and transfer.is_kv_transfer_instance
-        and not _offloads_to_own_memory(transfer)
-    )
-    return exchanges or vllm_config.parallel_config.enable_elastic_ep
+    return connectors.shares_blocks(vllm_config) or vllm_config.parallel_config.enable_elastic_ep
 
 
 def max_decode_len(vllm_config: "VllmConfig") -> int:
@@ -151,15 +145,6 @@ def refuse_regrouping(layer: "Attention", vllm_config: "VllmConfig") -> None:
     """Refuse a layer that cuts the requests up for our builder, and so changes the positions."""
     if getattr(layer, "attention_chunk_size", 0) < vllm_config.model_config.max_model_len:
         refuse_layer({f"{type(layer).__name__} ({layer.layer_name})": True})
-
-
-def _offloads_to_own_memory(transfer: "KVTransferConfig") -> bool:
-    """Whether the pages never leave the engine, and go with its prefix cache."""
-    extra = transfer.kv_connector_extra_config
-    return {
-        "OffloadingConnector": extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec",
-        "SimpleCPUOffloadConnector": extra.get("kv_offload_backend", "cpu") == "cpu",
-    }.get(transfer.kv_connector, False)
 
 
 def _check_spelling(vllm_config: "VllmConfig") -> None:
