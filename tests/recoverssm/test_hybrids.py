@@ -1,6 +1,7 @@
 """Mamba2 and short convs in the real engine, on either device, against Transformers in float32."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -23,39 +24,43 @@ DOTCACHE |= {} if ON_GPU else {"worker_cls": "support.dotcache_worker.QuickWorke
 # Accepting at random leaves the logprobs those of the context.
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 NGRAM |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
+CASES = {"plain": {}, "ngram": {"speculative_config": NGRAM}}
+CASES["long-blocks"] = CASES["ngram"] | {"block_size": 128}  # Hits then end inside a block.
 
 
 def prompts_of(*lengths, seed=0):
     return random_prompts(lengths, seed, VOCABULARY)
 
 
-def block_size(llm):
-    return llm.llm_engine.vllm_config.cache_config.mamba_block_size
+def block_and_match_unit(llm):
+    cache = llm.llm_engine.vllm_config.cache_config
+    return cache.mamba_block_size, cache.prefix_match_unit or cache.mamba_block_size
 
 
-@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "ngram"])
-@pytest.mark.parametrize("family", HYBRIDS)
-def test_mixed_steps_and_prefix_hits(tmp_path, family, drafts):
+@pytest.mark.parametrize(
+    ("family", "case"), [*product(HYBRIDS, ("plain", "ngram")), ("nemotron_h", "long-blocks")]
+)
+def test_mixed_steps_and_prefix_hits(tmp_path, family, case):
     model, step = Hybrid(tmp_path, family), 512 if ON_GPU else 64
-    arguments = OURS | {"speculative_config": drafts, "max_num_batched_tokens": step}
+    arguments = OURS | CASES[case] | {"max_num_batched_tokens": step}
     arguments |= {"enable_prefix_caching": True, "max_model_len": 4 * step}
     with dotcache_models.start(model.path, tmp_path, **arguments) as engine:
-        block = engine.call(block_size)
+        block, unit = engine.call(block_and_match_unit)
         # The first decodes across a fold and a boundary, while the next is prefilled in chunks.
         prompts = prompts_of(block - 3, step + 7, 1)
         answers = engine.call(generate, prompts, 20)
         # These resume from a state that a commit has left, and from one that a prefill has.
         (tail,) = prompts_of(3, seed=1)
         chats = [prompts[0] + answers[0].tokens[:-1], prompts[1]]
-        ends = [len(chat) // block * block for chat in chats]
+        ends = [len(chats[0]) // block * block, len(chats[1]) // unit * unit]
         later = [chat[:end] + tail for chat, end in zip(chats, ends, strict=True)]
         hits = engine.call(generate, later, 4)
         assert engine.call(counter, "vllm:recoverssm_commits") > 0
-        assert not drafts or engine.call(counter, "vllm:spec_decode_num_accepted_tokens") > 5
+        assert case == "plain" or engine.call(counter, "vllm:spec_decode_num_accepted_tokens") > 5
         assert not late_kernels(engine.log) & our_kernels()
     gaps = [model.gap([p], [a]) for p, a in zip(prompts + later, answers + hits, strict=True)]
     control = model.gap([[2] * (len(later[0]) - 1) + tail[-1:]], hits[:1])
-    print(family, f"blocks of {block}:", gaps, control)
+    print(family, f"blocks of {block}, hits at {ends}:", gaps, control)
     assert [hit.cached_tokens for hit in hits] == ends
     assert max(gaps) < min(ROUNDING, control / 5)
 

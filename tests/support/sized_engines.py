@@ -22,6 +22,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 _pipe = None
 
 if current_platform.is_cpu():
+    from vllm.model_executor.layers.mamba.short_conv import ShortConv
     from vllm.platforms.cpu import CpuPlatform
     from vllm.third_party.flash_linear_attention.ops.utils import FLA_CHUNK_SIZE
 
@@ -38,6 +39,8 @@ if current_platform.is_cpu():
             for layer in self.get_model().modules():
                 if hasattr(layer, "_checkpoint_alignment"):  # GDN's, as on a GPU.
                     layer._checkpoint_alignment = FLA_CHUNK_SIZE
+                if isinstance(layer, ShortConv):
+                    layer.get_cache_checkpoint_alignment = lambda: 1
 
         def _should_warm_up_model(self):
             return False
