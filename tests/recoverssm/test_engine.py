@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 ROUNDING = 0.02
 OURS = {"use_replayssm": True, "kv_cache_dtype": "auto", "disable_log_stats": False}
-# The last prompt takes two steps, and its second chunk has one token.
+# The last prompt's second chunk has one token. Beside another request, it joins a decode.
 STEP_TOKENS = 64
 PROMPTS = random_prompts([1, 9, STEP_TOKENS + 1], vocabulary=pair_models.VOCABULARY)
 
@@ -30,5 +30,6 @@ def test_without_drafts(model, tmp_path, stages):
         arguments |= ranks.arguments(pipeline=2) if ON_GPU else {}
     with dotcache_models.start(model.path, tmp_path, **arguments) as engine:
         answers = engine.call(generate, PROMPTS[2:], 4) + engine.call(generate, PROMPTS[:2], 20)
+        answers += engine.call(generate, mixed := [PROMPTS[1], PROMPTS[2][::-1]], 4)
         assert engine.call(counter, "vllm:recoverssm_commits") > 0
-    assert model.gap([*PROMPTS[2:], *PROMPTS[:2]], answers) < ROUNDING
+    assert model.gap([*PROMPTS[2:], *PROMPTS[:2], *mixed], answers) < ROUNDING
