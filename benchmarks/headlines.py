@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from harness.results import RESULTS, Served, beside_best, newest
+from harness.results import RESULTS, Served, beside_best, load, newest
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
@@ -28,10 +28,10 @@ def headlines() -> str:
     rows = []
     for feature in _PARTS:
         card, pairs = _served(feature)
-        for index, (load, pair) in enumerate(pairs.items()):
+        for index, (traffic, pair) in enumerate(pairs.items()):
             rates = (f"{row['tokens_per_s']:,.0f}" for row in (pair.stock, pair.ours))
             gains = f"**{pair.gain:.2f}x**", f"{pair.gain_in_gpu_time:.2f}x"
-            rows.append([feature * (index == 0), load, *rates, *gains, card])
+            rows.append([feature * (index == 0), traffic, *rates, *gains, card])
     heading = ["Feature", "Traffic", "Stock's tokens a second", "Ours", "Gain"]
     return table([*heading, "Gain in GPU time a token", "Card"], rows)
 
@@ -43,10 +43,21 @@ def headline_costs() -> str:
         caches[f"dotcache_{name}"]["tokens_a_gib"] / caches["auto"]["tokens_a_gib"]
         for name in ("k4v4", "k8v4")
     )
+    pooled, by_text = [], []
+    for result in load(RESULTS / "dotcache_quality.json").values():
+        fp8, codes = (result["formats"][name] for name in ("fp8", "dotcache_k4v4"))
+        pooled.append(codes["kl"] / fp8["kl"])
+        by_text += [
+            (kl / fp8["kl_by_text"][text], text) for text, kl in codes["kl_by_text"].items()
+        ]
+    worst, text = max(by_text)
     return (
         f"- RecoverSSM fits {ours / stock:.2f}x as many requests of 2,048 tokens as upstream's "
         "ring, with 3 drafts.\n"
-        f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`."
+        f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`. That is "
+        f"{k4 / 2:.2f}x and {k8 / 2:.2f}x those of FP8, in layers with no sliding window.\n"
+        f"- `k4v4`'s KL from an exact cache is {min(pooled):.2f}x to {max(pooled):.2f}x FP8's over "
+        f"all texts, and {worst:.2f}x on the benchmark's worst kind, {text}."
     )
 
 
