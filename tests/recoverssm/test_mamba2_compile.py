@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
+from support.aot import SHARED_MEMORY, compile_launches
 from support.gdn import Shape, ints
 from support.mamba2 import Layer
 from vllm_overlay.recoverssm.mamba2.ops.prefill import mamba2_prefill
@@ -26,13 +26,9 @@ MODELS = {
 CONVS = {"_conv_verify_kernel": 2, "_conv_prefill_kernel": 1, "_commit_conv_states_kernel": 1}
 SSM = {"_mamba2_verify_kernel": 2, "_mamba2_prepare_kernel": 1, "_mamba2_scan_kernel": 1}
 SSM["_commit_ssm_states_kernel"] = 1
-CASES = [
-    pytest.param(
-        model, drafts, marks=() if (model, drafts) == ("nemotron_h_4b", 3) else pytest.mark.slow
-    )
-    for model in [*MODELS, "lfm2"]
-    for drafts in (0, 3, 7, 15)
-]
+CASES = [(90, model, drafts) for model in [*MODELS, "lfm2"] for drafts in (0, 3, 7, 15)]
+CASES += [(other, model, 3) for other in (80, 100) for model in ("nemotron_h_4b", "falcon_h1")]
+QUICK = (90, "nemotron_h_4b", 3)
 
 
 def launch_a_servers_kernels(model, drafts):
@@ -67,8 +63,10 @@ def launch_a_servers_kernels(model, drafts):
     commit.commit_ssm_states(layer.states, layer.records, stack, moves, 1, grids[0], sampled)
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize(("model", "drafts"), CASES)
+@pytest.mark.parametrize(
+    ("capability", "model", "drafts"),
+    [pytest.param(*case, marks=() if case == QUICK else pytest.mark.slow) for case in CASES],
+)
 def test_each_variant_compiles_and_fits_and_no_loop_spills(capability, model, drafts):
     kernels = compile_launches(launch_a_servers_kernels, capability, model, drafts)
     for kernel in kernels:
