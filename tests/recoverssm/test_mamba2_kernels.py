@@ -127,6 +127,7 @@ def test_a_rejected_draft_that_is_not_finite_leaves_no_trace(device, part, wild)
     ],
 )
 def test_prefills_equal_token_by_token_decoding(device, shape, checkpoint):
+    block_v = 64 if shape == Shape(2, 2, 32, 80) else None  # As Nemotron's on Hopper.
     # After a verifying row, more prefills than the grid has programs for.
     lengths, computed = [4, 1, 64, 3, 0, 65, 2, 2, 150], [9, 0, 0, 70, 0, 0, 0, 5, 128]
     blocks = [1, 2, 3, 4, 0, 5, 0, 6, 7]
@@ -141,7 +142,7 @@ def test_prefills_equal_token_by_token_decoding(device, shape, checkpoint):
     for spare in (tokens[:4], tokens[-3:]):
         spare.xbc[:] = spare.dt[:] = NAN
     out = layer.outputs(tokens)
-    mamba2_prefill(tokens, layer.weights, layer.states, batch.prefills, out)
+    mamba2_prefill(tokens, layer.weights, layer.states, batch.prefills, out, block_v=block_v)
 
     # Each product's operands are rounded to 16 bits, as in stock's prefill.
     limit, start = torch.finfo(shape.dtype).eps, 4

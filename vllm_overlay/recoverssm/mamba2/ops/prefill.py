@@ -125,6 +125,15 @@ def allocate_scratch(tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
     return xbc.new_empty(*shape, CHUNK), xbc.new_empty(*shape, 2, dtype=torch.float32)
 
 
+def _scan_width(heads: int, head_size: int, state_size: int, sms: int) -> int:
+    """Choose the values that one scan takes. Their state must fit in its registers."""
+    if gpu.capability() < 90:
+        return min(32, 4096 // state_size)
+    # A Hopper SM holds two scans, and wider ones save a second wave.
+    two_waves = heads * triton.cdiv(head_size, 32) > 2 * sms
+    return 64 if gpu.capability() == 90 and two_waves and state_size <= 128 else 32
+
+
 def mamba2_prefill(
     tokens: Tokens,
     weights: Weights,
@@ -145,12 +154,13 @@ def mamba2_prefill(
     assert xbc.stride(1) == tokens.dt.stride(1) == 1
     intra, decays = allocate_scratch(tokens)
     pdl = dependent_launch.is_available()
+    # Older GPUs multiply from registers, and Blackwell spills the largest state.
+    short_of_registers = gpu.capability() < 90 or (gpu.capability() > 90 and state_size > 128)
     common = dict(
         xbc_ptr=xbc, intra_ptr=intra, decays_ptr=decays, counts_ptr=prefills.counts,
         prefills_ptr=prefills.rows, xbc_row_stride=xbc.stride(0), H=groups, HV=heads, K=state_size,
         V=head_size, CHUNK=CHUNK, PDL=pdl, launch_pdl=pdl, num_stages=1,
-        # Older GPUs multiply from registers.
-        num_warps=warps or (4 if gpu.capability() >= 90 else 8),
+        num_warps=warps or (8 if short_of_registers else 4),
     )  # fmt: skip
     sharing = gcd(heads // groups, heads_per_program)  # Heads of one group, which share C B^T.
     _mamba2_prepare_kernel[heads // sharing, chunk_programs(count)](
@@ -159,9 +169,7 @@ def mamba2_prefill(
     )  # fmt: skip
 
     limits = gpu.gpu_limits(xbc.device)
-    # An SM holds two scans. Wider tiles save a second wave, if their state fits in registers.
-    two_waves = heads * triton.cdiv(head_size, 32) > 2 * limits.sms
-    block_v = block_v or (64 if two_waves and state_size <= 128 else 32)
+    block_v = block_v or _scan_width(heads, head_size, state_size, limits.sms)
     block_v = max(16, min(block_v, triton.next_power_of_2(head_size)))
     stage_bytes = 2 * CHUNK * (2 * state_size + block_v + CHUNK)
     room = limits.shared_bytes - 4 * (state_size + CHUNK) * block_v
