@@ -227,7 +227,7 @@ class Speculation(Trial):
     def ours_us(self) -> float:
         return self.us_a_layer(self.verify, self.commit)
 
-    def stock_us(self) -> float | None:
+    def stock_us(self) -> float:
         return self.us_a_layer(self._upstreams_ring())
 
 
@@ -265,7 +265,7 @@ class Mamba2Speculation(Speculation):
 
         return run
 
-    def stock_us(self) -> float | None:
+    def stock_us(self) -> float | None:  # type: ignore[override]
         # Without drafts upstream has another kernel.
         return super().stock_us() if self.sizes.drafts else None
 

@@ -40,7 +40,7 @@ class RecoverSSMMambaMixer2(RecurrentLayer, MambaMixer2):
             )
         # --use-replayssm also names stock's ring, which would lie in the page.
         self.use_replayssm, self.replayssm_buffer_len = False, None
-        self.kv_cache = self.kv_cache[:2]
+        self.kv_cache = (torch.tensor([]), torch.tensor([]))
         self._launches = Launches(get_current_vllm_config())
 
     def get_record_spec(self) -> RecordSpec:
