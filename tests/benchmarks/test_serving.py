@@ -16,6 +16,7 @@ from vllm_overlay.cli.serving.schedule import Turn, tokens_left
 from vllm_overlay.cli.serving.steady import (
     NeverSteadyError,
     RequestTiming,
+    latency_figures,
     steady_figures,
     steady_window,
 )
@@ -51,7 +52,8 @@ def test_only_the_steady_window_counts():
     assert steady_window(timings, 2, 2) == (3, 7)
     figures = steady_figures(timings, 3, 7)
     assert (figures["tokens_per_s"], figures["prompt_tokens_per_s"]) == ((3 + 9 + 2) / 4, 2)
-    assert (figures["first_token_ms"], figures["mean_gap_ms"]) == (500, 1700)
+    assert figures["mean_gap_ms"] == 1700
+    assert latency_figures(timings[2:], 4, {})["first_token_ms"] == 500
     timings[0] = replace(timings[0], closes=True)
     with pytest.raises(NeverSteadyError):
         steady_window(timings, 2, 2)

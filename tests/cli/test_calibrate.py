@@ -27,7 +27,7 @@ SKIP = "--kv-cache-dtype-skip-layers 0"
     ],
 )
 def test_the_engine_always_has_dotcache(given, used, capsys):
-    assert shlex.join(_engine_flags(shlex.split(given))) == f"--enforce-eager {used}"
+    assert _engine_flags(shlex.split(given)).shown() == f"{used} --enforce-eager"
     assert ("Leaving out --kv-cache-dtype" in capsys.readouterr().err) == ("fp8" in given)
 
 
@@ -43,6 +43,8 @@ def test_a_production_config_gives_a_whole_file(tmp_path, monkeypatch):
         cpu_plugin.install(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)
     settings = {"kv-cache-dtype": "fp8", "port": 1, "api-key": "MADEUP", "hf-token": "hf_MADEUP"}
+    settings |= {"tool-call-parser": "hermes", "enable-auto-tool-choice": True}
+    settings |= {"reasoning-parser": "qwen3", "attention-backend": "FLASHINFER"}
     (config := tmp_path / "production.yaml").write_text(json.dumps(settings))
     command = [sys.executable, "-P", "-m", "vllm_overlay.cli", "dotcache", "calibrate"]
     command += [Checkpoint(tmp_path, "llama").path, "--out", out := tmp_path / "model.dotcache"]

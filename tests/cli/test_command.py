@@ -188,3 +188,11 @@ def test_a_nan_and_a_crash_fail_and_the_rest_still_run(device, capsys):
     assert results[2:5] == ["ok", "skipped: not for this GPU", "skipped: it has no checks"]
     assert results[5].startswith("1 of 3 checks passed")
     assert not runner.run({"bare": []}, device)
+
+
+def test_the_version(capsys):
+    assert cli.main(["--version"]) == 0
+    assert capsys.readouterr().out == f"{metadata.version('vllm')}\n"
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([])
+    assert "name a command: info" in capsys.readouterr().err

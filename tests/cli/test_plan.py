@@ -19,12 +19,23 @@ from harness.engine import child_environment
 from harness.real_configs import FAMILIES, Family
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli import plan as command
+from vllm_overlay.cli.compare.sides import sides
+from vllm_overlay.cli.flags.parsed import Flags
+from vllm_overlay.cli.flags.stock import for_stock
+from vllm_overlay.cli.isolation import isolated
 from vllm_overlay.cli.plan import cards, report
 from vllm_overlay.cli.plan.process import make_plans
 from vllm_overlay.cli.plan.results import PlanError, Query
 
 FISH, RECOVERSSM = ["--attention-backend", "FISH_KVCACHE"], ["--use-replayssm"]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
+NGRAMS = ["--speculative-config", '{"method": "ngram_gpu", "num_speculative_tokens": 3}']
+FP8 = ["--kv-cache-dtype", "fp8"]
+NIXL = ["--kv-transfer-config", '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}']
+FRONT_END = shlex.split(
+    "--chat-template missing.jinja --reasoning-parser-plugin missing.py --reasoning-parser mine "
+    "--reasoning-config.reasoning_parser qwen3 --enable-auto-tool-choice --tool-call-parser hermes"
+)
 QUOTED = ["--served-model-name", "it's mine", "--port", "8123"]
 GIB = 2**30
 PRODUCTION = """api-key: MADEUP-key
@@ -55,7 +66,7 @@ def secret_words():
     return [word for pair in pairs for word in pair]
 
 
-def finding(plan, title):
+def assessment(plan, title):
     (found,) = (found for found in plan.assessments if found.title == title)
     return found
 
@@ -72,7 +83,10 @@ def plans(tmp_path_factory):
     wrong = {"kv_role": "kv_both", "kv_port": {"secret_key": "MADEUP" * 20}}
     return planned(
         "H100",
-        hybrid=ask("qwen3_5", [*MTP, *QUOTED], offers=True),
+        hybrid=ask("qwen3_5", [*MTP, *QUOTED, *FP8], offers=True),
+        ngrams=ask("qwen3_5", [*NGRAMS, *FRONT_END]),
+        crowded=ask("qwen3_5", "--kv-cache-memory-bytes 2G --max-model-len 4k"),
+        connected=ask("qwen3", [*NIXL, "-ac.backend", "FLASH_ATTN"], offers=True),
         ring=ask("qwen3_5", [*MTP, *RECOVERSSM, "--reasoning-parser", "qwen3"]),
         no_ring=ask("qwen3_next", [*MTP, *RECOVERSSM]),
         small_heads=ask(small_heads, offers=True),
@@ -104,15 +118,15 @@ def run(monkeypatch, capsys, plans):
 
 def test_each_feature_names_its_layers(plans):
     plan = plans["hybrid"]
-    assert names(finding(plan, "RecoverSSM").takes) == [0, 1, 2]
+    assert names(assessment(plan, "RecoverSSM").takes) == [0, 1, 2]
     for title in ("Fish kvcache", "DotCache k4v4"):
-        takes = finding(plan, title).takes
+        takes = assessment(plan, title).takes
         assert names(takes) == [3] and [layer.drafts for layer in takes] == [False, True]
 
 
 def test_the_line_keeps_the_flags_and_adds_only_what_is_lossless(run, plans):
     status, out, _ = run("hybrid")
-    line = ["vllm", "serve", str(MODELS / "qwen3_5"), *MTP, *QUOTED]
+    line = ["vllm", "serve", str(MODELS / "qwen3_5"), *MTP, *QUOTED, *FP8]
     echo = subprocess.check_output(
         ["sh", "-c", f"printf '%s\\n' {out.splitlines()[-1]}"], text=True
     )
@@ -128,13 +142,72 @@ def test_json_has_what_the_text_has(run):
     assert answer["estimated"] == ["activations", "graphs", "runtime"]
     verdicts = {feature["title"]: feature["verdict"] for feature in answer["features"]}
     assert (verdicts["RecoverSSM"], verdicts["DotCache k4v4"]) == ("used", "offered")
-    for outcome in (answer["stock"], *(each["alone"] for each in answer["features"][:4])):
+    assert answer["assumed"] == {
+        "weights": "bfloat16",
+        "cache_types": ["fp8"],
+        "backends": ["FLASH_ATTN", "GDN_ATTN"],
+    }
+    assert "Assumed: bfloat16 weights, a KV cache in fp8, and attention by FLASH_ATTN" in text
+    for outcome in (answer["stock"], answer["serve"], *answer["offers"]):
         assert re.search("{tokens:,} .* {requests:,}".format(**outcome["capacity"]), text)
+
+
+def test_a_feature_is_on_only_where_it_has_gained(plans):
+    plan = plans["ngrams"]
+    for title, where in (
+        ("RecoverSSM", "with ngram_gpu drafts"),
+        ("Fish kvcache", "on a bfloat16"),
+    ):
+        found = assessment(plan, title)
+        assert found.verdict == "offered" and f"not been measured {where}" in found.why
+
+
+def test_stocks_own_gain_is_recommended_and_is_not_counted_as_ours(run, plans):
+    plan = plans["ngrams"]
+    assert plan.chosen.added == [*RECOVERSSM, "--additional-config", '{"recoverssm": false}']
+    assert plan.chosen.outcome.capacity.requests > 1.2 * plan.stock.capacity.requests
+    assert re.search(r"The line to paste .* 1\.00 .* 1\.00\n", run("ngrams")[1])
+
+
+def test_a_default_that_does_not_fit_is_lowered(run, plans):
+    plan, (status, out, _) = plans["crowded"], run("crowded")
+    flag, count = shlex.split(out.splitlines()[-1])[-2:]
+    assert (status, flag) == (0, "--max-num-seqs")
+    assert int(count) < plan.chosen.outcome.capacity.blocks <= 2 * int(count) <= 1024
+
+
+def test_dotcache_is_offered_with_the_changes_that_it_needs(run, plans):
+    offer = json.loads(run("connected", "--json")[1])["offers"][2]
+    served = Flags.read(offer["command"][3:]).for_server()
+    assert served.kv_cache_dtype == "dotcache_k4v4" and served.attention_config.backend is None
+    assert served.kv_transfer_config.kv_connector == "NixlConnector"
+    file = served.additional_config["dotcache"]["calibration"]
+    assert offer["calibrate"][:3] + offer["calibrate"][4:6] == [
+        *("vllm-graft", "dotcache", "calibrate", "--out", file)
+    ]
+
+
+@pytest.mark.parametrize("case", ["hybrid", "ngrams", "connected", "with_file"])
+def test_each_line_has_a_row_and_is_compared_with_what_the_user_runs(run, plans, case):
+    plan, out = plans[case], run(case)[1]
+    lines = [*plan.offers, *[plan.chosen] * (plan.chosen.outcome is not plan.stock)]
+    rows = [row for row in out.splitlines() if re.match("  (Offered|The line)", row)]
+    assert sorted(int(row[32:].split()[0].replace(",", "")) for row in rows) == sorted(
+        line.outcome.capacity.tokens for line in lines
+    )
+    commands = [line for line in out.splitlines() if line.startswith("vllm-graft compare")]
+    for line, text in zip(lines, commands, strict=True):
+        words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {text}"], text=True)
+        args = cli._parse(words.splitlines()[1:])
+        stock, ours = sides(args, Flags.read(args.engine_flags), {}).values()
+        today, served = (Flags.read(w) for w in (plan.query.flags, report.command(plan, line)[3:]))
+        assert stock.flags == isolated(for_stock(today))[0]
+        assert ours.flags.for_server() == isolated(served)[0].for_server()
 
 
 def test_records_and_rings_count(plans):
     """1,024 requests, 3 layers, and a ring of 19 records, each a key and an update in fp32."""
-    found, config = finding(plans["hybrid"], "RecoverSSM"), MODELS / "qwen3_5/config.json"
+    found, config = assessment(plans["hybrid"], "RecoverSSM"), MODELS / "qwen3_5/config.json"
     sizes = json.loads(config.read_text())
     record = 128 * (2 * sizes["linear_num_key_heads"] + 4 * sizes["linear_num_value_heads"])
     extra = found.outcome.memory.buffers - found.stock.memory.buffers
@@ -143,7 +216,7 @@ def test_records_and_rings_count(plans):
 
 
 def test_stock_has_upstreams_ring_wherever_that_serves(run, plans):
-    assert finding(plans["hybrid"], "RecoverSSM").stock.replays
+    assert assessment(plans["hybrid"], "RecoverSSM").stock.replays
     assert "Stock with ReplaySSM" in run("hybrid")[1]
     assert plans["ring"].stock_flags[-3:] == [
         *RECOVERSSM,
@@ -156,10 +229,11 @@ def test_stock_has_upstreams_ring_wherever_that_serves(run, plans):
 
 def test_refusals_have_the_reasons_of_the_engine(run, plans):
     plan = plans["small_heads"]
-    assert {found.verdict for found in plan.assessments} == {"refused"}
-    assert "the head size is not one of" in finding(plan, "Fish kvcache").why
-    assert "head size 96" in finding(plan, "DotCache k4v4").why
-    assert (plan.chosen.added, plan.offers, run("small_heads")[0]) == ([], [], 0)
+    assert {found.verdict for found in plan.assessments[:-1]} == {"refused"}
+    assert "the head size is not one of" in assessment(plan, "Fish kvcache").why
+    assert "head size 96" in assessment(plan, "DotCache k4v4").why
+    assert (plan.chosen.added, run("small_heads")[0]) == ([], 0)
+    assert [(offer.title, offer.added) for offer in plan.offers] == [("FP8 cache", FP8)]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +261,7 @@ def test_every_line_keeps_the_config_file(run, plans):
     lines = [shlex.split(line)[3:] for line in out.splitlines() if line.startswith("vllm serve")]
     config = plan.query.flags[0].split("=", 1)
     lossy = [[FISH[0], "auto", "--kv-cache-dtype", f"dotcache_k{bits}v4"] for bits in (8, 4)]
-    assert lines == [[*config, *added] for added in (*lossy, [])]
+    assert lines == [[*config, *added] for added in (*lossy, FP8, [])]
 
 
 def test_variables_stand_for_secrets_in_a_line_that_works(run, tmp_path):
@@ -201,7 +275,7 @@ def test_variables_stand_for_secrets_in_a_line_that_works(run, tmp_path):
     exported = unset | {name: value for name, (_, value) in SECRET_FLAGS.items()}
     for line in (["sh", "-c", out.splitlines()[-1]], answer["serve"]["command"]):
         words = subprocess.check_output(line, env=exported, text=True).splitlines()
-        assert words == ["serve", str(MODELS / "qwen3"), *secret_words(), *FISH]
+        assert words == ["serve", str(MODELS / "qwen3"), *secret_words()]
         refused = subprocess.run(line, env=unset, capture_output=True, text=True)
         assert refused.returncode and not refused.stdout and "API_KEY" in refused.stderr
 
@@ -261,10 +335,18 @@ def test_cards(capsys):
         cards.find("a100_80gb") == cards.find("NVIDIA A100-SXM4-80GB") == cards.CARDS["A100-80GB"]
     )
     assert cards.find("h100:40") == replace(cards.CARDS["H100"], gib=40)
+    assert cards.find("A100").gib > 79 and cards.find("gb200").capability == (10, 0)
+    assert cards.find("sm_103:268") == replace(cards.CARDS["B300"], name="sm_103", gib=268)
     for card, words in (("V100", ", ".join(cards.CARDS)), ("H100:nan", "needs a size")):
         with pytest.raises(SystemExit, match="2"):
             cli.main(["plan", "MODEL", "--card", card])
         assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("128k", 128000), ("128K", 2**17), ("1.5m", 1500000)])
+def test_a_context_is_written_as_for_vllm(text, tokens):
+    assert cli._parse(["plan", "MODEL", "--context", text]).context == tokens
+    assert Flags.read(["--max-model-len", text]).for_server().max_model_len == tokens
 
 
 def test_the_default_card(monkeypatch, tmp_path):
@@ -309,11 +391,15 @@ def more(tmp_path_factory):
         auto=ask(model, "--gpu-memory-utilization 0.35 --max-model-len auto"),
         oversized=ask("qwen3", f"--kv-cache-memory-bytes {80 * GIB}"),
         from_file=ask("qwen3", ["--config", str(folder / "serve.yaml")]),
-        named=ask("qwen3", "--attention-backend TRITON_ATTN"),
+        named=ask("qwen3", "--attention-backend TRITON_ATTN", offers=True),
         typed=ask("qwen3", "--kv_cache_dtype=bfloat16 --seed 1", offers=True),
         no_drafts=ask("qwen3_5", offers=True),
-        direct=ask(Family("deepseek_v4", "DeepseekV4ForCausalLM").save(folder / "deepseek")),
-        together=ask("qwen3", "--kv-cache-dtype dotcache_k4v4 --kv-cache-dtype-skip-layers 0 3"),
+        drafts=ask("qwen3_5", MTP),
+        together=ask(
+            "qwen3",
+            "--kv-cache-dtype dotcache_k4v4 --kv-cache-dtype-skip-layers 0 3",
+            measured_only=False,
+        ),
         refused=ask("mla", "--kv-cache-dtype dotcache_k4v4"),
     )
 
@@ -328,7 +414,27 @@ def test_dotcache_beside_windows_whose_backend_has_only_large_blocks(tmp_path, c
     settings = {"text_config": text, "vision_config": {"num_hidden_layers": 1}}
     model = Family("gemma4", "Gemma4ForConditionalGeneration", settings).save(tmp_path)
     (plan,) = planned(card, plan=ask(model, "--max-model-len 32768", offers=True)).values()
-    assert names(finding(plan, "DotCache").layers) == [5]
+    assert names(assessment(plan, "DotCache k4v4").takes) == [5]
+
+
+@pytest.mark.slow
+def test_real_models_whose_lines_need_more(tmp_path):
+    """DeepSeek V4's layers make CUDA streams. On Nemotron, --use-replayssm is stock's own."""
+    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
+    settings = {"quantization_config": quantization | {"weight_block_size": [128, 128]}}
+    deepseek = Family("deepseek_v4", "DeepseekV4ForCausalLM", settings).save(tmp_path / "deepseek")
+    nemotron = FAMILIES["Nemotron-H 8B"].save(tmp_path / "nemotron")
+    gemma = FAMILIES["Gemma 3 27B"].save(tmp_path / "gemma")
+    plans = planned(
+        "H200",
+        streams=ask(deepseek, "-tp 4 --kv-cache-dtype fp8 --block-size 256"),
+        ring=ask(nemotron, [*NGRAMS, *RECOVERSSM]),
+        windows=ask(gemma, FP8, offers=True),
+    )
+    assert plans["streams"].chosen.outcome.capacity.tokens > 2**20
+    assert plans["ring"].stock.replays and plans["ring"].stock is plans["ring"].chosen.outcome
+    found = assessment(plans["windows"], "DotCache k4v4")
+    assert found.verdict == "refused" and re.match(r"It holds only 0\.\d+x the tokens", found.why)
 
 
 @pytest.mark.slow
@@ -350,7 +456,10 @@ class TestMore:
     @pytest.mark.parametrize("case", ["tensor", "pipeline"])
     def test_two_gpus_hold_half_of_each_token(self, more, case):
         stock = more[case].stock
-        assert (stock.gpus, names(finding(more[case], "Fish kvcache").takes)) == (2, [*range(32)])
+        assert (stock.gpus, names(assessment(more[case], "Fish kvcache").takes)) == (
+            2,
+            [*range(32)],
+        )
         a_token = 32 * 8 * 128 * 2 * 2
         assert stock.capacity.tokens == pytest.approx(stock.memory.cache / (a_token / 2), rel=0.001)
 
@@ -365,12 +474,14 @@ class TestMore:
     def test_an_fp8_cache_on_ampere(self, more):
         assert {layer.backend for layer in more["online"].stock.layers} == {"FLASHINFER"}
         assert more["online"].chosen.added == []
-        assert len(finding(more["online"], "Scale refresh").takes) == 32
+        assert len(assessment(more["online"], "Scale refresh").takes) == 32
 
     def test_a_context_that_fits_only_a_lossy_cache(self, more):
         plan = more["only_lossy"]
         assert plan.chosen.outcome.lacks_room and report.as_json(plan)["serve"]["command"] is None
-        assert [offer.title for offer in plan.offers] == ["DotCache k8v4", "DotCache k4v4"]
+        assert [offer.title for offer in plan.offers] == [
+            *("DotCache k8v4", "DotCache k4v4", "FP8 cache", "Shorter limit")
+        ]
         assert 65536 < more["auto"].chosen.outcome.capacity.max_model_len < 131072
 
     def test_a_cache_larger_than_the_card(self, more):
@@ -378,19 +489,19 @@ class TestMore:
 
     def test_a_lossy_cache_from_a_config_file(self, more):
         plan = more["from_file"]
-        assert finding(plan, "DotCache k4v4").verdict == "used"
+        assert assessment(plan, "DotCache k4v4").verdict == "used"
         assert plan.chosen.outcome.capacity.tokens > 3.5 * plan.stock.capacity.tokens
         assert report.command(plan, plan.chosen)[3] == "--config"
 
     def test_what_the_user_has_chosen_stays(self, more):
         assert more["named"].chosen.added == []
         assert (more["named"].offers[0].kept, more["named"].offers[0].added) == ([], FISH)
-        assert [offer.kept for offer in more["typed"].offers] == [["--seed", "1"]] * 2
-        assert more["no_drafts"].chosen.added == FISH
-        assert more["no_drafts"].offers[0].added == FISH + RECOVERSSM + MTP
+        assert [offer.kept for offer in more["typed"].offers[1:]] == [["--seed", "1"]] * 3
+        assert more["no_drafts"].chosen.added == []
+        assert more["no_drafts"].offers[0].added == RECOVERSSM + MTP
 
     def test_two_features_share_the_layers(self, more):
-        fish, lossy = (finding(more["together"], t) for t in ("Fish kvcache", "DotCache k4v4"))
+        fish, lossy = (assessment(more["together"], t) for t in ("Fish kvcache", "DotCache k4v4"))
         assert (names(fish.takes), names(lossy.takes)) == ([0, 3], [1, 2])
         assert more["together"].chosen.added == FISH
 
@@ -399,8 +510,10 @@ class TestMore:
             more["refused"]
         )
 
-    def test_a_model_that_calls_cuda_itself(self, more):
-        assert re.match("DeepseekV4ForCausalLM cannot be planned.*CUDA", str(more["direct"]))
+    def test_nothing_is_turned_on_where_we_have_not_run(self, more):
+        found = assessment(more["drafts"], "RecoverSSM")
+        assert found.verdict == "offered" and "not been measured on this card" in found.why
+        assert not more["drafts"].chosen.outcome.taken_by("recoverssm")
 
     def test_the_command_on_a_hub_name(self, tmp_path):
         """From the hub's cache, which has only the config. Nothing is left behind."""
@@ -414,5 +527,5 @@ class TestMore:
         result = subprocess.run([*words, "-tp", "2"], env=environment, capture_output=True)
         assert (result.returncode, result.stderr) == (0, b"")
         line = json.loads(result.stdout)["serve"]["command"]
-        assert line == ["vllm", "serve", "org/model", "-tp", "2", *FISH]
+        assert line == ["vllm", "serve", "org/model", "-tp", "2"]
         assert not [name for name in os.listdir(tmp_path) if name.startswith("graft-plan")]

@@ -15,14 +15,17 @@ pytestmark = pytest.mark.slow
 
 NAMES = sorted(folder.name for folder in MODELS.iterdir())
 DOTCACHE = "--kv-cache-dtype dotcache_k4v4"
-# `plan` adds what is lossless: Fish to most, and RecoverSSM beside speculation.
+FISH = "--attention-backend FISH_KVCACHE"
+# On an H100 or H200, `plan` adds Fish to an FP8 cache, and RecoverSSM to speculation.
 FLAGS = dict.fromkeys(NAMES, "") | {
     "gemma3": DOTCACHE,
     "gemma4": "--attention-backend TRITON_ATTN",
     "llama": "--kv-cache-dtype fp8",
     "qwen3_deep": DOTCACHE,
     "qwen3_5": f"{MTP} {DOTCACHE}",
-    "qwen3_5_4b": MTP,
+    "gpt_oss": FISH,
+    "qwen3_4b": FISH,
+    "qwen3_5_4b": f"{MTP} {FISH}",
     "qwen4_exp": MTP,
 }
 _GIVEN = f"--kv-cache-memory-bytes {2**29} --max-model-len 2048 --max-num-seqs 8"

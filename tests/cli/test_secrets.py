@@ -150,6 +150,7 @@ def test_flags_that_vllm_refuses(refusal, command, flags, message):
         ("--api-key MADEUP plan MODEL", "invalid choice"),
         ("dotcache report me:MADEUP@127.0.0.1:1", "holds credentials"),
         (f"{COMMANDS[1]} MODEL --stock-flags '--api-key -MADEUP'", "Write --api-key=VALUE"),
+        (f"{COMMANDS[1]} MODEL --our-flags '--api-key -MADEUP'", "Write --api-key=VALUE"),
         (f"{COMMANDS[1]} MODEL --stock-flags '--seed 1 --api=MADEUP'", "ambiguous option"),
     ],
 )

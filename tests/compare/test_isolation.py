@@ -76,10 +76,19 @@ def test_both_keep_what_is_their_own(line, kept):
     assert both(line)[0].flags.shown() == (kept or line)
 
 
-@pytest.mark.parametrize("line", ["-dp 4 -dpl 2", "-dp 2 -dpn 0", "-dp 2 -dpe", "-n2"])
-def test_a_part_of_a_cluster_is_refused(line):
+@pytest.mark.parametrize("line", ["--headless", "-n2"])
+def test_an_engine_across_machines_is_refused(line):
     with pytest.raises(ValueError, match=r"one machine\. Leave out --"):
         both(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "size"),
+    [("-dp 4 -dpl 2 -dph -dpr 2", 2), ("-dp 2 -dpn 0", 1), ("-dp 2 -dpe", 1), ("-dp 2 -dpl 0", 2)],
+)
+def test_of_a_cluster_this_machines_engines_run(line, size, capsys):
+    assert both(line)[0].flags.shown() == f"-dp {size}"
+    assert ("data-parallel engines" in capsys.readouterr().err) == ("-dpl 0" not in line)
 
 
 def test_the_environment():

@@ -60,7 +60,7 @@ def test_with_no_feature_named_plan_chooses(monkeypatch):
     stock, ours = sides.sides(*options("-tp 2"), {}).values()
     assert (stock.flags.shown(), ours.flags.words()) == (f"-tp 2 {MTP}", ["-tp", "2", *added])
     added.clear()
-    with pytest.raises(ValueError, match="add --kv-cache-dtype dotcache_k4v4"):
+    with pytest.raises(ValueError, match=r"add --our-flags=.--kv-cache-dtype dotcache_k4v4"):
         sides.sides(*options(""), {})
 
 
@@ -95,6 +95,12 @@ def test_no_option_hides_one_of_vllms():
         ("--stock-flags=--attention-backend=FISH_KVCACHE", "only stock's flags"),
         ("""--stock-flags '-sc "{'""", "Quote them"),
         ("--random-input-len 5", "Add --dataset-name"),
+        ("--our-flags=--kv-cache-dtype=auto --kv-cache-dtype auto", "both servers are the same"),
+        ("--request-rate 2 --max-concurrency 4", "hide the wait"),
+        ("--request-rate 2 --num-prompts 2", "needs --num-prompts 5"),
+        ("--min-attainment 0.9", "needs --goodput"),
+        ("--only speed --max-kl 0.1", "leaves out what --max-kl"),
+        ("--only quality --min-speedup 1", "leaves out what --min-speedup"),
         ("--turns 3", "needs --traffic conversations"),
         ("--traffic conversations --conversations 3", "32 clients need as many"),
         ("--traffic requests --dataset-name random", "for the built-in traffic"),
@@ -120,6 +126,12 @@ def test_bad_input_is_named_and_leaves_nothing(line, message, model, tmp_path, m
     assert cli.main([*sound, *shlex.split(line)]) == 1
     assert message in capsys.readouterr().err
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_the_built_in_text_fills_the_longest_default_context():
+    words = text.read_text(None).split()  # Each is a token or more.
+    runs = [tuple(words[at : at + 32]) for at in range(len(words) - 32)]
+    assert len(words) > 32768 and len(set(runs)) > 0.97 * len(runs)
 
 
 def test_a_text_as_windows_saves_it(tmp_path):

@@ -78,6 +78,7 @@ def test_conversations_that_outgrow_stocks_cache(start, tiny, tmp_path):
     """Stock's cache holds 256 tokens and ours 896. The histories have about 600."""
     options = "--traffic conversations --max-concurrency 2 --conversations 8 --turns 6"
     options += " --input-len 60 --question-len 2 --output-len 3 --num-prompts 14 --only speed"
+    options += " --num-runs 1"
     process = start(tiny, options, kv_cache_memory_bytes=2**16, max_model_len=160)
     output, results = finish(process, tmp_path)
     assert process.returncode == 0 and results["complete"]
@@ -87,6 +88,31 @@ def test_conversations_that_outgrow_stocks_cache(start, tiny, tmp_path):
     assert f"{ours['tokens_per_s'] / stock['tokens_per_s']:.2f}x" in output
     assert "ours, measuring" in output
     assert "<svg" in (tmp_path / "out" / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("traffic", "limit", "status"),
+    [
+        ("--dataset-name random", "e2el:600000", 0),
+        ("--traffic conversations --conversations 3 --turns 2 --question-len 2", "ttft:0.001", 4),
+    ],
+    ids=["passes", "fails"],
+)
+def test_a_roll_out_is_decided(start, tiny, tmp_path, traffic, limit, status):
+    options = f"{traffic} --request-rate 1 --num-prompts 10 --input-len 40 --output-len 2"
+    options += f" --num-runs 2 --goodput {limit} --min-attainment 0.9"
+    process = start(tiny, f"{options} --positions 2 --context 32 --max-kl 1", max_model_len=96)
+    output, results = finish(process, tmp_path)
+    assert process.returncode == status and results["complete"]
+    assert [each["passed"] for each in results["limits"]] == [not status, True]
+    assert "PASSED --max-kl 1" in output and "median of 2 runs" in output
+    stock, ours = (server["runs"] for server in results["servers"].values())
+    assert [run["slo_attainment"] for run in (*stock, *ours)] == [not status] * 4
+    # The same arrivals, however fast the server is, and others in the next run.
+    seconds = [[run["steady_s"] for run in runs] for runs in (stock, ours)]
+    assert seconds[0] == pytest.approx(seconds[1], abs=0.2) and seconds[0][0] != seconds[0][1]
+    if "dataset" in traffic:
+        assert not any(run["prefix_hit_rate"] for run in stock)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
@@ -108,7 +134,7 @@ def test_a_signal_stops_the_server_and_keeps_the_figures(start, tiny, tmp_path, 
 def test_stocks_figures_outlive_a_server_that_does_not_start(start, tiny, tmp_path, monkeypatch):
     """Its traffic is chats, and the user's proxy takes no connection."""
     options = "--positions 4 --dataset-name random --backend openai-chat --input-len 20"
-    options += " --output-len 4 --max-concurrency 2 --num-prompts 10"
+    options += " --output-len 4 --max-concurrency 2 --num-prompts 10 --num-runs 1"
     wrong = {"additional_config": {"dotcache": {"calibration": "missing.dotcache"}}}
     with socket.socket() as proxy:
         proxy.bind(("127.0.0.1", 0))

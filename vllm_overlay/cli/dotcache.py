@@ -16,6 +16,8 @@ from vllm_overlay.cli.text_file import read_text
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
+    from vllm_overlay.cli.flags.parsed import Flags
+
 HELP = "calibrate DotCache, or print a shadow-mode report"
 # More text than this changes the statistics no further.
 _MAX_PROMPTS = 8
@@ -33,20 +35,26 @@ def _read_sample(path: Path) -> str:
     return read_text(path, _MAX_CHARACTERS)
 
 
-def _engine_flags(words: list[str]) -> list[str]:
-    """The flags of a plain engine with DotCache. Its file serves every type of DotCache."""
+def _engine_flags(words: list[str]) -> "Flags":
+    """The flags of one plain engine with DotCache. Its file serves every type of DotCache."""
     from vllm_overlay.cli.flags.parsed import Flags
-    from vllm_overlay.cli.isolation import isolated
+    from vllm_overlay.cli.flags.stock import without_backend
+    from vllm_overlay.cli.isolation import REASONING, isolated
     from vllm_overlay.dotcache.declaration import FEATURE
 
     flags, left_out = isolated(Flags.read(words))
+    names = [*REASONING, *(name for name in flags.groups if name.startswith("data_parallel_"))]
     if (dtype := flags.for_server().kv_cache_dtype) not in FEATURE.cache_types:
-        replaced = ["kv_cache_dtype", "kv_cache_dtype_skip_layers"] * (dtype != "auto")
-        left_out += [flags.name_of(name) for name in replaced if name in flags.groups]
-        flags = flags.without(replaced) | Flags.read(["--kv-cache-dtype", FEATURE.cache_types[-1]])
+        names += ["kv_cache_dtype", "kv_cache_dtype_skip_layers"] * (dtype != "auto")
+        dtype = FEATURE.cache_types[-1]
+    left_out += [flags.name_of(name) for name in names if name in flags.groups]
+    flags = flags.without(names) | Flags.read(["--kv-cache-dtype", dtype, "--enforce-eager"])
+    if "kv_cache_dtype_skip_layers" not in flags.groups and without_backend(flags).groups:
+        left_out.append("the attention backend")
+        flags |= without_backend(flags)
     if left_out:
         note(f"Leaving out {', '.join(left_out)}: calibrate needs a plain engine with DotCache.")
-    return ["--enforce-eager", *flags.words()]
+    return flags
 
 
 def _calibrate(args: argparse.Namespace) -> None:
@@ -59,13 +67,12 @@ def _calibrate(args: argparse.Namespace) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import EngineArgs, LLMEngine
 
-    from vllm_overlay.cli.flags.parser import Parser
     from vllm_overlay.dotcache.calibration.measuring import join_ranks
     from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS, sample_tokens
 
-    flags = [*_engine_flags(args.engine_flags), "--model", args.model]
-    parser = EngineArgs.add_cli_args(Parser())
-    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(flags)))
+    served = _engine_flags(args.engine_flags).for_server()  # The front end's flags have no effect.
+    served.model = args.model
+    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(served))
     if text is None:
         tokens = sample_tokens(engine.vllm_config.model_config)
     elif len(tokens := engine.get_tokenizer().encode(text)) < 256:

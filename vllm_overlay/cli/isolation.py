@@ -1,12 +1,16 @@
 """Leaves out of a production line all that would reach production: ports, services and stores."""
 
 import argparse
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from vllm_overlay.cli.flags.parsed import Flags
 
+# These need a tokenizer and files of the server's machine, and change neither layers nor memory.
+REASONING = (
+    *("reasoning_parser", "reasoning_parser_plugin", "reasoning_config"),
+    "structured_outputs_config",
+)
 _LEFT_OUT = (
     # Addresses, and what would lock the client out.
     *("host", "port", "uds", "grpc", "grpc_port", "api_key", "root_path", "enable_ssl_refresh"),
@@ -20,6 +24,10 @@ _LEFT_OUT = (
     # Files and shared memory that a server writes.
     *("profiler_config", "watchdog_config", "mm_shm_cache_buffer_name"),
     *("mm_encoder_fp8_scale_save_path", "mm_encoder_fp8_scale_save_every_wrap"),
+)
+_OF_A_CLUSTER = (
+    *("data_parallel_rank", "data_parallel_start_rank", "data_parallel_hybrid_lb"),
+    *("data_parallel_external_lb", "data_parallel_multi_port_external_lb"),
 )
 # The starts of the keys that are left out of a JSON value.
 _KEYS_LEFT_OUT = {
@@ -45,7 +53,7 @@ _VARIABLES["VLLM_NO_USAGE_STATS"] = "1"
 def isolated(flags: Flags) -> tuple[Flags, list[str]]:
     """The flags to use, and the names of those that are left out."""
     parsed, names = flags.for_server(), [*_LEFT_OUT]
-    _refuse_other_machines(parsed)
+    flags, left_out = _this_machines_part(flags, parsed)
     if not _is_local(flags.settings("kv_transfer_config")):
         names += ["kv_transfer_config"]
     if parsed.kv_offloading_backend != "native":
@@ -55,14 +63,13 @@ def isolated(flags: Flags) -> tuple[Flags, list[str]]:
     for name in ("distributed_executor_backend", "data_parallel_backend"):
         if getattr(parsed, name) in ("ray", "external_launcher"):  # They join a running cluster.
             names += [name]
-    left_out = [flags.name_of(name) for name in names if name in flags.groups]
+    left_out += [flags.name_of(name) for name in names if name in flags.groups]
     flags = flags.without(names)
     for name in flags.groups:
         settings = flags.settings(name) if name in (*_KEYS_LEFT_OUT, "speculative_config") else {}
         if keys := [key for key, value in settings.items() if _is_shared(name, key, value)]:
             left_out += [f"{flags.name_of(name)}.{key}" for key in keys]
-            rest = {key: value for key, value in settings.items() if key not in keys}
-            flags |= Flags({name: [flags.name_of(name), json.dumps(rest)]})
+            flags |= flags.with_settings(name, dict.fromkeys(keys))
     return flags, left_out
 
 
@@ -71,20 +78,21 @@ def isolated_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return kept | _VARIABLES
 
 
-def _refuse_other_machines(parsed: argparse.Namespace) -> None:
-    local = parsed.data_parallel_size_local
-    spread = {
-        "--headless": parsed.headless,
-        "--nnodes": parsed.nnodes > 1,
-        "--data-parallel-size-local": local is not None and local < parsed.data_parallel_size,
-        "--data-parallel-rank": parsed.data_parallel_rank is not None,
-        "--data-parallel-start-rank": parsed.data_parallel_start_rank is not None,
-        "--data-parallel-hybrid-lb": parsed.data_parallel_hybrid_lb,
-        "--data-parallel-external-lb": parsed.data_parallel_external_lb,
-        "--data-parallel-multi-port-external-lb": parsed.data_parallel_multi_port_external_lb,
-    }
-    if flags := [flag for flag, given in spread.items() if given]:
-        raise ValueError(f"this runs one server on one machine. Leave out {', '.join(flags)}.")
+def _this_machines_part(flags: Flags, parsed: argparse.Namespace) -> tuple[Flags, list[str]]:
+    """Keeps this machine's data-parallel engines, behind one front end, and names what is left."""
+    if spread := ["--headless"] * parsed.headless + ["--nnodes"] * (parsed.nnodes > 1):
+        raise ValueError(f"this runs one server on one machine. Leave out {', '.join(spread)}.")
+    names = [name for name in _OF_A_CLUSTER if name in flags.groups]
+    size = local = parsed.data_parallel_size
+    if parsed.data_parallel_size_local is not None:
+        local = min(size, parsed.data_parallel_size_local or size)
+    elif parsed.data_parallel_external_lb or parsed.data_parallel_rank is not None:
+        local = 1
+    left_out, flags = [*map(flags.name_of, names)], flags.without(names)
+    if local < size or parsed.data_parallel_size_local == 0:
+        flags = flags.without(["data_parallel_size_local"]) | Flags.read(["-dp", str(local)])
+        left_out += [f"{size - local} of {size} data-parallel engines"] * (local < size)
+    return flags, left_out
 
 
 def _is_local(transfer: Mapping[str, Any]) -> bool:

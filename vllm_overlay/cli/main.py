@@ -13,7 +13,7 @@ from typing import NoReturn
 from vllm_overlay.cli import compare, dotcache, info, plan, verify
 from vllm_overlay.cli.flags.words import flag_in, with_dotted_values
 from vllm_overlay.cli.secrets import Secrets, refuse_credentials, refuse_dashed_key
-from vllm_overlay.cli.status import cannot_run
+from vllm_overlay.cli.status import PASSED, cannot_run
 
 MANIFEST = Path(__file__).parents[1] / "manifest.json"  # The build writes it.
 _COMMANDS = {"info": info, "verify": verify, "compare": compare, "plan": plan, "dotcache": dotcache}
@@ -38,7 +38,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
             super().error(Secrets(words).redact(message))
 
     parser = RedactingParser(prog="vllm-graft", description="Check and set up Graft.")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument("--version", action="store_true", help="print the wheel's version")
+    parser.set_defaults(parser=parser)
+    commands = parser.add_subparsers(dest="command")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.HELP)
         command.set_defaults(parser=command)
@@ -48,6 +50,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     except ValueError as error:
         parser.error(str(error))
     args, others = parser.parse_known_args(words)
+    if not (args.command or args.version):
+        parser.error(f"name a command: {', '.join(_COMMANDS)}.")
     # A command that starts an engine declares this default, and gets the flags that are not ours.
     if "engine_flags" in args:
         args.engine_flags = others
@@ -77,4 +81,7 @@ def _execute(args: argparse.Namespace) -> int:
             f"{MANIFEST} cannot be read ({error}). Install the wheel that ./build.sh makes, "
             "and keep the source checkout off Python's path."
         )
+    if args.version:
+        print(build["version"])
+        return PASSED
     return _COMMANDS[args.command].execute(args, build)

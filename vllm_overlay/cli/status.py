@@ -2,7 +2,7 @@
 
 import sys
 
-PASSED, FAILED, CANNOT_RUN = 0, 1, 3
+PASSED, FAILED, CANNOT_RUN, LIMIT_MISSED = 0, 1, 3, 4
 
 
 class UsageError(ValueError):

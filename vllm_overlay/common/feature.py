@@ -8,6 +8,29 @@ LayerKind = Literal["attention", "recurrent"]
 
 
 @dataclass(frozen=True)
+class Measured:
+    """Where a server has gained from a feature. Only there does `plan` turn it on.
+
+    An empty list means that the gain does not depend on that.
+    """
+
+    cards: Sequence[str] = ()  # Parts of their names.
+    stock_backends: Sequence[str] = ()
+    cache_types: Sequence[str] = ()
+    speculative_methods: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Options of a feature that lift one of its refusals."""
+
+    refusal: str  # A part of the message.
+    advice: str
+    shown: Mapping[str, str]  # As an offered line has them.
+    stand_ins: Mapping[str, str]  # As a dry run gets them.
+
+
+@dataclass(frozen=True)
 class Feature:
     title: str
     layer_kind: LayerKind
@@ -18,10 +41,11 @@ class Feature:
     options_key: str | None = None  # In --additional-config.
     # Its flag is upstream's too: without speculation, or if this option of ours is false.
     upstream_switch: str | None = None
+    upstream_title: str = ""  # Of upstream's mode under that flag.
+    measured: Measured | None = None
+    remedies: Sequence[Remedy] = ()
     # For a layer and its metadata builder, if any: whether it takes the layer, or why it leaves it
     # to stock's kernels. By default it takes the layers of its backends.
     takes: Callable[[Any, Any], bool | str] | None = None
-    # For `plan`: the class built in place of one of vLLM's, and the start-up on a worker and device
-    # that has no data.
-    layer_class: Callable[[type], type] = lambda stock: stock
+    # For `plan`: its start-up on a worker, and on a device that holds no data.
     dry_start: Callable[[Any, Any], None] = lambda worker, device: None

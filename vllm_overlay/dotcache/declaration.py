@@ -1,11 +1,29 @@
 """DotCache's flags, and the layers that it takes."""
 
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
-from vllm_overlay.common.feature import Feature
+from vllm_overlay.common.feature import Feature, Remedy
 from vllm_overlay.dotcache.ops.format import KEY_BITS
 
 _TYPES = sorted(KEY_BITS, reverse=True)  # The most exact comes first.
+# A dry run reads only the digest of a calibration file, so any file stands in for one.
+_SHOWN, _STAND_IN = {"calibration": "model.dotcache"}, {"calibration": __file__}
+_REMEDIES = (
+    Remedy(
+        "a calibration file, the same",
+        "Engines that exchange blocks need one calibration file, which its line names.",
+        _SHOWN,
+        _STAND_IN,
+    ),
+    Remedy(
+        "a pin of its calibration file",
+        "Put the file's sha256sum in place of SHA256, and use a store with no older pages.",
+        _SHOWN | {"calibration_sha256": "SHA256"},
+        _STAND_IN | {"calibration_sha256": sha256(Path(__file__).read_bytes()).hexdigest()},
+    ),
+)
 
 
 def _dry_start(worker: Any, device: Any) -> None:
@@ -23,5 +41,6 @@ FEATURE = Feature(
     backends=("DOTCACHE", "DOTCACHE_SHADOW"),
     cache_types=_TYPES,
     options_key="dotcache",
+    remedies=_REMEDIES,
     dry_start=_dry_start,
 )

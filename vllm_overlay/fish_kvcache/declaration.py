@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_overlay.common.feature import Feature
+from vllm_overlay.common.feature import Feature, Measured
 
 
 def _takes(layer: Any, builder: Any) -> bool | str:
@@ -17,5 +17,6 @@ FEATURE = Feature(
     "attention",
     {"Fish kvcache": ["--attention-backend", "FISH_KVCACHE"]},
     backends=("FISH_KVCACHE", "FISH_KVCACHE_IMAGES", "FISH_KVCACHE_TRITON"),
+    measured=Measured(("H100", "H200"), ("FLASH_ATTN",), cache_types=("fp8", "fp8_e4m3")),
     takes=_takes,
 )

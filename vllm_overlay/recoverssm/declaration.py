@@ -1,7 +1,6 @@
 """RecoverSSM's flags, and the layers that it takes."""
 
-from vllm_overlay.common.feature import Feature
-from vllm_overlay.recoverssm.hooks import layer_class
+from vllm_overlay.common.feature import Feature, Measured
 
 FEATURE = Feature(
     "RecoverSSM",
@@ -9,5 +8,6 @@ FEATURE = Feature(
     {"RecoverSSM": ["--use-replayssm"]},
     backends=("GDN_RECOVERSSM", "PLE_SHORT_CONV_RECOVERSSM"),
     upstream_switch="recoverssm",
-    layer_class=layer_class,
+    upstream_title="ReplaySSM",
+    measured=Measured(cards=("H100", "H200"), speculative_methods=("mtp",)),
 )

@@ -18,6 +18,7 @@ from vllm_overlay.cli.serving.server import LocalServer
 
 TOP_LOGPROBS = 20  # The most logprobs that a server gives by default.
 ANSWER_TOKENS = 64
+_POSITIONS_AN_ANSWER = 16
 _AT_ONCE = 16
 _SMALLEST = 1e-6  # Of a probability that is found by subtraction from 1, in float32.
 Logprobs = dict[int, float]
@@ -67,7 +68,7 @@ class StockAnswers:
         length = min(ANSWER_TOKENS, len(positions), len(positions[0].sequence) // 2)
         prompts = [
             position.sequence[: min(position.index, len(position.sequence) - length)]
-            for position in _spread(positions, len(positions) // length)
+            for position in _spread(positions, max(1, len(positions) // _POSITIONS_AN_ANSWER))
         ]
         answers = _each(lambda p: _greedy(server, p, length), prompts, "reference", server)
         return cls(positions, likeliest, prompts, answers)

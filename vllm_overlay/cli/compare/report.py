@@ -15,8 +15,13 @@ class Row(NamedTuple):
 
 _ROWS = (
     Row("tokens_per_s", "Output tokens a second", ",.0f", charted=True),
+    Row("request_throughput", "Requests a second", ",.2f"),
+    Row("request_goodput", "Goodput, requests a second", ",.2f", charted=True),
+    Row("slo_attainment", "Requests that meet the SLOs", ".1%", ratio=False),
     Row("first_token_ms", "TTFT, median ms", ",.0f", charted=True),
+    Row("p99_ttft_ms", "TTFT, p99 ms", ",.0f"),
     Row("token_ms", "TPOT, mean ms", ",.1f", charted=True),
+    Row("p99_tpot_ms", "TPOT, p99 ms", ",.1f"),
     Row("p99_gap_ms", "ITL, p99 ms", ",.1f"),
     Row("decoding", "Requests decoding at once", ",.1f", ratio=False),
     Row("prefix_hit_rate", "Prefix-cache hit rate", ".1%", ratio=False),
@@ -32,17 +37,43 @@ _FEW_REQUESTS = 30
 
 
 def table(results: dict[str, Any]) -> str:
-    lines = [f"{'':32}{'stock':>13}{'ours':>13}{'ours/stock':>12}"]
+    servers = [results["servers"][name] for name in _COLOURS]
+    width = 8 * any(len(server.get("runs", ())) > 1 for server in servers)
+    lines = [f"{'':32}{'stock':>13}{'':{width}}{'ours':>13}{'':{width}}{'ours/stock':>12}"]
     for row, values in _measured(results):
-        cells = "".join(f"{'-' if v is None else format(v, row.form):>13}" for v in values)
+        cells = "".join(
+            f"{'-' if value is None else format(value, row.form):>13}{_spread(row, server):{width}}"
+            for value, server in zip(values, servers, strict=True)
+        )
         lines.append(f"{row.label:32}{cells}{_ratio(row, *values):>12}".rstrip())
-    return "\n".join([*lines, "", *(textwrap.fill(note, 100) for note in _notes(results))])
+    notes = [*_notes(results), *map(_judgement, results.get("limits", ()))]
+    return "\n".join([*lines, "", *(textwrap.fill(note, 100) for note in notes)])
+
+
+def _spread(row: Row, server: dict[str, Any]) -> str:
+    """Half the range of the runs, as a share of their median."""
+    values = [run[row.key] for run in server.get("runs", ()) if row.key in run]
+    if len(values) < 2 or not server[row.key]:
+        return ""
+    share = (max(values) - min(values)) / 2 / server[row.key]
+    return f" +-{share:.{int(share < 0.1)}%}"
+
+
+def _judgement(each: dict[str, Any]) -> str:
+    value = "undefined: stock's is 0" if each["value"] is None else f"{each['value']:.4g}"
+    doubt = " That is within the spread, so measure more." * each["is_close"]
+    outcome = "PASSED" if each["passed"] else "FAILED"
+    return f"{outcome} {each['option']} {each['limit']:g}: {each['figure']} is {value}.{doubt}"
 
 
 def _notes(results: dict[str, Any]) -> list[str]:
     servers, notes = results["servers"].values(), []
     if counts := [server["requests"] for server in servers if "requests" in server]:
         notes.append(f"Traffic: {results['traffic']}.")
+        if (runs := max(len(server.get("runs", ())) for server in servers)) > 1:
+            notes[-1] += f" Each figure is the median of {runs} runs, +- half their range."
+        if slos := ", ".join(f"{k.upper()} {ms:g} ms" for k, ms in results.get("slos", {}).items()):
+            notes[-1] += f" SLOs: {slos}."
         if min(counts) < _FEW_REQUESTS:
             notes[-1] += f" A steady state held only {min(counts)} requests: raise --num-prompts."
     if quality := results.get("quality"):

@@ -4,12 +4,13 @@ import argparse
 import json
 import os
 import shlex
+import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.cli.compare import report, workload
+from vllm_overlay.cli.compare import limits, report, workload
 from vllm_overlay.cli.compare.quality import StockAnswers, positions_in
 from vllm_overlay.cli.compare.sides import ServerSpec, sides
 from vllm_overlay.cli.compare.text import Text, load_tokenizer, read_text
@@ -21,11 +22,12 @@ from vllm_overlay.cli.serving.steady import NeverSteadyError
 from vllm_overlay.cli.serving.traffic import Traffic
 from vllm_overlay.cli.status import note
 
-_CONTEXT = 8192
+_CONTEXT = 32768
 
 
-def compare(args: argparse.Namespace, version: str) -> None:
-    """Runs the comparison. All that can be checked without a server is checked first."""
+def compare(args: argparse.Namespace, version: str) -> bool:
+    """Whether ours meets the limits. All that can be checked without a server is checked first."""
+    limits.check_limits(args)
     out = args.out or Path(time.strftime("compare-%Y%m%d-%H%M%S"))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{out} is not an empty folder. Choose another --out.")
@@ -44,19 +46,22 @@ def compare(args: argparse.Namespace, version: str) -> None:
     servers = {name: {"flags": side.flags.shown()} for name, side in both.items()}
     for name, server in servers.items():
         print(f"{name + ':':6} vllm serve {shlex.quote(args.model)} {server['flags']}", flush=True)
+    results: dict[str, Any]
     results = {"model": args.model, "version": version, "complete": False, "servers": servers}
     run = _Run(args, out, text, traffic, results)
     run.save()
     try:
         for name, side in both.items():
             run.measure_side(name, side)
-        results["complete"] = True
+        judgements = [*limits.judge(args, servers)]
+        results |= {"complete": True, "limits": [*map(asdict, judgements)]}
         run.save()
         (out / "chart.svg").write_text(report.chart(results), encoding="utf-8")
     finally:
         if "cache_tokens" in servers["stock"]:
             print(f"\n{report.table(results)}", flush=True)
         note(f"Wrote {', '.join(sorted(path.name for path in out.iterdir()))} in {out}.")
+    return all(each.passed for each in judgements)
 
 
 @dataclass
@@ -80,8 +85,7 @@ class _Run:
                     self.traffic = workload.fitted(self.traffic, max_model_len)
                     self.results["traffic"] = self.traffic.name
                     warm_up(server, self.traffic.clients)
-                    figures |= measure(server, self.traffic)
-                    self.save()
+                    self._measure_speed(server, self.traffic, figures)
                 if self.args.only != "speed":
                     figures |= self._reference(server, context).figures(server)
         except ServerError as error:
@@ -89,9 +93,21 @@ class _Run:
         except NeverSteadyError:
             raise ValueError(
                 f"{name}: the run ended before its load was steady. Raise --num-prompts, or lower "
-                "--max-concurrency."
+                "--max-concurrency or --request-rate."
             ) from None
         finally:
+            self.save()
+
+    def _measure_speed(
+        self, server: LocalServer, traffic: Traffic, figures: dict[str, Any]
+    ) -> None:
+        """Keeps each run, and the median of each figure. Both servers get the same seeds."""
+        slos = self.results["slos"] = dict(self.args.goodput or ())
+        runs = figures["runs"] = []
+        for seed in range(self.args.num_runs):
+            runs.append(measure(server, traffic, seed, slos=slos))
+            for key in runs[-1]:
+                figures[key] = statistics.median(run[key] for run in runs if key in run)
             self.save()
 
     def save(self) -> None:

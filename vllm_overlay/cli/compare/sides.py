@@ -2,7 +2,7 @@
 
 import argparse
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,30 +41,36 @@ class ServerSpec:
         )  # fmt: skip
 
 
-def stock_words(args: argparse.Namespace) -> list[str]:
-    try:
-        words = normalized(shlex.split(args.stock_flags))
-    except ValueError as error:
-        raise ValueError(f"--stock-flags: {error}. Quote them as for a shell.") from None
-    refuse_dashed_key(words)
-    return words
+def own_words(args: argparse.Namespace) -> Iterator[list[str]]:
+    """The words of --stock-flags and of --our-flags."""
+    for option, text in (("--stock-flags", args.stock_flags), ("--our-flags", args.our_flags)):
+        try:
+            words = normalized(shlex.split(text))
+        except ValueError as error:
+            raise ValueError(f"{option}: {error}. Quote them as for a shell.") from None
+        refuse_dashed_key(words)
+        yield words
 
 
 def sides(
     args: argparse.Namespace, given: Flags, environment: Mapping[str, str]
 ) -> dict[str, ServerSpec]:
     """The two servers. Stock comes first: its answers are the reference."""
-    ours, tuning = _usable(given), _usable(Flags.read(stock_words(args)))
+    ours = _usable(given)
+    tuning, added = (_usable(Flags.read(words)) for words in own_words(args))
     stock = _stock_beside(args.model, ours)
-    if stock == ours:
+    if args.our_flags:
+        if (ours := ours | added) == stock | tuning:
+            raise ValueError("with these --our-flags both servers are the same. Name a change.")
+    elif stock == ours:
         note("The flags name no feature, so plan chooses. That takes up to a minute.")
         ours |= Flags.read(added_flags(args.model, ours.words()))
         stock = _stock_beside(args.model, ours)
-    if stock == ours:
-        raise ValueError(
-            "plan recommends no lossless feature for this model with these flags. `vllm-graft "
-            "plan` says why. To measure the lossy cache, add --kv-cache-dtype dotcache_k4v4."
-        )
+        if stock == ours:
+            raise ValueError(
+                "no lossless feature takes this model with these flags. `vllm-graft plan` says "
+                "why. To measure the lossy cache, add --our-flags='--kv-cache-dtype dotcache_k4v4'."
+            )
     for feature in claiming(stock := stock | tuning):
         stock = with_upstream_mode(stock, feature)
     if for_stock(stock) != stock:

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Self
 
 from vllm.tokenizers import TokenizerLike, get_tokenizer
@@ -16,7 +17,15 @@ _MIN_DISTINCT_TOKENS = 16  # With fewer, prompts would find each other in the pr
 
 
 def read_text(path: Path | None) -> str:
-    return text_file.read_text(path or _BUILT_IN, _MAX_CHARACTERS)
+    """The file's text, or the built-in one: our sample, and then Python's language reference.
+
+    That comes with Python, and has some 90,000 tokens. Its topics overlap, so repeats are dropped.
+    """
+    text = text_file.read_text(path or _BUILT_IN, _MAX_CHARACTERS)
+    if path:
+        return text
+    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
+    return "\n\n".join([text, *dict.fromkeys(paragraphs)])
 
 
 def load_tokenizer(model: str, server: argparse.Namespace) -> TokenizerLike:

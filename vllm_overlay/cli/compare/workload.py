@@ -18,11 +18,12 @@ from vllm_overlay.cli.compare.text import Text
 from vllm_overlay.cli.flags.parsed import Flags
 from vllm_overlay.cli.flags.parser import dataset_parser
 from vllm_overlay.cli.folder import temporary_folder
-from vllm_overlay.cli.serving.traffic import Conversations, Listed, Load, Traffic
+from vllm_overlay.cli.serving.traffic import Arrivals, Conversations, Listed, Load, Traffic
 from vllm_overlay.cli.status import note
 
 SHARED_OPTIONS = ("seed", "trust_remote_code")  # Of the server and of the dataset.
-_PROMPTS_PER_CLIENT = 16
+_CLIENTS, _PROMPTS_PER_CLIENT = 32, 16
+_ARRIVALS_S, _MIN_ARRIVALS = 60, 5
 _MADE_UP = ("random", "random-mm", "prefix_repetition")  # These read no file.
 _UNFIT = {"random-rerank": "generates no text", "timed_trace": "sets its own times"}
 
@@ -44,6 +45,8 @@ class Dataset(Listed):
 
     def requests(self, running: int, seed: int) -> list[tuple[SampleRequest, bool]]:
         """Each sample once. The first answers are cut short, so that they do not end together."""
+        if self.arrivals:
+            return [(sample, False) for sample in self.samples]
         first = [
             replace(sample, expected_output_len=1 + sample.expected_output_len * index // running)
             for index, sample in enumerate(self.samples[:running])
@@ -67,24 +70,35 @@ def check_options(args: argparse.Namespace, dataset: Flags) -> None:
         idle := given("conversations", "turns", "question_len")
     ):
         raise ValueError(f"{idle[0]} needs --traffic conversations.")
-    if args.num_prompts and args.num_prompts < 2 * args.max_concurrency:
+    if args.request_rate:
+        if args.max_concurrency:
+            raise ValueError(
+                "--max-concurrency would hold --request-rate back, and hide the wait. Give one."
+            )
+        if args.num_prompts and args.num_prompts < _MIN_ARRIVALS:
+            raise ValueError(f"--request-rate needs --num-prompts {_MIN_ARRIVALS} or more.")
+        return
+    clients = args.max_concurrency or _CLIENTS
+    if args.num_prompts and args.num_prompts < 2 * clients:
         raise ValueError(
-            f"{args.max_concurrency} clients need --num-prompts {2 * args.max_concurrency} or more "
-            "for a steady load. Raise that, or lower --max-concurrency."
+            f"{clients} clients need --num-prompts {2 * clients} or more for a steady load. Raise "
+            "that, or lower --max-concurrency."
         )
-    if args.conversations and args.conversations < args.max_concurrency:
+    if args.conversations and args.conversations < clients:
         raise ValueError(
-            f"{args.max_concurrency} clients need as many --conversations. Add some, or lower "
-            "--max-concurrency."
+            f"{clients} clients need as many --conversations. Add some, or lower --max-concurrency."
         )
 
 
 def traffic_of(
     args: argparse.Namespace, dataset: Flags, tokenizer: TokenizerLike, text: Text
 ) -> Traffic:
-    clients = args.max_concurrency
+    clients = args.max_concurrency or _CLIENTS
     count = args.num_prompts or _PROMPTS_PER_CLIENT * clients
     common = {"temperature": args.temperature}
+    if rate := args.request_rate:
+        count = args.num_prompts or max(_MIN_ARRIVALS, round(_ARRIVALS_S * rate))
+        common["arrivals"] = Arrivals(rate, count)
     if "dataset_name" in dataset.groups:
         options = dataset_parser().parse_args(dataset.words())
         options.num_prompts = count

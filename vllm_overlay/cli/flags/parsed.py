@@ -58,6 +58,16 @@ class Flags:
         except (TypeError, ValueError):
             return {}
 
+    def with_settings(self, name: str, changes: Mapping[str, object]) -> "Flags":
+        """That flag alone, with some keys of its JSON object replaced. None removes a key."""
+        kept = {key: value for key, value in self.settings(name).items() if key not in changes}
+        kept |= {key: value for key, value in changes.items() if value is not None}
+        flag = self.name_of(name) if name in self.groups else f"--{name.replace('_', '-')}"
+        return Flags({name: [flag, json.dumps(kept)]})
+
+    def changed_from(self, other: "Flags") -> "Flags":
+        return self.only(lambda name: self.groups[name] != other.groups.get(name))
+
     def only(self, keep: Callable[[str], bool]) -> "Flags":
         return Flags({name: group for name, group in self.groups.items() if keep(name)})
 

@@ -49,8 +49,16 @@ def claiming(flags: Flags) -> list[Feature]:
 
 def with_upstream_mode(flags: Flags, feature: Feature) -> Flags:
     """Adds the flag that a feature shares with upstream, and the switch that leaves it to stock."""
-    settings = flags.settings("additional_config") | {str(feature.upstream_switch): False}
-    return flags | _shared(feature) | Flags.read(["--additional-config", json.dumps(settings)])
+    switch = flags.with_settings("additional_config", {str(feature.upstream_switch): False})
+    return flags | _shared(feature) | switch
+
+
+def without_backend(flags: Flags) -> Flags:
+    """The flags that undo each naming of a backend, even one in a --config file."""
+    reset = Flags.read(["--attention-backend", "auto"] * ("attention_backend" in flags.groups))
+    if named := flags.settings("attention_config").keys() & {"backend", "backend_per_kind"}:
+        reset |= flags.with_settings("attention_config", dict.fromkeys(named))
+    return reset
 
 
 def _shared(feature: Feature) -> Flags:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_overlay.cli.counts import count
 from vllm_overlay.cli.plan import cards, report
 from vllm_overlay.cli.plan.model import check_name
 from vllm_overlay.cli.plan.process import make_plans
@@ -24,11 +25,11 @@ def make_plan(query: Query, card: Card) -> Recommendation:
 
 
 def added_flags(model: str, flags: Sequence[str]) -> list[str]:
-    """The lossless flags to add to the user's. Raises if the engine would not start with them."""
-    plan = make_plan(Query(model, [*flags], offers=False), cards.find(None))
+    """The lossless flags to measure, even where no gain is known. Raises if they cannot start."""
+    plan = make_plan(Query(model, [*flags], offers=False, measured_only=False), cards.find(None))
     if plan.chosen.refusal:
         raise PlanError(report.failure(plan))
-    return plan.chosen.added
+    return plan.chosen.all_added
 
 
 def planned_stock_flags(model: str, flags: Sequence[str]) -> list[str]:
@@ -44,19 +45,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
     parser.add_argument(
         "--card",
-        help=f"{', '.join(cards.CARDS)}; CARD:GIB gives it another size "
+        help=f"{', '.join(cards.CARDS)}; CARD:GIB gives it another size, and sm_89:GIB is any card "
         f"(default: this machine's GPU, or else {cards.DEFAULT})",
     )
     parser.add_argument(
-        "--context", type=int, default=Query.context, metavar="TOKENS",
+        "--context", type=count(1), default=Query.context, metavar="TOKENS",
         help="a request's length, for counting the requests that fit (default: %(default)s)",
     )  # fmt: skip
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def execute(args: argparse.Namespace, build: dict[str, Any]) -> int:
-    if args.context < 1:
-        args.parser.error(f"--context must be 1 or more, not {args.context}.")
     try:
         card = cards.find(args.card)
     except PlanError as error:

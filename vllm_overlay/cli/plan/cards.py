@@ -1,6 +1,7 @@
 """The cards that `plan` knows by name, and this machine's."""
 
 import os
+import re
 import subprocess
 from dataclasses import replace
 
@@ -17,7 +18,11 @@ CARDS = {
     "H100": Card("NVIDIA H100 80GB HBM3", (9, 0), 79.18),
     "H100-NVL": Card("NVIDIA H100 NVL", (9, 0), 93.09),
     "H200": Card("NVIDIA H200", (9, 0), 139.8),
+    "GH200": Card("NVIDIA GH200", (9, 0), 94.5),
     "B200": Card("NVIDIA B200", (10, 0), 178.35),
+    "GB200": Card("NVIDIA GB200", (10, 0), 184.0),
+    "B300": Card("NVIDIA B300", (10, 3), 267.7),
+    "GB300": Card("NVIDIA GB300", (10, 3), 276.5),
     "RTX-5090": Card("NVIDIA GeForce RTX 5090", (12, 0), 31.36),
     "RTX-PRO-6000": Card("NVIDIA RTX PRO 6000 Blackwell", (12, 0), 94.97),
 }
@@ -25,17 +30,20 @@ DEFAULT = "H100"
 
 
 def find(name: str | None) -> Card:
-    """`H100`, or `H100:40` for one with 40 GiB."""
+    """The card `H100`, `H100:40` for one with 40 GiB, or `sm_90:40` for any of that kind."""
     if name is None:
         return _local() or CARDS[DEFAULT]
     model, sized, size = name.partition(":")
     by_letters = {
         _letters(spelling): card for key, card in CARDS.items() for spelling in (key, card.name)
     }
+    by_letters["A100"] = CARDS["A100-80GB"]
+    if sized and (arch := re.fullmatch(r"SM(8|9|1\d)(\d)", _letters(model))):
+        by_letters[arch[0]] = Card(f"sm_{arch[1]}{arch[2]}", (int(arch[1]), int(arch[2])), 0)
     if (card := by_letters.get(_letters(model))) is None:
         raise PlanError(
-            f"no card is named {model!r}. Choose from {', '.join(CARDS)}. For another size of "
-            "the same generation, add its GiB, as in L40S:32."
+            f"no card is named {model!r}. Choose from {', '.join(CARDS)}. For any other, give "
+            "its compute capability and its GiB, as in sm_89:32."
         )
     if not sized:
         return card

@@ -9,7 +9,9 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
+from vllm_overlay.cli.flags.words import normalized
 from vllm_overlay.cli.plan.results import (
+    STOCK,
     Assessment,
     Capacity,
     DryRun,
@@ -25,24 +27,65 @@ _ROW = "{:32} {:>11} {:>7} {:>9} {:>7}"
 
 
 def command(plan: Recommendation, line: Line) -> list[str]:
-    """A line's words. Only a shell can put in the variables that stand for secrets."""
-    words = ["vllm", "serve", plan.query.model, *line.kept, *line.added]
-    return ["sh", "-c", f"exec {_shell_line(plan, line)}"] if _variables(plan) else words
+    """A line's `vllm serve` command."""
+    return _for_json(plan, _serve(plan, line))
 
 
-def _shell_line(plan: Recommendation, line: Line) -> str:
+def _serve(plan: Recommendation, line: Line) -> list[str]:
+    return ["vllm", "serve", plan.query.model, *line.kept, *line.all_added]
+
+
+def _compare(plan: Recommendation, line: Line) -> list[str] | None:
+    """The command that measures a line against what the user runs today."""
+    if line.outcome is plan.stock or not plan.stock.capacity:
+        return None
+    own = {"--our-flags": line.all_added, "--stock-flags": plan.stock.needed}
+    options = [f"{name}={shlex.join(words)}" for name, words in own.items() if words]
+    return ["vllm-graft", "compare", plan.query.model, *normalized(plan.query.flags), *options]
+
+
+def _calibrate(plan: Recommendation, line: Line) -> list[str] | None:
+    if not line.calibrates:
+        return None
+    words = [plan.query.model, "--out", line.calibrates, *line.kept, *line.outcome.needed]
+    return ["vllm-graft", "dotcache", "calibrate", *words]
+
+
+def _for_json(plan: Recommendation, words: list[str]) -> list[str]:
+    """The words to run. Only a shell can put in the variables that stand for secrets."""
+    return ["sh", "-c", f"exec {_for_shell(words)}"] if _variables(plan) else words
+
+
+def _for_shell(words: Sequence[str]) -> str:
     """A line for a shell. `:?` refuses an unset variable: an empty key opens the server."""
-    words = [
-        (shlex.quote(start) if start else "") + f'"${{{name}:?}}"' if name else shlex.quote(start)
-        for start, name in with_variables(line.kept)
-    ]
     return " ".join(
-        ["vllm serve", shlex.quote(plan.query.model), *words, *map(shlex.quote, line.added)]
+        (shlex.quote(start) if start else "") + f'"${{{name}:?}}"' if name else _quoted(start)
+        for start, name in with_variables(words)
     )
 
 
+def _quoted(word: str) -> str:
+    """Quotes a word. In one that holds quoted flags, double quotes are easier to read."""
+    flag, equals, value = word.partition("=")
+    if flag not in ("--our-flags", "--stock-flags"):
+        return shlex.quote(word)
+    if "'" in value and "!" not in value:
+        return flag + equals + '"' + re.sub(r'["$`\\]', r"\\\g<0>", value) + '"'
+    return flag + equals + shlex.quote(value)
+
+
 def _variables(plan: Recommendation) -> list[str]:
-    return [name for _, name in with_variables(plan.chosen.kept) if name]
+    return [name for _, name in with_variables(normalized(plan.query.flags)) if name]
+
+
+def _assumed(plan: Recommendation) -> dict[str, Any]:
+    """What vLLM makes of the user's flags, without ours."""
+    layers = [layer for layer in plan.stock.layers if not layer.drafts]
+    return {
+        "weights": plan.stock.weight_format,
+        "cache_types": sorted({layer.cache_type for layer in layers} - {""}),
+        "backends": sorted({layer.backend for layer in layers}),
+    }
 
 
 def failure(plan: Recommendation) -> str:
@@ -59,8 +102,14 @@ def failure(plan: Recommendation) -> str:
 
 def as_json(plan: Recommendation) -> dict[str, Any]:
     def line(line: Line) -> dict[str, Any]:
-        words = None if line.refusal else command(plan, line)
-        return {"added_flags": line.added, "command": words, **_outcome_json(line.outcome)}
+        commands = {"command": _serve, "compare": _compare, "calibrate": _calibrate}
+        made = {key: None if line.refusal else make(plan, line) for key, make in commands.items()}
+        return {
+            "added_flags": line.all_added,
+            **{key: words and _for_json(plan, words) for key, words in made.items()},
+            **_outcome_json(line.outcome),
+            "stock": _outcome_json(line.stock),
+        }
 
     features = [
         {
@@ -81,6 +130,7 @@ def as_json(plan: Recommendation) -> dict[str, Any]:
         "architecture": plan.stock.architecture,
         "card": asdict(plan.card),
         "gpus": plan.stock.gpus,
+        "assumed": _assumed(plan),
         "estimated": _ESTIMATED,
         "stock": _outcome_json(plan.stock),
         "features": features,
@@ -91,7 +141,8 @@ def as_json(plan: Recommendation) -> dict[str, Any]:
 
 
 def _outcome_json(outcome: DryRun) -> dict[str, Any]:
-    return {key: asdict(outcome)[key] for key in ("capacity", "memory", "notes", "refusal")}
+    fields = asdict(outcome)
+    return {key: fields[key] for key in ("capacity", "memory", "needed", "notes", "refusal")}
 
 
 def as_text(plan: Recommendation) -> str:
@@ -100,16 +151,23 @@ def as_text(plan: Recommendation) -> str:
         f"{plan.query.model} ({stock.architecture}) on {stock.gpus} x {plan.card.name}, "
         f"{plan.card.gib:.1f} GiB"
     )
+    weights, cache_types, backends = _assumed(plan).values()
+    notes = (
+        f"Assumed: {weights} weights, a KV cache in {' and '.join(cache_types) or 'no layer'}, "
+        f"and attention by {', '.join(backends) or 'no backend'}."
+    )
+    if stock.needed:
+        notes += f" vLLM's default does not fit, so stock has {' '.join(stock.needed)}."
     features = []
-    for (_, *row), same in groupby(plan.assessments, lambda found: _finding(found, stock)):
+    for (_, *row), same in groupby(plan.assessments, lambda found: _verdict(found, stock)):
         first, *others = (found.title for found in same)
         start = f"{first.split()[0] if others else first:15}{row[0]:9}"
         features.append(_wrapped(row[1], start, " " * len(start)))
-    parts = [[heading], features, _capacities(plan), _memory(plan), _lines(plan)]
+    parts = [[heading, _wrapped(notes)], features, _capacities(plan), _memory(plan), _lines(plan)]
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
-def _finding(found: Assessment, stock: DryRun) -> tuple[str, str, str]:
+def _verdict(found: Assessment, stock: DryRun) -> tuple[str, str, str]:
     """The feature, the verdict and the text. DotCache's types share a row if these are equal."""
     sentences = []
     if found.takes:
@@ -125,7 +183,11 @@ def _finding(found: Assessment, stock: DryRun) -> tuple[str, str, str]:
         leaves = (f"Leaves {_numbers(some)}: {why}." for why, some in found.leaves.items())
         sentences = [takes, *(notes or leaves)]
     verdict = {"used": "on", "offered": "offered", "refused": "no"}[found.verdict]
-    return found.feature, verdict, " ".join(filter(None, [*sentences, found.why]))
+    return (
+        found.title if found.feature == STOCK else found.feature,
+        verdict,
+        " ".join(filter(None, [*sentences, found.why])),
+    )
 
 
 def _numbers(layers: Sequence[LayerReport]) -> str:
@@ -143,37 +205,38 @@ def _spans(numbers: Sequence[int]) -> str:
 
 
 def _capacities(plan: Recommendation) -> Iterator[str]:
-    rows = [(_stock_title(plan.stock, plan.stock), plan.stock, plan.stock)]
-    for found in plan.assessments:
-        if found.takes and found.outcome and found.stock:
-            if found.stock is not plan.stock:
-                rows.append((_stock_title(found.stock, plan.stock), found.stock, found.stock))
-            rows.append((f"  with {found.title}", found.outcome, found.stock))
-    rows.sort(key=lambda row: row[2] is not plan.stock)
-    if plan.chosen.outcome.capacity not in (None, *(row[1].capacity for row in rows)):
-        rows.append(("The line to paste", plan.chosen.outcome, plan.stock))
+    """A row for each line, under the stock to which it is compared."""
+    lines = [("The line to paste", plan.chosen)] * bool(plan.chosen.outcome is not plan.stock)
+    lines += [(f"Offered: {offer.title}", offer) for offer in plan.offers]
+    rows = []
+    for stock in {id(s): s for s in (plan.stock, *(line.stock for _, line in lines))}.values():
+        rows.append((_stock_title(stock, plan.stock), stock, stock))
+        rows += [(f"  {name}", line.outcome, stock) for name, line in lines if line.stock is stock]
     if not (sized := next((row[1].capacity for row in rows if row[1].capacity), None)):
         return
+    limits = sorted({row[1].capacity.max_num_seqs for row in rows if row[1].capacity})
+    at_once = f"{limits[0]:,}" + f" to {limits[-1]:,}" * (len(limits) > 1)
     yield _ROW.format("WHAT FITS", "TOKENS", "x STOCK", "REQUESTS", "x STOCK")
     for title, ours, stock in rows:
-        yield _ROW.format(title, *_cells(ours.capacity, stock.capacity)).rstrip()
+        yield _ROW.format(title, *_cells(ours.capacity, stock.capacity, title[0] == " ")).rstrip()
     yield _wrapped(
         f"Tokens are counted as in vLLM's log, in requests of {sized.max_model_len:,} tokens. "
-        f"Requests have {sized.context:,} tokens each, and {sized.max_num_seqs:,} may run at once"
+        f"Requests have {sized.context:,} tokens each, and {at_once} may run at once"
         f"{'' if plan.stock.replicas == 1 else ', in each data-parallel engine'}."
     )
 
 
 def _stock_title(outcome: DryRun, given: DryRun) -> str:
-    extras = ["drafts"] * (outcome.speculates > given.speculates) + ["ReplaySSM"] * outcome.replays
+    extras = ["drafts"] * (outcome.speculative_method != given.speculative_method)
+    extras += ["ReplaySSM"] * outcome.replays
     return f"Stock with {' and '.join(extras)}" if extras else "Stock"
 
 
-def _cells(ours: Capacity | None, stock: Capacity | None) -> Iterator[str]:
+def _cells(ours: Capacity | None, stock: Capacity | None, is_line: bool) -> Iterator[str]:
     for unit in ("tokens", "requests"):
         count, base = getattr(ours, unit, 0), getattr(stock, unit, 0)
         yield f"{count:,}" if ours else "none"
-        yield f"{count / base:.2f}" if base and ours and ours is not stock else ""
+        yield f"{count / base:.2f}" if base and ours and is_line else ""
 
 
 def _memory(plan: Recommendation) -> Iterator[str]:
@@ -195,12 +258,15 @@ def _lines(plan: Recommendation) -> Iterator[str]:
     """The serve lines. The recommended one comes last, beside the prompt."""
     if (names := _variables(plan)) and (plan.offers or not plan.chosen.refusal):
         yield f"# Secrets are not shown. First export these, as you gave them: {', '.join(names)}"
-    for offer in plan.offers:
-        yield f"# Offered: {offer.title}. Check it first: vllm-graft compare takes the same flags."
-        yield _shell_line(plan, offer)
+    lines = [(f"# Offered: {offer.title}", offer) for offer in plan.offers]
     if not plan.chosen.refusal:
-        yield "# The line to paste:" if plan.chosen.added else "# Nothing to add to your line:"
-        yield _shell_line(plan, plan.chosen)
+        title = "# The line to paste" if plan.chosen.all_added else "# Nothing to add to your line"
+        lines.append((title, plan.chosen))
+    for index, (title, line) in enumerate(lines):
+        yield "\n" * bool(index) + title
+        for words in (_calibrate(plan, line), _compare(plan, line), _serve(plan, line)):
+            if words:
+                yield _for_shell(words)
 
 
 def _wrapped(text: str, first: str = "", others: str = "") -> str:

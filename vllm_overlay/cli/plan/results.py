@@ -6,6 +6,8 @@ from typing import Literal
 from vllm_overlay.common.feature import LayerKind
 
 Advice = Literal["used", "offered", "refused"]
+STOCK = "stock"  # In a feature's place, for what vLLM itself gains from a flag.
+_PLAIN_CACHES = ("", "bfloat16", "float16", "float32")  # A recurrent layer has none.
 
 
 class PlanError(ValueError):
@@ -29,6 +31,7 @@ class Query:
     flags: list[str]  # Of `vllm serve`.
     context: int = 4096
     offers: bool = True  # Whether to try what is never assumed: a lossy cache, and speculation.
+    measured_only: bool = True  # Whether a feature is turned on only where it has gained.
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class LayerReport:
     name: str
     kind: LayerKind
     backend: str
+    cache_type: str
     drafts: bool
     # The features that have a hand in it. Each has None, or why it leaves the layer to stock.
     features: dict[str, str | None]
@@ -74,14 +78,21 @@ class DryRun:
     architecture: str = ""
     gpus: int = 1
     replicas: int = 1  # Data-parallel engines, each with a cache of its own.
-    speculates: bool = False
+    weight_format: str = ""
+    max_num_seqs: int = 0
+    speculative_method: str = ""
     replays: bool = False  # Whether --use-replayssm is on, as upstream's or as ours.
     names_backend: bool = False
     cache_dtype: str = ""
     memory: Memory | None = None  # Of the GPU with the least room.
     capacity: Capacity | None = None
+    needed: list[str] = field(default_factory=list)  # Added, since a default would not fit.
     refusal: str | None = None
     lacks_room: bool = False  # Whether that is the cause of the refusal.
+
+    @property
+    def is_cache_quantized(self) -> bool:
+        return any(layer.cache_type not in _PLAIN_CACHES for layer in self.layers)
 
     def taken_by(self, feature: str) -> list[LayerReport]:
         return [layer for layer in self.layers if layer.features.get(feature, "") is None]
@@ -107,9 +118,15 @@ class Line:
     """A `vllm serve` line."""
 
     title: str
-    kept: list[str]  # The user's flags. An offer drops those that it overrides.
+    kept: list[str]  # The user's flags. Those that it overrides are left out.
     added: list[str]
     outcome: DryRun
+    stock: DryRun  # With the line's speculation, and with its own gains from the line's flags.
+    calibrates: str | None = None  # A calibration file that must be made first.
+
+    @property
+    def all_added(self) -> list[str]:
+        return self.added + self.outcome.needed
 
     @property
     def refusal(self) -> str | None:

@@ -10,14 +10,17 @@ import io
 import json
 import math
 import os
+import random
 import time
 import urllib.request
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
 
 import aiohttp
+import numpy
 from vllm.benchmarks import serve
 from vllm.benchmarks.datasets import SampleRequest
 
@@ -31,11 +34,13 @@ _Item = TypeVar("_Item")
 
 
 async def send_listed(
-    server: LocalServer, traffic: Listed, requests: Sequence[tuple[SampleRequest, bool]]
+    server: LocalServer, traffic: Listed, requests: Sequence[tuple[SampleRequest, bool]], seed: int
 ) -> list[RequestTiming]:
     if not urllib.request.proxy_bypass("127.0.0.1"):  # That client obeys http_proxy.
         os.environ["no_proxy"] = f"{urllib.request.getproxies().get('no', '')},127.0.0.1"
     model = server.model()["id"]
+    numpy.random.seed(seed)  # That client draws its arrivals from it.
+    salt = {"cache_salt": f"run-{seed}"} if seed else {}  # A dataset's prompts come again.
     # Its own summary counts the start and the end of the run too.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         result = await serve.benchmark(
@@ -48,7 +53,7 @@ async def send_listed(
             tokenizer=None,
             input_requests=[request for request, _ in requests],
             logprobs=None,
-            request_rate=math.inf,
+            request_rate=traffic.arrivals.rate if traffic.arrivals else math.inf,
             burstiness=1,
             disable_tqdm=True,
             num_warmups=0,
@@ -57,10 +62,10 @@ async def send_listed(
             selected_percentiles=[],
             ignore_eos=True,
             goodput_config_dict={},
-            max_concurrency=traffic.clients,
+            max_concurrency=None if traffic.arrivals else traffic.clients,
             lora_modules=None,
             extra_headers=None,
-            extra_body={"temperature": traffic.temperature},
+            extra_body={"temperature": traffic.temperature, **salt},
             ready_check_timeout_sec=0,
         )
     if result["failed"]:
@@ -85,18 +90,28 @@ async def send_earlier_turns(
 
 
 async def send_turns(
-    server: LocalServer, traffic: Conversations, histories: Histories, turns: Sequence[Turn]
+    server: LocalServer,
+    traffic: Conversations,
+    histories: Histories,
+    turns: Sequence[Turn],
+    seed: int,
 ) -> list[RequestTiming]:
+    """Sends the turns. At a rate, one that finds no conversation idle waits, and that counts."""
     timings: list[RequestTiming] = []
+    rate, draw = traffic.arrivals.rate if traffic.arrivals else math.inf, random.Random(seed)
+    arrivals = accumulate((draw.expovariate(rate) for _ in turns), initial=time.perf_counter())
 
-    async def take(turn: Turn) -> None:
+    async def take(item: tuple[Turn, float]) -> None:
+        turn, due = item
+        await asyncio.sleep(due - time.perf_counter())
         asked = histories.ask(turn)
         timing, tokens = await _ask(server, session, asked.tokens, turn, traffic.temperature)
         histories.answer(asked, tokens)
-        timings.append(timing)
+        timings.append(replace(timing, sent=due) if traffic.arrivals else timing)
 
+    clients = traffic.conversations if traffic.arrivals else traffic.clients
     async with _session(server) as session:
-        await _share(traffic.clients, turns, take)
+        await _share(clients, zip(turns, arrivals, strict=False), take)
     return sorted(timings, key=lambda timing: timing.sent)
 
 

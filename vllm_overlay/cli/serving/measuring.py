@@ -11,7 +11,12 @@ from typing import Any, TypeVar
 
 from vllm_overlay.cli.serving import clients
 from vllm_overlay.cli.serving.server import LocalServer
-from vllm_overlay.cli.serving.steady import steady_figures, steady_window
+from vllm_overlay.cli.serving.steady import (
+    arrival_window,
+    latency_figures,
+    steady_figures,
+    steady_window,
+)
 from vllm_overlay.cli.serving.traffic import Conversations, Histories, Listed, Load, Traffic
 
 Gauges = Mapping[str, Callable[[], float]]
@@ -26,6 +31,7 @@ def measure(
     traffic: Traffic,
     seed: int = 0,
     gauges: Gauges | None = None,
+    slos: Mapping[str, float] | None = None,
 ) -> dict[str, float]:
     """Sends the traffic, and gives its figures. A new seed avoids the prefix cache.
 
@@ -39,17 +45,23 @@ def measure(
         histories, turns = Histories(traffic, seed), traffic.schedule(running)
         earlier = clients.send_earlier_turns(server, traffic, histories)
         monitor.run("sending earlier turns", sum(bool(h.turns) for h in histories.idle), earlier)
-        count, sending = len(turns), clients.send_turns(server, traffic, histories, turns)
+        count, sending = len(turns), clients.send_turns(server, traffic, histories, turns, seed)
     else:
         assert isinstance(traffic, Listed)
         requests = traffic.requests(running, seed)
-        count, sending = len(requests), clients.send_listed(server, traffic, requests)
+        count, sending = len(requests), clients.send_listed(server, traffic, requests, seed)
     before = _counts(server)
     timings = monitor.run("measuring", count, sending)
     preemptions, queries, hits = (b - a for a, b in zip(before, _counts(server), strict=True))
 
-    begin, end = steady_window(timings, traffic.clients, running)
+    if traffic.arrivals:  # A request counts however late its answer is.
+        begin, end = arrival_window(timings)
+        counted = [timing for timing in timings if timing.sent > begin]
+    else:
+        begin, end = steady_window(timings, traffic.clients, running)
+        counted = [timing for timing in timings if begin < timing.outputs[0] <= end]
     figures = steady_figures(timings, begin, end)
+    figures |= latency_figures(counted, end - begin, slos or {})
     figures |= {"run_s": time.perf_counter() - began, "preemptions": preemptions}
     if queries:
         figures["prefix_hit_rate"] = hits / queries
@@ -65,7 +77,7 @@ def warm_up(server: LocalServer, max_clients: int = 16) -> None:
     answer = max(1, min(24, max_len // 64))
     mixed = Load(min(16, max_clients), min(700, max_len // 3), answer, 2 * answer)
     for load in (mixed, Load(1, min(6000, max_len // 2), 1, 2)):
-        sending = clients.send_listed(server, load, requests := load.requests(load.clients, 0))
+        sending = clients.send_listed(server, load, requests := load.requests(load.clients, 0), 0)
         _Monitor(server, {}).run("warming up", len(requests), sending)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 # Requests that end while the server fills leave a backlog of prompts, in proportion to that time.
@@ -23,6 +23,14 @@ class RequestTiming:
     answer: int
     closes: bool = False
 
+    @property
+    def latencies_ms(self) -> dict[str, float]:
+        """Its TTFT, TPOT and end-to-end latency, as `vllm bench serve` defines and names them."""
+        first, last = self.outputs[0], self.outputs[-1]
+        tpot = (last - first) / (self.answer - 1) if self.answer > 1 else 0
+        seconds = {"ttft": first - self.sent, "tpot": tpot, "e2el": last - self.sent}
+        return {key: 1e3 * value for key, value in seconds.items()}
+
 
 def steady_window(
     timings: Sequence[RequestTiming], clients: int, running: int
@@ -41,8 +49,30 @@ def steady_window(
     return begin, end
 
 
+def arrival_window(timings: Sequence[RequestTiming]) -> tuple[float, float]:
+    """The steady-state window at a request rate: from the first fifth of arrivals to the last."""
+    begin, end = timings[int(_SETTLING * len(timings))].sent, timings[-1].sent
+    if not any(begin < timing.outputs[0] <= end for timing in timings):
+        raise NeverSteadyError("No answer began while requests arrived. Send more of them.")
+    return begin, end
+
+
+def latency_figures(
+    timings: Sequence[RequestTiming], seconds: float, slos: Mapping[str, float]
+) -> dict[str, float]:
+    """The latencies of a window's requests, and the goodput: those a second that meet all SLOs."""
+    latencies = [timing.latencies_ms for timing in timings]
+    figures = {"first_token_ms": statistics.median(each["ttft"] for each in latencies)}
+    for key in ("ttft", "tpot"):
+        figures[f"p99_{key}_ms"] = _p99([each[key] for each in latencies])
+    if slos:
+        good = sum(all(each[key] <= slos[key] for key in slos) for each in latencies)
+        figures |= {"request_goodput": good / seconds, "slo_attainment": good / len(timings)}
+    return figures
+
+
 def steady_figures(timings: Sequence[RequestTiming], begin: float, end: float) -> dict[str, float]:
-    """The window's figures. An ITL lies between two outputs of one request."""
+    """The window's throughput, TPOT and ITL. An ITL lies between two outputs of one request."""
     begun = [timing for timing in timings if begin < timing.outputs[0] <= end]
     first_tokens = sum(1 if len(timing.outputs) > 1 else timing.answer for timing in begun)
     later_tokens, itls = 0.0, []
@@ -56,11 +86,15 @@ def steady_figures(timings: Sequence[RequestTiming], begin: float, end: float) -
         "requests": len(begun),
         "tokens_per_s": (first_tokens + later_tokens) / (end - begin),
         "prompt_tokens_per_s": sum(timing.prompt for timing in begun) / (end - begin),
-        "first_token_ms": 1e3 * statistics.median(t.outputs[0] - t.sent for t in begun),
+        "request_throughput": len(begun) / (end - begin),
     }
     if len(itls) > 1 and later_tokens:
         figures["token_ms"] = 1e3 * sum(itls) / later_tokens
         figures["mean_gap_ms"] = 1e3 * statistics.fmean(itls)
-        figures["p99_gap_ms"] = 1e3 * statistics.quantiles(itls, n=100, method="inclusive")[-1]
+        figures["p99_gap_ms"] = 1e3 * _p99(itls)
         figures["decoding"] = sum(itls) / (end - begin)  # Requests at once, on average.
     return figures
+
+
+def _p99(values: Sequence[float]) -> float:
+    return statistics.quantiles(values, n=100, method="inclusive")[-1] if values[1:] else values[0]

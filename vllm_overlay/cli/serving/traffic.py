@@ -1,9 +1,10 @@
-"""What the clients send. Each asks again as soon as it is answered, so prefills and decodes mix."""
+"""What the clients send: at a request rate, or else each as soon as it is answered."""
 
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from vllm_overlay.cli.serving.schedule import Turn, evenly, schedule
@@ -15,8 +16,17 @@ _PASSAGE = 128
 
 
 @dataclass(frozen=True)
+class Arrivals:
+    """Requests that come in a Poisson process, however slow the server is."""
+
+    rate: float  # A second.
+    count: int
+
+
+@dataclass(frozen=True)
 class Traffic(ABC):
     clients: int
+    arrivals: Arrivals | None = field(default=None, kw_only=True, repr=False)
     temperature: float = field(default=0, kw_only=True)
 
     @property
@@ -34,6 +44,8 @@ class Traffic(ABC):
 
     @property
     def _clients(self) -> str:
+        if self.arrivals:
+            return f"{self.arrivals.rate:g} requests a second"
         return f"{self.clients} client{'s' * (self.clients > 1)}"
 
 
@@ -63,6 +75,8 @@ class Synthetic(Traffic):
 
     def _turns(self, answers: range, running: int, tokens_per_client: int) -> list[Turn]:
         """The run's turns. Requests of one token keep the queue at its length until the end."""
+        if self.arrivals:
+            return [*map(Turn, islice(evenly(answers, 3**0.5), self.arrivals.count))]
         turns = schedule(answers, running, self.clients * tokens_per_client)
         return turns + [_FILLER] * (self.clients - running)
 

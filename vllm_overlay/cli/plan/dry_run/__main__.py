@@ -18,6 +18,7 @@ def answer(query: Query, secrets: Secrets) -> Recommendation | PlanError:
     from vllm_overlay.cli.flags.parser import serve_parser
     from vllm_overlay.cli.plan.advice import Adviser
     from vllm_overlay.cli.plan.dry_run import engine, meta
+    from vllm_overlay.cli.plan.search import Search
 
     def attempt(flags: Flags) -> DryRun:
         try:
@@ -31,7 +32,7 @@ def answer(query: Query, secrets: Secrets) -> Recommendation | PlanError:
     try:
         serve_parser()  # Its plugins may add models.
         meta.register_models()
-        return Adviser(query, attempt).recommend(card())
+        return Adviser(query, card(), Search(attempt)).recommend()
     except UsageError as error:
         return PlanError(secrets.redact(f"vllm serve would say: {error}"), is_usage=True)
     except ValueError as error:

@@ -20,6 +20,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_overlay.cli.flags.parsed import Flags
 from vllm_overlay.cli.flags.parser import serve_parser
+from vllm_overlay.cli.isolation import REASONING
 from vllm_overlay.cli.plan.dry_run import meta
 from vllm_overlay.cli.plan.dry_run.executor import ForkExecutor, RankError, message_of
 from vllm_overlay.cli.plan.results import Capacity, DryRun, PlanError
@@ -34,7 +35,7 @@ class _SizingCore(EngineCore):
 
 
 def attempt(model: str, flags: Flags, *, context: int) -> DryRun:
-    args = serve_parser().parse_args([model, *flags.words()])
+    args = serve_parser().parse_args([model, *flags.without(REASONING).words()])
     environment = os.environ.copy()
     try:
         return _attempt(args, context)
@@ -51,13 +52,15 @@ def _attempt(args: argparse.Namespace, context: int) -> DryRun:
     except Exception as error:  # A config.json can be wrong in any way.
         traceback.print_exc()
         return DryRun(refusal=_reason(error))
-    parallel = config.parallel_config
+    parallel, model = config.parallel_config, config.model_config
     outcome = DryRun(
         notes=[*dict.fromkeys(record.getMessage() for record in records)],
-        architecture=config.model_config.architecture,
+        architecture=model.architecture,
         gpus=parallel.world_size_across_dp,
         replicas=parallel.data_parallel_size,
-        speculates=config.speculative_config is not None,
+        weight_format=model.quantization or str(model.dtype).removeprefix("torch."),
+        max_num_seqs=config.scheduler_config.max_num_seqs,
+        speculative_method=getattr(config.speculative_config, "method", ""),
         replays=config.cache_config.use_replayssm,
         names_backend=bool(named or args.attention_config.backend_per_kind),
         cache_dtype=config.cache_config.cache_dtype,
@@ -68,10 +71,11 @@ def _attempt(args: argparse.Namespace, context: int) -> DryRun:
     except RankError as error:
         if not error.is_refusal:
             cause = re.split(r"\. |\n", str(error))[0]
+            if "CUDA" in cause or "NVIDIA" in cause:
+                cause = "its layers call CUDA as they are made, and plan runs without a GPU"
             raise PlanError(
-                f"{outcome.architecture} cannot be planned: building it without a GPU gave "
-                f"{cause!r}. Either its config lacks something, or its layers call CUDA as they "
-                "are made. VLLM_LOGGING_LEVEL=DEBUG shows where."
+                f"{outcome.architecture} cannot be planned: {cause}. That says nothing of whether "
+                "vLLM serves it. VLLM_LOGGING_LEVEL=DEBUG shows where it stopped."
             ) from None
         outcome.refusal = _reason(error)
     finally:
@@ -80,9 +84,9 @@ def _attempt(args: argparse.Namespace, context: int) -> DryRun:
 
 
 def _engine_config(args: argparse.Namespace) -> VllmConfig:
+    args.chat_template = None  # It is a file of the server's machine.
     validate_parsed_serve_args(args)
     args.model, args.skip_tokenizer_init = args.model_tag, True
-    args.reasoning_parser = args.structured_outputs_config.reasoning_parser = ""  # It needs one.
     args.device_ids = None  # They are another machine's.
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(
         UsageContext.OPENAI_API_SERVER

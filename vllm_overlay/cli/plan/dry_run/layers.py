@@ -15,9 +15,12 @@ from vllm_overlay.common.feature import LayerKind
 def describe(vllm_config: VllmConfig, groups: Sequence[AttentionGroup]) -> Iterator[LayerReport]:
     """Reports each layer. There are no groups, and so no builders, if the cache has no size."""
     builders = {name: group.metadata_builders[0] for group in groups for name in group.layer_names}
-    for name, layer in get_layers_from_vllm_config(vllm_config, AttentionLayerBase).items():
+    layers = get_layers_from_vllm_config(vllm_config, AttentionLayerBase)
+    has_impls = any(map(_has_impl, layers.values()))  # Some models attend by code of their own.
+    for name, layer in layers.items():
         kind: LayerKind = "recurrent" if isinstance(layer, MambaBase) else "attention"
-        if kind == "attention" and not (hasattr(layer, "impl") and layer.impl.get_impl_variants()):
+        is_nested = any(name.startswith(f"{other}.") for other in layers)
+        if kind == "attention" and not _has_impl(layer) and (has_impls or is_nested):
             continue  # A cache beside an attention layer, such as an indexer's.
         backend = layer.get_attn_backend().get_name()
         answers = {
@@ -25,4 +28,10 @@ def describe(vllm_config: VllmConfig, groups: Sequence[AttentionGroup]) -> Itera
             for key, each in features().items()
         }
         hands = {key: None if says is True else says for key, says in answers.items() if says}
-        yield LayerReport(name, kind, backend, layer.is_draft_layer, hands)
+        if (cache_type := str(getattr(layer, "kv_cache_dtype", ""))) == "auto":
+            cache_type = str(vllm_config.model_config.dtype).removeprefix("torch.")
+        yield LayerReport(name, kind, backend, cache_type, layer.is_draft_layer, hands)
+
+
+def _has_impl(layer: AttentionLayerBase) -> bool:
+    return hasattr(layer, "impl") and bool(layer.impl.get_impl_variants())

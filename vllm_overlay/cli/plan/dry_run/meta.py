@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
-
-from vllm_overlay.cli.features import features
 
 DEVICE = torch.device("meta")
 LOAD_FORMAT = "graft_plan"
@@ -66,18 +63,21 @@ class _CudaAsMeta(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-class _WithoutSideStream:
+class _Unused:
+    """A CUDA stream or event that a layer keeps for its steps, of which none runs."""
+
     def __init__(self, *arguments: object, **keywords: object) -> None:
-        super().__init__(*arguments, **keywords | {"overlap_ba_proj": False})
+        pass
 
 
 @contextmanager
 def without_cuda() -> Iterator[None]:
-    """Keeps layers from naming the device, or asking CUDA for a stream. Once in a process."""
-    layers = {QwenGatedDeltaNetAttention}
-    layers |= {each.layer_class(layer) for each in features().values() for layer in layers}
-    for layer in layers:
-        layer.register_oot(type(layer.__name__, (_WithoutSideStream, layer), {}))
+    """Keeps a rank's layers from CUDA, for the rest of its process.
+
+    Some name the device, and some make streams and events. PyTorch has no extension point for
+    those, so they are replaced, as vLLM's own CPU runner does.
+    """
+    vars(torch.cuda).update(Stream=_Unused, Event=_Unused)
     torch._C._ensureCUDADeviceGuardSet()
     with _CudaAsMeta():
         yield
