@@ -1,8 +1,10 @@
 """Which flags stock gets, by what the features declare."""
 
 import shlex
+from pathlib import Path
 
 import pytest
+import yaml
 
 from vllm_overlay.cli.features import features
 from vllm_overlay.cli.flags.parsed import Flags
@@ -75,3 +77,13 @@ def test_the_switch_joins_the_users_additional_config(line):
     parsed = ring.for_server()
     assert parsed.use_replayssm and parsed.additional_config == {"a": 1, "recoverssm": False}
     assert for_stock(ring) == ring
+
+
+def test_the_manuals_manifest_turns_a_feature_on():
+    page = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+    pod = yaml.safe_load(page.split("```yaml")[1].split("```")[0])["spec"]["template"]["spec"]
+    (server,) = pod["containers"]
+    parsed = Flags.read(server["args"][1:]).for_server()
+    assert parsed.kv_cache_dtype in features()["dotcache"].cache_types
+    assert parsed.additional_config["dotcache"]["calibration"].startswith("/models/")
+    assert {each["name"] for each in server["volumeMounts"]} == {v["name"] for v in pod["volumes"]}
