@@ -2,7 +2,7 @@
 
     python benchmarks/compare_example.py [--out DIR] [CASE ...]
 
-It needs 40 GiB of a GPU.
+It needs 40 GiB of a GPU. The case `trained` downloads its model.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from harness.serving import with_tokenizer
 from tables import _measured
 from vllm_overlay.cli import main as cli
 from vllm_overlay.cli.compare import report
+from vllm_overlay.cli.status import FAILED
 
 _DRAFTS = {"method": "mtp", "num_speculative_tokens": 3}
 # The model, and the flags that a user would type. Without a feature among them, `plan` chooses.
@@ -29,11 +30,28 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _ENGINE = DEFAULT_ARGUMENTS | {"skip_tokenizer_init": False, "kv_cache_memory_bytes": 12 * 2**30}
 _ENGINE |= {"max_model_len": 8192, "max_num_seqs": 64}
-_SHORT_RUN = {"num_prompts": 128, "output_len": 128, "positions": 128}
+_SHORT_RUN = {"num_prompts": 128, "output_len": 128, "positions": 128, "num_runs": 2}
+
+
+_TRAINED = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-memory-bytes 4G --max-num-seqs 64 "
+    "--our-flags=--kv-cache-dtype=dotcache_k4v4 --request-rate 20 --num-prompts 200 "
+    "--goodput ttft:200 tpot:20 --min-attainment 0.95 --max-kl 0.02"
+)
+
+
+def run_trained() -> dict[str, Any]:
+    """The `results.json` of a roll-out's decision on trained weights, with the built-in text."""
+    with tempfile.TemporaryDirectory() as out:
+        if (status := cli.main(["compare", *_TRAINED.split(), "--out", out])) == FAILED:
+            raise SystemExit(status)
+        return json.loads(Path(out, "results.json").read_text())
 
 
 def run(case: str) -> dict[str, Any]:
     """The command's `results.json`."""
+    if case == "trained":
+        return run_trained()
     name, flags = CASES[case]
     os.environ.update(child_environment())  # The servers import the harness's weights.
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +65,7 @@ def run(case: str) -> dict[str, Any]:
 
 
 def compare_example() -> str:
-    """For the docs."""
+    """The sample output in the docs."""
     data, where = _measured("compare", "dotcache")
     return f"```text\n{report.table(data)}\n```\n\n`{data['model']}`. {where}"
 
@@ -57,12 +75,13 @@ BLOCKS = (compare_example,)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
+    cases = [*CASES, "trained"]
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
     parser.add_argument("--out", type=Path, default=RESULTS, metavar="DIR")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
-        parser.error(f"no case is named {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
-    for case in args.cases or CASES:
+    if unknown := set(args.cases) - set(cases):
+        parser.error(f"no case is named {', '.join(unknown)}. Choose from {', '.join(cases)}.")
+    for case in args.cases or cases:
         save(args.out / "compare.json", case, run(case))
 
 

@@ -88,6 +88,7 @@ def plans(tmp_path_factory):
         crowded=ask("qwen3_5", "--kv-cache-memory-bytes 2G --max-model-len 4k"),
         connected=ask("qwen3", [*NIXL, "-ac.backend", "FLASH_ATTN"], offers=True),
         ring=ask("qwen3_5", [*MTP, *RECOVERSSM, "--reasoning-parser", "qwen3"]),
+        declined=ask("qwen3_5", [*MTP, "--no-use-replayssm"]),
         no_ring=ask("qwen3_next", [*MTP, *RECOVERSSM]),
         small_heads=ask(small_heads, offers=True),
         too_large=ask("qwen3", "--gpu-memory-utilization 0.005"),
@@ -131,8 +132,8 @@ def test_the_line_keeps_the_flags_and_adds_only_what_is_lossless(run, plans):
         ["sh", "-c", f"printf '%s\\n' {out.splitlines()[-1]}"], text=True
     )
     assert (status, echo.splitlines()) == (0, [*line, *RECOVERSSM, *FISH])
-    offered = [offer.added[-1] for offer in plans["hybrid"].offers]
-    assert offered == ["dotcache_k8v4", "dotcache_k4v4"]
+    offered = [offer.added for offer in plans["hybrid"].offers]
+    assert offered == [[*RECOVERSSM, FP8[0], f"dotcache_k{bits}v4"] for bits in (8, 4)]
     assert "It is lossy." in out and "Estimated: activations" in out
 
 
@@ -167,6 +168,11 @@ def test_stocks_own_gain_is_recommended_and_is_not_counted_as_ours(run, plans):
     assert plan.chosen.added == [*RECOVERSSM, "--additional-config", '{"recoverssm": false}']
     assert plan.chosen.outcome.capacity.requests > 1.2 * plan.stock.capacity.requests
     assert re.search(r"The line to paste .* 1\.00 .* 1\.00\n", run("ngrams")[1])
+
+
+def test_a_flag_that_the_user_has_turned_off_stays_off(plans):
+    assert plans["declined"].chosen.added == []
+    assert assessment(plans["declined"], "RecoverSSM").why == "Your flags turn it off."
 
 
 def test_a_default_that_does_not_fit_is_lowered(run, plans):

@@ -47,7 +47,9 @@ def table(results: dict[str, Any]) -> str:
         )
         lines.append(f"{row.label:32}{cells}{_ratio(row, *values):>12}".rstrip())
     notes = [*_notes(results), *map(_judgement, results.get("limits", ()))]
-    return "\n".join([*lines, "", *(textwrap.fill(note, 100) for note in notes)])
+    return "\n".join(
+        [*lines, "", *(textwrap.fill(note, 100, break_on_hyphens=False) for note in notes)]
+    )
 
 
 def _spread(row: Row, server: dict[str, Any]) -> str:
@@ -74,8 +76,8 @@ def _notes(results: dict[str, Any]) -> list[str]:
             notes[-1] += f" Each figure is the median of {runs} runs, +- half their range."
         if slos := ", ".join(f"{k.upper()} {ms:g} ms" for k, ms in results.get("slos", {}).items()):
             notes[-1] += f" SLOs: {slos}."
-        if min(counts) < _FEW_REQUESTS:
-            notes[-1] += f" A steady state held only {min(counts)} requests: raise --num-prompts."
+        if (fewest := min(counts)) < _FEW_REQUESTS:
+            notes[-1] += f" A steady state held only {fewest:.0f} requests: raise --num-prompts."
     if quality := results.get("quality"):
         notes.append(
             "Quality: {positions:,} positions of {text}, each a decode step on "

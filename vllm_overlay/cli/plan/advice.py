@@ -123,6 +123,8 @@ class Adviser:
     def _why_not_on(self, feature: Feature, found: Assessment) -> str | None:
         if self._given.names_backend and BACKEND in Flags.read(found.flags).groups:
             return "Your flags name another attention backend."
+        if feature.upstream_switch and Flags.read(found.flags).groups.keys() & self._flags.groups:
+            return "Your flags turn it off."
         if not self._query.measured_only:
             return None
         if feature.measured is None:
@@ -165,7 +167,10 @@ class Adviser:
                 change = self._search.turn_on(found.feature, self._flags | kept, own)
             if not change.outcome.refusal:
                 break
-        return self._line(found.title, replace(change, flags=kept | change.flags))
+        flags = kept | change.flags
+        if flags.value(BACKEND) == "auto" and BACKEND not in self._flags.groups:
+            flags = flags.without([BACKEND])  # It only undid the recommended one.
+        return self._line(found.title, replace(change, flags=flags))
 
     def _line(self, title: str, change: Change) -> Line:
         """The user's words, less those that are overridden. A --config file stays one."""

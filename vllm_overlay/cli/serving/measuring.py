@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 from vllm_overlay.cli.serving import clients
 from vllm_overlay.cli.serving.server import LocalServer
 from vllm_overlay.cli.serving.steady import (
@@ -94,8 +96,8 @@ class _Monitor:
     readings: list[tuple[float, dict[str, float]]] = field(default_factory=list)
 
     def run(self, stage: str, count: int, sending: Coroutine[Any, Any, _Result]) -> _Result:
-        async def watched() -> _Result:
-            tasks = [asyncio.create_task(job) for job in (self._read(), self._show(stage, count))]
+        async def watched(bar: tqdm) -> _Result:
+            tasks = [asyncio.create_task(job) for job in (self._read(), self._show(bar))]
             try:
                 return await sending
             except asyncio.CancelledError:
@@ -106,7 +108,10 @@ class _Monitor:
                 for task in tasks:
                     task.cancel()
 
-        return asyncio.run(watched())
+        with self.server.progress(stage, count) as bar:
+            result = asyncio.run(watched(bar))
+            bar.update(count - bar.n)
+        return result
 
     async def _read(self) -> None:
         while self.gauges:
@@ -114,9 +119,8 @@ class _Monitor:
             self.readings.append((time.perf_counter(), values))
             await asyncio.sleep(0.1)
 
-    async def _show(self, stage: str, count: int) -> None:
-        # The client reports a server that has died.
-        with suppress(OSError), self.server.progress(stage, count) as bar:
+    async def _show(self, bar: tqdm) -> None:
+        with suppress(OSError):  # The client reports a server that has died.
             first = self.server.metric(_ENDED) if self.server.label else 0
             while self.server.label:
                 await asyncio.sleep(2)

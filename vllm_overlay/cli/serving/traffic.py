@@ -45,7 +45,7 @@ class Traffic(ABC):
     @property
     def _clients(self) -> str:
         if self.arrivals:
-            return f"{self.arrivals.rate:g} requests a second"
+            return f"{self.arrivals.rate:g} request{'s' * (self.arrivals.rate != 1)} a second"
         return f"{self.clients} client{'s' * (self.clients > 1)}"
 
 

@@ -52,6 +52,8 @@ def _attempt(args: argparse.Namespace, context: int) -> DryRun:
     except Exception as error:  # A config.json can be wrong in any way.
         traceback.print_exc()
         return DryRun(refusal=_reason(error))
+    if "ROCM_" in (backend := getattr(config.attention_config.backend, "name", "")):
+        return DryRun(refusal=f"{backend} is for AMD's GPUs, and this card is NVIDIA's.")
     parallel, model = config.parallel_config, config.model_config
     outcome = DryRun(
         notes=[*dict.fromkeys(record.getMessage() for record in records)],
