@@ -1,4 +1,4 @@
-"""The figures of docs/dotcache-quality.md, from the data file of dotcache_quality.py."""
+"""The figures of docs/dotcache-quality.md, from the data files of its two benchmarks."""
 
 from typing import Any
 
@@ -31,4 +31,15 @@ def dotcache_quality_by_text() -> str:
     return table(heading, rows.values())
 
 
-BLOCKS = (dotcache_quality, dotcache_quality_by_text)
+def dotcache_recall() -> str:
+    rows = []
+    for model, result in load(RESULTS / "dotcache_recall.json").items():
+        for index, (name, row) in enumerate(result["formats"].items()):
+            shares = (f"{count / result['entries']:.0%}" for count in row["recalled"].values())
+            rows.append(
+                [model.rpartition("/")[2] * (index == 0), name, f"{row['kl']:.4f}", *shares]
+            )
+    return table(["Model", "Cache", "KL", "Names recalled", "Numbers", "Codes"], rows)
+
+
+BLOCKS = (dotcache_quality, dotcache_quality_by_text, dotcache_recall)
