@@ -36,7 +36,7 @@ _GIVEN += " --gpu-memory-utilization 0.02" if ON_GPU else f" {_ON_CPU}"
 _UNPINNED = {} if ON_GPU else {"qwen4_exp": "--engram-config.cpu_offload false"}
 GIVEN = [(name, f"{FLAGS[name]} {_GIVEN} {_UNPINNED.get(name, '')}") for name in NAMES]
 # A hybrid's warm-up takes a state for each request, and all engines warm up together.
-_HYBRID = ("qwen3_5", "qwen3_next", "qwen4_exp")
+_HYBRID = ("qwen3_5", "qwen3_next", "qwen4_exp", "nemotron_h", "granite_h", "falcon_h1")
 _DEFAULT = {
     name: f"{FLAGS[name]} --max-model-len 8192" + " --max-num-seqs 128" * name.startswith(_HYBRID)
     for name in NAMES

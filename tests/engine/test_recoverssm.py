@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 # With so few tokens, drafts from untrained weights are sometimes right.
 FEW_TOKENS = 16
-OURS = {"use_replayssm": True}
+OURS = {"use_replayssm": True, "additional_config": {"recoverssm": True}}
 NARROW_GRAPHS = {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 64}}
 DS_LAYOUT = {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}
 FEW_WARM_UPS = {"environment": {"VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "1"}}

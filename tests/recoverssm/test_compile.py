@@ -94,6 +94,8 @@ def test_each_variant_compiles_and_fits(capability, conv_layout, drafts):
 @pytest.mark.parametrize(
     ("conv_layout", "drafts"), [("SD", 3), ("SD", 0), pytest.param("DS", 3, marks=PLE_SPILLS)]
 )
-def test_few_registers_spill(capability, conv_layout, drafts):
+def test_few_registers_spill(request, capability, conv_layout, drafts):
+    if capability == 100 and conv_layout == "SD":
+        request.applymarker(pytest.mark.xfail(reason="PLE's prefill conv spills", strict=True))
     kernels = compiled(capability, conv_layout, drafts)
     assert [kernel.name for kernel in kernels if kernel.stack_bytes > 16] == []

@@ -25,7 +25,9 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 
 
 def flagged(model, **arguments):
-    return vllm_config(model, **{"use_replayssm": True} | arguments)
+    return vllm_config(
+        model, **{"use_replayssm": True, "additional_config": {"recoverssm": True}} | arguments
+    )
 
 
 def mixer(config, kind=MambaMixer2, **options):
@@ -149,3 +151,8 @@ def test_a_config_that_no_kernel_can_run_is_refused(options, words):
 def test_seeded_heads_decay():
     seed_weights(layer := mixer(flagged("granite_h")))
     assert (layer.A < 0).all() and layer.A.unique().numel() == 2
+
+
+def test_the_flag_alone_keeps_upstreams_ring_where_there_is_one(as_on_nvidia, logged):
+    assert_upstreams_ring(flagged("nemotron_h", additional_config={}), logged, "recoverssm.: true")
+    assert is_on(flagged("granite_h", additional_config={}))

@@ -111,6 +111,7 @@ def make_groups(request, as_on_nvidia):
             request.param.MODEL,
             dtype="float16",
             use_replayssm=True,
+            additional_config={"recoverssm": True},
             speculative_config={"method": "ngram", "num_speculative_tokens": 3} if drafts else None,
             enable_prefix_caching=prefix_caching,
             compilation_config={"custom_ops": ["none"]},

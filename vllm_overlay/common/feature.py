@@ -39,7 +39,7 @@ class Feature:
     backends: Sequence[str] = ()  # The names of its attention backends.
     cache_types: Sequence[str] = ()  # Its values of --kv-cache-dtype. These are lossy.
     options_key: str | None = None  # In --additional-config.
-    # Its flag is upstream's too: without speculation, or if this option of ours is false.
+    # Its flag is upstream's too, and goes to upstream's mode if this option of ours is false.
     upstream_switch: str | None = None
     upstream_title: str = ""  # Of upstream's mode under that flag.
     measured: Measured | None = None

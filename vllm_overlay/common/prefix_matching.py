@@ -4,7 +4,7 @@ A feature asks for it by returning True from `policy` in its `prefix_policy.py`.
 """
 
 from copy import copy
-from math import lcm
+from math import gcd, lcm
 from typing import TYPE_CHECKING
 
 from vllm.logger import init_logger
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 logger = init_logger(f"vllm.{__name__}")
 
-MIN_UNIT = 64
+UNIT = 64
 
 
 def set_default_unit(
@@ -37,8 +37,9 @@ def set_default_unit(
     ):
         return False
     # Off the prefill kernels' checkpoint grid, the scheduler would split each prompt at its tail.
-    unit = lcm(MIN_UNIT, *executor.collective_rpc(_checkpoint_alignment))
-    if all(group.block_size <= unit for group in groups):
+    sizes = [group.block_size for group in groups if group.prefix_cacheable]
+    unit = lcm(gcd(UNIT, *sizes), *executor.collective_rpc(_checkpoint_alignment))
+    if max(sizes) <= unit:
         return False
     if reason := _why_not(vllm_config, groups, unit):
         logger.info("Prefix hits end at whole blocks, because %s", reason)

@@ -14,5 +14,7 @@ FEATURE = Feature(
     ),
     upstream_switch="recoverssm",
     upstream_title="ReplaySSM",
-    measured=Measured(cards=("H100", "H200"), speculative_methods=("mtp",)),
+    measured=Measured(
+        ("H100", "H200"), ("GDN_ATTN", "PLE_SHORT_CONV_ATTN"), speculative_methods=("mtp",)
+    ),
 )

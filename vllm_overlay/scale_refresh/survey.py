@@ -1,6 +1,6 @@
 """What each kind of vLLM module keeps on the host, and which device scales that stands for.
 
-A survey changes nothing and reads no tensor. `host_copies.py` checks it against upstream's source.
+A survey changes nothing and reads no tensor. `host_copies.toml` lists upstream's copies.
 """
 
 from collections.abc import Iterator, Sequence

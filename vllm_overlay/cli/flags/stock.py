@@ -36,12 +36,10 @@ def for_stock(flags: Flags) -> Flags:
 
 def claiming(flags: Flags) -> list[Feature]:
     """The features for which a flag of upstream's may stand. Only the engine knows if it does."""
-    speculates = any(name.startswith(("speculative_config", "spec_")) for name in flags.groups)
     return [
         feature
         for feature in features().values()
-        if speculates
-        and feature.upstream_switch
+        if feature.upstream_switch
         and flags.settings("additional_config").get(feature.upstream_switch) is not False
         and all([flags.value(name)] == own for name, own in _shared(feature).groups.items())
     ]

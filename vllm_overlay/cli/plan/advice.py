@@ -22,7 +22,7 @@ from vllm_overlay.cli.plan.results import (
 from vllm_overlay.cli.plan.search import BACKEND, NO_FLAGS, Change, Search
 from vllm_overlay.common.feature import Feature, LayerKind, Measured
 
-# The first that the model has is offered with a feature that needs speculation.
+# The first that the model has is offered with a feature whose gain is measured with drafts.
 _SPECULATIONS = [
     ["--speculative-config", json.dumps({"method": method, "num_speculative_tokens": 3})]
     for method in ("mtp", "ngram_gpu")
@@ -81,9 +81,9 @@ class Adviser:
             if not any(layer.kind == feature.layer_kind for layer in self._stock.layers):
                 why = f"No layer is {feature.layer_kind}."
                 yield Assessment(name, title, [*words], "refused", why)
-            elif feature.upstream_switch and not self._stock.speculative_method:
+            elif self._gains_only_with_drafts(name, feature):
                 if self._query.offers:
-                    why = "It needs speculation, which pays only if enough drafts are accepted."
+                    why = "Its gain is measured with drafts, which pay only if enough are accepted."
                     yield _as_offer(self._tried(name, title, [*words, *self._speculation()]), why)
             elif not feature.cache_types:
                 found = self._tried(name, title, [*words])
@@ -92,6 +92,13 @@ class Adviser:
             elif is_named or self._query.offers:
                 found = self._tried(name, title, [*words])
                 yield found if is_named and self._given.taken_by(name) else _if_more_fits(found)
+
+    def _gains_only_with_drafts(self, name: str, feature: Feature) -> bool:
+        """Whether to offer it with drafts, which the user's flags lack."""
+        if self._stock.speculative_method or self._given.taken_by(name):
+            return False
+        methods = feature.measured.speculative_methods if feature.measured else ()
+        return self._query.measured_only and bool(methods)
 
     def _speculation(self) -> list[str]:
         for words in _SPECULATIONS:

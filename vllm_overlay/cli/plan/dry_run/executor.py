@@ -8,6 +8,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -89,7 +90,7 @@ class ForkExecutor(Executor):
                 importlib.import_module(name)
 
 
-def _modules() -> list[str]:
+def _modules(worker: MetaWorker) -> list[str]:
     return [name for name in sys.modules if name.startswith("vllm")]
 
 
@@ -127,7 +128,11 @@ def _run_rank(vllm_config: VllmConfig, rank: int, store: str, pipe: Connection |
             while True:
                 method, args, kwargs = pipe.recv()
                 try:
-                    call = getattr(worker, method) if isinstance(method, str) else method
+                    call = (
+                        getattr(worker, method)
+                        if isinstance(method, str)
+                        else partial(method, worker)
+                    )
                     pipe.send(call(*args, **kwargs))
                 except Exception as error:
                     traceback.print_exc()
