@@ -58,7 +58,7 @@ def test_stock_gets_all_but_the_features(ours, stock):
 @pytest.mark.parametrize(
     "line",
     [
-        "--use-replayssm",
+        """--use-replayssm --additional-config '{"recoverssm": false}'""",
         "--attention-backend TRITON_ATTN --kv-cache-dtype fp8 --seed -1",
         """--additional-config '{"log": "/dotcache/x"}'""",
         f"--no-use-replayssm {MTP}",

@@ -44,8 +44,9 @@ def parsed(command, words):
 
 
 def test_compare_takes_each_flag(flags):
+    model = MODELS / "qwen3_5"  # It is planned, to learn whether stock takes --use-replayssm.
     for words in flags[0]:
-        args = parsed("compare MODEL --our-flags=--kv-cache-dtype=dotcache_k4v4", words)
+        args = parsed(f"compare {model} --our-flags=--kv-cache-dtype=dotcache_k4v4", words)
         stock, ours = sides(args, Flags.read(words), {}).values()
         assert ours.flags.changed_from(stock.flags).groups.keys() == {"kv_cache_dtype"}, words
         assert ours.flags.for_server().kv_cache_dtype == "dotcache_k4v4"

@@ -16,6 +16,7 @@ from harness import model_folder
 from harness.weights import seed_weights
 from support.configs import one_rank, select_as_on_cuda, vllm_config
 from vllm_overlay.recoverssm.config import is_on, select_recoverssm
+from vllm_overlay.recoverssm.kinds import OPT_IN
 
 pytestmark = pytest.mark.usefixtures("as_on_nvidia")
 
@@ -154,5 +155,5 @@ def test_seeded_heads_decay():
 
 
 def test_the_flag_alone_keeps_upstreams_ring_where_there_is_one(as_on_nvidia, logged):
-    assert_upstreams_ring(flagged("nemotron_h", additional_config={}), logged, "recoverssm.: true")
+    assert_upstreams_ring(flagged("nemotron_h", additional_config={}), logged, OPT_IN)
     assert is_on(flagged("granite_h", additional_config={}))
