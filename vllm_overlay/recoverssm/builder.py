@@ -1,7 +1,8 @@
 """What every kind of layer's metadata builder shares: one upload a step, and one launch a group."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +24,17 @@ from vllm_overlay.recoverssm.ops.tensors import CHUNK
 from vllm_overlay.recoverssm.protocol import RecurrentLayer
 
 
+@dataclass(frozen=True)
+class StepRequests:
+    """A step's rows. Cache groups share them, unless the step has prefill checkpoints."""
+
+    batch: CommonAttentionMetadata
+    drafts: np.ndarray  # For each row, or -1 if it does not verify.
+    table: torch.Tensor  # For `fill_layout`.
+    num_spec_decodes: int
+    num_prefills: int
+
+
 @dataclass
 class RecurrentMetadata(RecoverSSMMetadata):
     """The part of a backend's metadata that our kernels read, and vLLM calls after sampling."""
@@ -30,6 +42,7 @@ class RecurrentMetadata(RecoverSSMMetadata):
     commit: PendingCommit | None = None  # None if no row verifies.
     follows: bool = False  # Another group's commit includes this one.
     layout: BatchLayout | None = None
+    requests: StepRequests | None = None
     own_prefills: bool = False  # The batch has prefills, and our kernels run them.
     stock_prefills: bool = False
 
@@ -50,15 +63,7 @@ class RecurrentMetadata(RecoverSSMMetadata):
         )
 
 
-@dataclass(frozen=True)
-class StepRequests:
-    """A step's rows. Cache groups share them, unless the step has prefill checkpoints."""
-
-    batch: CommonAttentionMetadata
-    drafts: np.ndarray  # For each row, or -1 if it does not verify.
-    table: torch.Tensor  # For `fill_layout`.
-    num_spec_decodes: int
-    num_prefills: int
+_Metadata = TypeVar("_Metadata", bound=RecurrentMetadata)
 
 
 class RecurrentMetadataBuilder(AttentionMetadataBuilder):
@@ -114,6 +119,25 @@ class RecurrentMetadataBuilder(AttentionMetadataBuilder):
             table[row, [layout.CHECKPOINT, layout.CHECKPOINT_BLOCK]] = offset, block
         on_device = async_tensor_h2d(table, device=batch.seq_lens.device, dtype=torch.int32)
         return StepRequests(batch, drafts, on_device, int(verifies.sum()), int(prefills.sum()))
+
+    def _with_layout(self, metadata: _Metadata, requests: StepRequests) -> _Metadata:
+        """Complete newly built metadata. The step's first such commit includes the later ones."""
+        table = requests.batch.block_table_tensor
+        metadata.requests, metadata.layout = requests, self._layout
+        metadata.commit = own = self._fill_layout(requests, table, reports_column=True)
+        # In a step with a prefill checkpoint, vLLM builds every group's metadata anew.
+        if own and (leader := self._slots.leader_of(own)) is not own:
+            leader.followers.append(own)
+            metadata.follows = True
+        return metadata
+
+    def _following(self, metadata: _Metadata, block_table: torch.Tensor) -> _Metadata:
+        """Copy another group's metadata for this group, whose commit joins that one's."""
+        assert metadata.requests is not None
+        own = self._fill_layout(metadata.requests, block_table, reports_column=False)
+        if metadata.commit and own:
+            self._slots.leader_of(metadata.commit).followers.append(own)
+        return replace(metadata, commit=own, follows=True, layout=self._layout)
 
     def _fill_layout(
         self, requests: StepRequests, block_table: torch.Tensor, *, reports_column: bool

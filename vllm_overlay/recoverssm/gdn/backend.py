@@ -4,7 +4,7 @@ Every row stays where it is in the batch, and the layout says which verify. Beyo
 sizes, stock's fields describe the prefills as a batch of their own, which stock's code then runs.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,17 +17,13 @@ from vllm.v1.attention.backends.gdn_attn import (
 )
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from vllm_overlay.recoverssm.builder import (
-    RecurrentMetadata,
-    RecurrentMetadataBuilder,
-    StepRequests,
-)
+from vllm_overlay.recoverssm.builder import RecurrentMetadata, RecurrentMetadataBuilder
 from vllm_overlay.recoverssm.config import max_capture_tokens
 
 
 @dataclass
 class GDNRecoverSSMMetadata(RecurrentMetadata, GDNAttentionMetadata):
-    requests: StepRequests | None = None
+    pass
 
 
 class GDNRecoverSSMMetadataBuilder(RecurrentMetadataBuilder, GDNAttentionMetadataBuilder):
@@ -78,24 +74,14 @@ class GDNRecoverSSMMetadataBuilder(RecurrentMetadataBuilder, GDNAttentionMetadat
                 num_spec_decode_tokens=verified,
                 num_actual_tokens=batch.num_actual_tokens,
             )
-        metadata.requests, metadata.layout = requests, self._layout
-        metadata.commit = self._fill_layout(requests, batch.block_table_tensor, reports_column=True)
-        # In a step with a prefill checkpoint, vLLM builds every group's metadata anew.
-        if (own := metadata.commit) and (leader := self._slots.leader_of(own)) is not own:
-            leader.followers.append(own)
-            metadata.follows = True
-        return metadata
+        return self._with_layout(metadata, requests)
 
     def update_block_table(
         self, metadata: GDNRecoverSSMMetadata, blk_table: torch.Tensor, slot_mapping: torch.Tensor
     ) -> GDNRecoverSSMMetadata:
         if metadata.stock_prefills:
             metadata = super().update_block_table(metadata, blk_table, slot_mapping)
-        assert metadata.requests is not None
-        own = self._fill_layout(metadata.requests, blk_table, reports_column=False)
-        if metadata.commit and own:
-            self._slots.leader_of(metadata.commit).followers.append(own)
-        return replace(metadata, commit=own, follows=True, layout=self._layout)
+        return self._following(metadata, blk_table)
 
 
 class GDNRecoverSSMBackend(GDNAttentionBackend):
