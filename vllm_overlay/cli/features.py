@@ -1,17 +1,14 @@
 """The declarations of this build's features."""
 
 from functools import cache
-from importlib import import_module
-from pathlib import Path
 
-from vllm_overlay.common.feature import Feature
+from vllm_overlay.common.feature import Feature, modules_named
 
 
 @cache
 def features() -> dict[str, Feature]:
     """By folder, in the order in which `plan` adds them: lossless first, and flagless last."""
-    names = sorted(path.parent.name for path in Path(__file__).parents[1].glob("*/declaration.py"))
-    found = {name: import_module(f"vllm_overlay.{name}.declaration").FEATURE for name in names}
+    found = {name: module.FEATURE for name, module in modules_named("declaration").items()}
     return dict(sorted(found.items(), key=lambda item: _rank(item[1])))
 
 

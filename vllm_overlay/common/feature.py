@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 LayerKind = Literal["attention", "recurrent"]
@@ -49,3 +53,10 @@ class Feature:
     takes: Callable[[Any, Any], bool | str] | None = None
     # For `plan`: its start-up on a worker, and on a device that holds no data.
     dry_start: Callable[[Any, Any], None] = lambda worker, device: None
+
+
+@cache
+def modules_named(name: str) -> dict[str, ModuleType]:
+    """This module of each installed feature that has it, by the feature's folder."""
+    folders = sorted(file.parent.name for file in Path(__file__).parents[1].glob(f"*/{name}.py"))
+    return {folder: import_module(f"vllm_overlay.{folder}.{name}") for folder in folders}

@@ -1,19 +1,11 @@
 """Finds what the installed features ask of a shared hook, so that `common` names none of them."""
 
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from vllm_overlay.common.feature import modules_named
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-
-@cache
-def _functions(module: str) -> list[Callable[["VllmConfig"], Any]]:
-    files = sorted(Path(__file__).parents[1].glob(f"*/{module}.py"))
-    return [import_module(f"vllm_overlay.{file.parent.name}.{module}").policy for file in files]
 
 
 def ask(module: str, vllm_config: "VllmConfig") -> list[Any]:
@@ -22,4 +14,5 @@ def ask(module: str, vllm_config: "VllmConfig") -> list[Any]:
 
     if type(vllm_config) is not VllmConfig:  # Upstream's tests pass stand-ins.
         return []
-    return [answer for policy in _functions(module) if (answer := policy(vllm_config))]
+    answers = (each.policy(vllm_config) for each in modules_named(module).values())
+    return [answer for answer in answers if answer]
