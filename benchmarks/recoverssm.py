@@ -34,7 +34,7 @@ def measure_kernels() -> dict[str, Any]:
     for drafts, accepted in ACCEPTED.items():
         for batch in (32, 128):
             work = Speculation(Sizes(batch, drafts, accepted=accepted), DEVICE)
-            row = {"drafts": drafts, "batch": batch, "stock_us": work.stock_us()}
+            row: dict[str, Any] = {"drafts": drafts, "batch": batch, "stock_us": work.stock_us()}
             row["accepted"] = work.accepted.double().mean().item()
             row["verify_us"] = work.us_a_layer(work.verify)
             row["commit_us"] = work.us_a_layer(work.commit)

@@ -49,10 +49,16 @@ class Contest:
     loads: tuple[Traffic, ...]
 
 
-def _drafts(count: int, accepted: float, gib: float, **arguments: Any) -> dict[str, Any]:
-    speculation = {"method": "mtp", "num_speculative_tokens": count}
-    speculation |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": accepted}
-    return {"speculative_config": speculation, "kv_cache_memory_bytes": int(gib * GIB), **arguments}
+def _hybrid(
+    model: str, gib: int, *loads: Traffic, drafts: bool = False, ring: bool = True
+) -> Contest:
+    """RecoverSSM beside tuned stock, which has its ring if it takes the model."""
+    common: dict[str, Any] = {"kv_cache_memory_bytes": gib * GIB}
+    if drafts:
+        synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
+        common["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3, **synthetic}
+    stock = common | TUNED | (UPSTREAMS_RING if ring else {})
+    return Contest(model, {"tuned": stock, "RecoverSSM": common | {"use_replayssm": True}}, loads)
 
 
 def _agents(count: int, tokens_per_client: int) -> Conversations:
@@ -61,20 +67,25 @@ def _agents(count: int, tokens_per_client: int) -> Conversations:
 
 _FP8: dict[str, Any] = {"kv_cache_memory_bytes": 6 * GIB, "kv_cache_dtype": "fp8"}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
-_RECOVERSSM = _drafts(3, 3, 21, use_replayssm=True)
+_SHORT_ANSWERS = Load(64, 512, 256, 600)
+_ONE_CLIENT = Load(1, 512, 150, 450, spread=0)
 # A server of ours is named after its feature, and stock's are those in `results.STOCK`.
 COMPARISONS = {
-    "recoverssm": Contest(
+    "recoverssm": _hybrid(
         "qwen3_5_4b",
-        {"tuned": _drafts(3, 3, 21, **TUNED, **UPSTREAMS_RING), "RecoverSSM": _RECOVERSSM},
-        (
-            Load(64, 512, 1024, 1200),
-            Load(32, 1000, 256, 1000),
-            _agents(24, 900),
-            Load(16, 512, 1024, 1200),
-            Load(1, 512, 300, 900, spread=0),
-        ),
+        21,
+        Load(64, 512, 1024, 1200),
+        Load(32, 1000, 256, 1000),
+        _agents(24, 900),
+        Conversations(64, 64, 300, 100, 200, 10, 700),
+        Load(1, 512, 300, 900, spread=0),
+        drafts=True,
     ),
+    "no_drafts": _hybrid("qwen3_5_4b", 16, Load(64, 512, 1024, 700), _ONE_CLIENT),
+    "nemotron": _hybrid("nemotron_h_4b", 18, _SHORT_ANSWERS, _ONE_CLIENT),
+    "nemotron_drafts": _hybrid("nemotron_h_4b", 20, Load(64, 512, 256, 900), drafts=True),
+    "granite": _hybrid("granite_h_3b", 8, _SHORT_ANSWERS, _ONE_CLIENT, ring=False),
+    "lfm2": _hybrid("lfm2_4b", 3, _SHORT_ANSWERS, _ONE_CLIENT, ring=False),
     "attention": Contest(
         "qwen3_4b",
         {

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 # With so few tokens, drafts from untrained weights are sometimes right.
 FEW_TOKENS = 16
-OURS = {"use_replayssm": True, "additional_config": {"recoverssm": True}}
+OURS = {"use_replayssm": True}
 NARROW_GRAPHS = {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 64}}
 DS_LAYOUT = {"environment": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}}
 FEW_WARM_UPS = {"environment": {"VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": "1"}}
@@ -116,23 +116,11 @@ def gap_to_prefill(llm, prompts, tokens):
 
 
 def gap_without(llm, name, prompts):
-    """The same, while one of the commit's launches does next to nothing."""
+    """The same, without one of the commit's launches."""
     from vllm_overlay.recoverssm.ops import commit
 
-    real = getattr(commit, name)
-
-    def fold_into_a_spare_block(states, records, _, moves, *rest):
-        spare = states[:1].clone().expand_as(states)
-        stack = commit.LayerStack([commit.ssm_tensors(spare, records, moves)])
-        real(spare, records, stack, moves, *rest)
-
-    # Both also keep the books for what follows, so they still run.
-    idle = {
-        "commit_ssm_states": fold_into_a_spare_block,
-        "commit_conv_states": lambda states, *rest: real(states[:, :1], *rest),
-    }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(commit, name, idle[name])
+        patch.setattr(commit, name, lambda *_: None)
         gap = gap_to_prefill(llm, prompts, 48)
     llm.reset_prefix_cache()
     return gap

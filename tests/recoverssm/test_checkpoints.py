@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from vllm import SamplingParams
@@ -29,8 +28,6 @@ def scheduler_for(model):
     cache.block_size = cache.mamba_block_size = BLOCK
     cache.num_gpu_blocks_override = cache.num_gpu_blocks = len(model.gdn.kv_cache[0])
     cache.kv_cache_layout = "LBHNC"
-    model.gdn._checkpoint_alignment = 64  # As on a GPU.
-    model.gdn._checkpoint_exporter = checkpoint.MambaPrefillCheckpointExporter(state_len=3)
     with one_rank(config):
         gdn = model.gdn.get_kv_cache_config(config)
     layers = [
@@ -55,23 +52,27 @@ def prefill(model, scheduler, name, tokens, inputs):
     checkpoints = checkpoint.align_mamba_prefill_checkpoints(step.mamba_prefill_checkpoints, [name])
 
     metadata, caches = [], (model.gdn.kv_cache, model.ple.kv_cache)
+    batch = batch_of(
+        [len(tokens) - cached], [len(tokens)], torch.zeros(1, 1), is_prefilling=torch.tensor([True])
+    )
     for group, table in enumerate(new.block_ids):
         for cache in caches[group] if cached else ():  # The runner's copy before the forward pass.
             cache[table[last]] = cache[table[cached // BLOCK - 1]].clone()
-        batch = batch_of(
-            [len(tokens) - cached], [len(tokens)], torch.tensor([table], dtype=torch.int32),
-            is_prefilling=torch.tensor([True]),
+        batch = replace(
+            batch, block_table_tensor=torch.tensor([table], dtype=torch.int32),
             mamba_prefill_checkpoints=(checkpoints or {}).get(group),
         )  # fmt: skip
         metadata.append(model.builders[group].build(0, batch))
+    model.planner.record_step()
     outputs = model.forward(metadata, [tensor[cached:] for tensor in inputs])
     sampled = ModelRunnerOutput([name], sampled_token_ids=[[1]])
     scheduler.update_from_output(step, sampled)
     return cached, checkpoints, outputs
 
 
-def test_a_hit_resumes_from_the_block_that_the_scheduler_named(make_model):
-    model = make_model(block_size=BLOCK)
+@pytest.mark.parametrize("max_capture_tokens", [64, 256])
+def test_a_hit_resumes_from_the_block_that_the_scheduler_named(make_model, max_capture_tokens):
+    model = make_model(block_size=BLOCK, max_capture_tokens=max_capture_tokens)
     scheduler = scheduler_for(model)
     for cache in model.caches():
         cache[1:] = torch.nan
@@ -108,18 +109,18 @@ def test_groups_that_are_built_apart_still_commit_in_one_launch(make_model):
     model = make_model(block_size=BLOCK)
     twin, builder = model.twin()
     model.slots.add("decoding", 0, may_defer=False)
-    model.slots.begin_step(np.array([0, 1]), is_prefilling=np.array([False, True]))
+    model.slots.add("prefilling", 1, may_defer=False)
+    model.begin_step([0, 1], [False, True])
     inputs, metadata = model.inputs(4 + 130), []
-    for layer, each, blocks in (
-        (model.gdn, model.builders[0], (1, 2, 3)),
-        (twin, builder, (6, 4, 5)),
-    ):
+    batch = batch_of([4, 130], [4, 130], torch.zeros(2, 2))
+    for each, blocks in ((model.builders[0], (1, 2, 3)), (builder, (6, 4, 5))):
         table = torch.tensor([[blocks[0], 0], [0, blocks[1]]], dtype=torch.int32)
-        batch = batch_of([4, 130], [4, 130], table, mamba_prefill_checkpoints={1: (128, blocks[2])})
-        metadata.append(each.build(0, batch, None, torch.tensor([3, -1])))
-        with set_forward_context({layer.prefix: metadata[-1]}, model.config):
+        own = {"block_table_tensor": table, "mamba_prefill_checkpoints": {1: (112, blocks[2])}}
+        metadata.append(each.build(0, replace(batch, **own), None, torch.tensor([3, -1])))
+    model.planner.record_step()
+    for layer, own in zip((model.gdn, twin), metadata, strict=True):
+        with set_forward_context({layer.prefix: own}, model.config):
             layer._forward_core_fused_norm(*inputs[:4], torch.empty_like(inputs[3]))
-    sampled = torch.tensor([3, 1], dtype=torch.int32)
-    assert [each.commit_recoverssm_state(sampled) is None for each in metadata] == [False, True]
+    model.commit([3, 1])
     ours, theirs = model.gdn.kv_cache[1][[1, 2, 3]], twin.kv_cache[1][[6, 4, 5]]
     assert ours.flatten(1).any(1).all() and torch.equal(ours, theirs)

@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
-from support.gdn import Layer, Shape, ints
+from support.batches import Batch, verifying
+from support.gdn import Layer, Shape, commit, commit_convs, ints
 from vllm_overlay.recoverssm.gdn.ops.prefill import gdn_prefill
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm
 from vllm_overlay.recoverssm.gdn.ops.verify import gdn_verify
-from vllm_overlay.recoverssm.ops import commit
 from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
-from vllm_overlay.recoverssm.ops.layout import COLUMNS, BatchLayout, fill_layout
-from vllm_overlay.recoverssm.ops.moves import Paging, StateMoves
+from vllm_overlay.recoverssm.ops.layout import BatchLayout
 from vllm_overlay.recoverssm.ops.tensors import ShortConv
 
 CHANNELS = 8192
@@ -30,36 +29,32 @@ def short_conv(dilation, conv_layout, drafts):
 
 def launch_a_servers_kernels(conv_layout, drafts):
     layer = Layer(Shape(16, 32, 128, 128, 1 + drafts), "cpu", blocks=2)
-    (projected, gate), folded = layer.tokens(4), ints([0], "cpu")
+    projected, gate = layer.tokens(4)
     x, out = projected.qkv, gate.contiguous()
     tokens = replace(projected, qkv=x.contiguous())
-    layout, moves = BatchLayout.allocate(256, 4096, "cpu"), StateMoves.allocate(256, "cpu")
+    layout = BatchLayout.allocate(256, 4096, "cpu")
     # Full graphs and eager steps have a program for each row, and piecewise graphs loop.
     rows, looping = layout.first_rows(1), layout.first_rows(1, persistent=True)
-    paging = Paging(ints([[1] * 16], "cpu"), ints([9], "cpu"), 64)
 
-    for block_size in (paging.block_size, None):
-        requests, offsets = ints([[0] * COLUMNS], "cpu"), ints([0, 4], "cpu")
-        table = paging.block_table if block_size else ints([[1]], "cpu")
-        fill_layout(requests, offsets, paging.seq_lens, table, block_size, folded, layout)
+    for block_size in (None, 64):
+        batch = Batch("cpu", [4], [9], [[1] * 16], [verifying(0)], block_size)
+        for known in (None, True, False):  # The last two are a pipeline's.
+            moves = batch.moves([1], known=known)
+    batch.moves([1], torch.zeros(1, 1 + drafts, dtype=torch.int64), ints([[0] * 16], "cpu"))
     gdn, ple = short_conv(1, conv_layout, drafts), short_conv(3, conv_layout, drafts)
     # PLE adds its residuals in the conv, except under sequence parallelism.
     for conv, residual, heads in ((gdn, None, 32), (ple, tokens.qkv, 0), (ple, None, 0)):
         for grid in (rows, looping):
             conv_verify(x, conv, grid, tokens.qkv, residual)
         conv_prefill(x, conv, layout.prefills, tokens.qkv, residual, l2norm_heads=heads)
-        for each in (paging, None):
-            stack = commit.LayerStack([commit.conv_tensors(conv.conv_state, moves, rows, each)])
-            commit.commit_conv_states(
-                conv.conv_state, conv.state_len, stack, folded, rows, each, moves
-            )
+        for saved in (None, [x.new_empty(2, conv.state_len, CHANNELS)]):
+            commit_convs([conv.conv_state], moves, conv.state_len, saved)
     for sigmoid in (False, True):
         norm = GatedNorm(gate, x.new_ones(128), 1e-6, sigmoid)
         for grid in (rows, looping):
             gdn_verify(tokens, layer.gates, layer.states, grid, layer.records, out, norm)
         gdn_prefill(tokens, layer.gates, layer.states, layout.prefills, out, norm)
-    stack = commit.LayerStack([commit.ssm_tensors(layer.states, layer.records, moves)])
-    commit.commit_ssm_states(layer.states, layer.records, stack, moves, 1, rows, folded)
+    commit([layer], moves)
 
 
 @cache
@@ -72,11 +67,12 @@ def compiled(capability, conv_layout, drafts):
 def test_each_variant_compiles_and_fits(capability, conv_layout, drafts):
     kernels = compiled(capability, conv_layout, drafts)
     assert Counter(kernel.name for kernel in kernels) == {
-        "_fill_layout_kernel": 2,
+        "_fill_layouts_kernel": 2,
+        "_find_moves_kernel": 7,
         "_conv_verify_kernel": 6,
         "_conv_prefill_kernel": 3,
         "_commit_conv_states_kernel": 4,
-        "_gdn_verify_kernel": 4,
+        "_gdn_verify_kernel" if drafts else "_gdn_decode_kernel": 4,
         "_prepare_chunks_kernel": 1,
         "_scan_chunks_kernel": 1,
         "_norm_chunks_kernel": 2,

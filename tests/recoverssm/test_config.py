@@ -136,10 +136,12 @@ def test_the_page_has_no_rings(as_on_nvidia):
     assert page_tokens() == page_tokens(use_replayssm=False) < page_tokens(**UPSTREAMS)
 
 
-def test_it_takes_pipeline_ranks_but_not_with_drafts(as_on_nvidia):
-    assert is_on(speculating(speculative_config=None, pipeline_parallel_size=2))
+def test_it_takes_pipeline_ranks_unless_drafts_cross_cached_boundaries(as_on_nvidia):
+    dense = {"pipeline_parallel_size": 2, "prefix_cache_retention_interval": None}
+    assert is_on(speculating(speculative_config=None, **dense))
+    assert is_on(speculating(method="ngram", pipeline_parallel_size=2))
     with pytest.raises(ValueError, match="pipeline_parallel_size=1"):
-        speculating(method="ngram", pipeline_parallel_size=2)
+        speculating(method="ngram", **dense)
 
 
 @pytest.mark.parametrize(

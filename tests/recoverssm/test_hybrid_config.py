@@ -16,7 +16,6 @@ from harness import model_folder
 from harness.weights import seed_weights
 from support.configs import one_rank, select_as_on_cuda, vllm_config
 from vllm_overlay.recoverssm.config import is_on, select_recoverssm
-from vllm_overlay.recoverssm.kinds import OPT_IN
 
 pytestmark = pytest.mark.usefixtures("as_on_nvidia")
 
@@ -26,9 +25,7 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 
 
 def flagged(model, **arguments):
-    return vllm_config(
-        model, **{"use_replayssm": True, "additional_config": {"recoverssm": True}} | arguments
-    )
+    return vllm_config(model, **{"use_replayssm": True} | arguments)
 
 
 def mixer(config, kind=MambaMixer2, **options):
@@ -152,8 +149,3 @@ def test_a_config_that_no_kernel_can_run_is_refused(options, words):
 def test_seeded_heads_decay():
     seed_weights(layer := mixer(flagged("granite_h")))
     assert (layer.A < 0).all() and layer.A.unique().numel() == 2
-
-
-def test_the_flag_alone_keeps_upstreams_ring_where_there_is_one(as_on_nvidia, logged):
-    assert_upstreams_ring(flagged("nemotron_h", additional_config={}), logged, OPT_IN)
-    assert is_on(flagged("granite_h", additional_config={}))

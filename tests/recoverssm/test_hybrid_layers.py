@@ -17,7 +17,7 @@ from support.configs import batch_of, one_rank, vllm_config
 from support.recurrent_layers import assert_near
 from vllm_overlay.recoverssm.mamba2.ops import reference
 from vllm_overlay.recoverssm.mamba2.ops.tensors import Tokens, Weights
-from vllm_overlay.recoverssm.protocol import bind_slots
+from vllm_overlay.recoverssm.protocol import bind_layers
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
 WIDTH, BLOCK, CPU = 32, 8, torch.device("cpu")
@@ -52,12 +52,22 @@ class Group:
         builder = self.layer.get_attn_backend().get_builder_cls()
         self.builder = builder(self.spec, [self.layer.prefix], self.config, CPU)
 
-    def build(self, lengths, seq_lens, table, prefilling, checkpoints=None):
+    def build(self, lengths, seq_lens, table, prefilling, checkpoints=None, plans=True):
         batch = batch_of(
             lengths, seq_lens, torch.tensor(table, dtype=torch.int32),
             is_prefilling=torch.tensor(prefilling), mamba_prefill_checkpoints=checkpoints,
         )  # fmt: skip
-        return self.builder.build(0, batch)
+        metadata = self.builder.build(0, batch)
+        if plans:
+            self.layer.planner.record_step()
+        return metadata
+
+    def commit(self, sampled):
+        """Of request 0."""
+        planner, (columns, accepted) = self.layer.planner, torch.zeros(2, 4, dtype=torch.int32)
+        planner.sampled_tokens = torch.zeros(1, 4, dtype=torch.int64)
+        sampled, index = torch.tensor([[sampled], [0]], dtype=torch.int32)
+        planner.commit_step(sampled, index, state_indices=columns, num_accepted_tokens=accepted)
 
     def run(self, metadata, hidden, mode=CUDAGraphMode.NONE, call=None):
         by_layer = metadata and {self.layer.prefix: metadata}
@@ -111,7 +121,6 @@ def make_groups(request, as_on_nvidia):
             request.param.MODEL,
             dtype="float16",
             use_replayssm=True,
-            additional_config={"recoverssm": True},
             speculative_config={"method": "ngram", "num_speculative_tokens": 3} if drafts else None,
             enable_prefix_caching=prefix_caching,
             compilation_config={"custom_ops": ["none"]},
@@ -120,7 +129,7 @@ def make_groups(request, as_on_nvidia):
         config.compilation_config.prefill_cudagraph_capture_token_sizes = [256]
         with one_rank(config):
             groups = [request.param(config, index) for index in range(count)]
-        slots = bind_slots(config, CPU)
+        slots, _ = bind_layers(config, CPU)
         for index in range(4):
             slots.add(str(index), index, may_defer=True)
         for group in groups:
@@ -133,10 +142,6 @@ def make_groups(request, as_on_nvidia):
 
 def hidden_states(count):
     return torch.randn(count, WIDTH).half()
-
-
-def commit(metadata, sampled):
-    return metadata.commit_recoverssm_state(torch.tensor(sampled, dtype=torch.int32))
 
 
 @pytest.mark.parametrize(("drafts", "conv_layout"), [(0, "SD"), (3, "SD"), (3, "DS")])
@@ -158,7 +163,7 @@ def test_outputs_follow_the_accepted_tokens(make_groups, monkeypatch, request, d
         metadata = group.build(*rows)
         history = torch.cat([history, new])
         assert_near(group.run(metadata, new), group.expected(history)[done:])
-        commit(metadata, [kept if done else 1])
+        group.commit(kept if done else 1)
         history = history[: done + kept]
     assert all(cache[0].isnan().all() for cache in group.layer.kv_cache), "block 0 was written"
 
@@ -188,7 +193,7 @@ def test_a_decode_graph_reads_the_next_steps_layout(make_groups):
     dummy.is_prefilling = torch.tensor([False, False])
     captured = group.builder.build_for_cudagraph_capture(dummy)
     group.build([4, 0], [9, 0], [[5], [0]], [False, False])
-    assert captured.commit.rows.blocks.tolist() == [5, 0] and not captured.own_prefills
+    assert captured.layout.rows.blocks[:2].tolist() == [5, 0] and not captured.requests.num_prefills
 
 
 def test_a_prefix_hit_resumes_from_a_checkpoint_inside_a_chunk(make_groups):
@@ -200,22 +205,25 @@ def test_a_prefix_hit_resumes_from_a_checkpoint_inside_a_chunk(make_groups):
 
 
 @pytest.mark.parametrize("reuses_metadata", [True, False])
-def test_the_first_group_commits_for_the_second(make_groups, reuses_metadata):
+def test_one_commit_serves_two_groups(make_groups, reuses_metadata):
     slots, first, second = make_groups(count=2)
     history = hidden_states(0)
     for length, kept in ((14, 14), (4, 3), (4, 1)):
         done, new = len(history), hidden_states(length)
         slots.begin_step(np.array([0]), is_prefilling=np.array([not done]))
-        leader = first.build([length], [done + length], [[3]], [not done])
+        leader = first.build([length], [done + length], [[3]], [not done], plans=False)
+        table = torch.tensor([[5]]).int()
         if reuses_metadata:
-            follower = second.builder.update_block_table(leader, torch.tensor([[5]]).int(), None)
+            follower = second.builder.update_block_table(leader, table, None)
         else:
-            follower = second.build([length], [done + length], [[5]], [not done])
+            follower = second.builder.build(
+                0, replace(leader.requests.batch, block_table_tensor=table)
+            )
+        first.layer.planner.record_step()
         history = torch.cat([history, new])
         for group, metadata in ((first, leader), (second, follower)):
             assert_near(group.run(metadata, new), group.expected(history)[done:])
-        commit(leader, [kept])
-        assert follower.follows or not done
+        first.commit(kept)
         history = history[: done + kept]
 
 

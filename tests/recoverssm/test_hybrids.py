@@ -16,7 +16,6 @@ pytestmark = pytest.mark.slow
 
 ROUNDING = 0.02
 OURS = {"use_replayssm": True, "kv_cache_dtype": "auto", "disable_log_stats": False}
-OURS |= {"additional_config": {"recoverssm": True}}
 OURS["jit_monitor_verbose"] = True
 OURS |= {"kernel_config": {"enable_jit_warmup": True}} if ON_GPU else {}
 OURS |= {} if ON_GPU else {"block_size": 16, "worker_cls": "support.cpu_worker.WarmingWorker"}

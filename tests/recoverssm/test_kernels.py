@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, moves_of, rows_of
+from support.batches import Batch, verifying, without_rings
+from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, commit_convs, error
 from vllm_overlay.recoverssm.checks import Sizes, Speculation
-from vllm_overlay.recoverssm.ops.commit import LayerStack
-from vllm_overlay.recoverssm.ops.moves import Paging
+from vllm_overlay.recoverssm.ops.stack import Stack
 
 
 @pytest.fixture(autouse=True)
@@ -18,13 +18,14 @@ def seeded():
     torch.manual_seed(0)
 
 
-def test_outputs_round_as_exact_ones_do(device):
+@pytest.mark.parametrize("length", [1, 4])
+def test_outputs_round_as_exact_ones_do(device, length):
     # An error well below one bf16 step still flips roundings, and moves logprobs away from stock's.
-    layer = Layer(Shape(1, 4, 128, 128), device)
+    layer = Layer(Shape(1, 16 // length, 128, 128, length), device)
     layer.fill([1])
-    tokens, gate = layer.tokens(4)
-    out = layer.verify(tokens, gate, rows_of([4], [1], device))
-    exact, _ = layer.expected(layer.states[1], tokens, gate, 0, 4)
+    tokens, gate = layer.tokens(length)
+    out = layer.verify(tokens, gate, without_rings([length], [1], device, length).rows)
+    exact, _ = layer.expected(layer.states[1], tokens, gate, 0, length)
     assert (out != exact.to(out.dtype)).float().mean() < 0.005
 
 
@@ -35,6 +36,8 @@ def test_outputs_round_as_exact_ones_do(device):
         Shape(max_query_len=2, dtype=torch.float16),
         Shape(2, 2, 16, 32, max_query_len=7, beta_scale=2.0),
         Shape(max_query_len=16),
+        Shape(2, 4, 128, 128, max_query_len=1, sigmoid=True),
+        Shape(1, 1, 16, 32, max_query_len=1, state_dtype=torch.bfloat16, beta_scale=2.0),
         Shape(1, 1, 256, 256, max_query_len=9),
         Shape(state_dtype=torch.bfloat16),
         Shape(state_dtype=torch.float16, sigmoid=True),
@@ -44,15 +47,15 @@ def test_verify_and_commit_equal_token_by_token_decoding(device, shape):
     max_query_len = shape.max_query_len
     # Full, no drafts, a prefill, partly accepted, and padding.
     lengths, blocks = [max_query_len, 1, max_query_len + 3, max_query_len, 0], [5, 2, 0, 9, 0]
-    sampled = [max_query_len, 1, 1, max_query_len - 1]
-    rows = rows_of(lengths, blocks, device, max_query_len)
+    sampled = [max_query_len, 1, 1, max(1, max_query_len - 1)]
+    batch = without_rings(lengths, blocks, device, max_query_len)
     layers = [Layer(shape, device) for _ in range(2)]
     wanted = []
     for layer in layers:
         layer.fill(blocks)
         before = layer.pages.clone()
         tokens, gate = layer.tokens(sum(lengths))
-        out = layer.verify(tokens, gate, rows)
+        out = layer.verify(tokens, gate, batch.rows)
         torch.testing.assert_close(layer.pages, before, atol=0, rtol=0, equal_nan=True)
         for row in (0, 1, 3):
             start, stop = sum(lengths[:row]), sum(lengths[: row + 1])
@@ -60,7 +63,7 @@ def test_verify_and_commit_equal_token_by_token_decoding(device, shape):
             assert error(out[start:stop], outputs) < torch.finfo(shape.dtype).eps
             wanted.append((layer, blocks[row], states[sampled[row] - 1]))
 
-    commit(layers, moves_of(sampled, rows), rows)
+    commit(layers, batch.moves(sampled))
     tolerance = max(FP32_ROUNDING, torch.finfo(shape.state_dtype).eps)
     for layer, block, state in wanted:
         assert error(layer.states[block], state) < tolerance
@@ -70,7 +73,7 @@ def test_verify_and_commit_equal_token_by_token_decoding(device, shape):
 
 def test_repeated_keys_and_extreme_gates(device):
     layer = Layer(Shape(max_query_len=16, beta_scale=2.0), device)
-    rows = rows_of([16], [1], device, max_query_len=16)
+    batch = without_rings([16], [1], device, max_query_len=16)
     layer.fill([1])
     tokens, gate = layer.tokens(16)
     tokens.qkv[:, :64] = tokens.qkv[0, :64].clone()
@@ -78,8 +81,8 @@ def test_repeated_keys_and_extreme_gates(device):
     tokens.b.fill_(30)
     tokens.a.fill_(-30)[5, 0] = 3e4
     outputs, states = layer.expected(layer.states[1], tokens, gate, 0, 16)
-    assert error(layer.verify(tokens, gate, rows), outputs) < 2**-7
-    commit([layer], moves_of([16], rows), rows)
+    assert error(layer.verify(tokens, gate, batch.rows), outputs) < 2**-7
+    commit([layer], batch.moves([16]))
     assert error(layer.states[1], states[-1]) < 5 * FP32_ROUNDING
 
 
@@ -90,7 +93,8 @@ def test_each_column_gets_the_state_that_prefix_caching_expects(device, computed
     block_size, table = 4, [7, 3, 9, 5]
     accepted = min(max(sampled, 1), length)
     source = table[(computed + length - 1) // block_size]
-    layer, rows = Layer(Shape(1, 1), device), rows_of([length], [source], device)
+    layer = Layer(Shape(1, 1), device)
+    batch = Batch(device, [length], [computed + length], [table], [verifying(0)], block_size)
     layer.fill([source])
     tokens, gate = layer.tokens(length)
     _, states = layer.expected(layer.states[source], tokens, gate, 0, length)
@@ -99,11 +103,9 @@ def test_each_column_gets_the_state_that_prefix_caching_expects(device, computed
         if kept == accepted or (computed + kept) % block_size == 0:
             wanted[table[(computed + kept - 1) // block_size]] = states[kept - 1]
 
-    layer.verify(tokens, gate, rows)
-    paging = Paging(ints([table], device), ints([computed + length], device), block_size)
-    moves = moves_of([sampled], rows, paging)
-    commit([layer], moves, rows)
-    assert moves.num_computed_tokens.item() + sampled == computed + accepted
+    layer.verify(tokens, gate, batch.rows)
+    commit([layer], batch.moves([sampled]))
+    assert (batch.columns[0], batch.num_accepted[0]) == ((computed + accepted - 1) // block_size, 1)
     for block, state in enumerate(layer.states):
         assert (
             error(state, wanted[block]) < FP32_ROUNDING if block in wanted else state.isnan().all()
@@ -115,8 +117,8 @@ def test_each_column_gets_the_state_that_prefix_caching_expects(device, computed
 def test_conv_states_move_to_the_front(device, channels_first, state_len, channels):
     # Blocks of 8: stays; crosses; falls back a column; ends on the boundary; keeps one token.
     computed, sampled = [1, 6, 6, 6, 1], [3, 4, 1, 2, 0]
-    table = torch.arange(1, 11).view(5, 2).int().to(device)
-    rows = rows_of([4] * 5, [1, 4, 6, 8, 9], device)
+    table, rows = torch.arange(1, 11).view(5, 2).tolist(), [*map(verifying, range(5))]
+    batch = Batch(device, [4] * 5, [n + 4 for n in computed], table, rows, block_size=8)
     moves = {1: (1, 3), 3: (4, 2), 4: (4, 4), 5: (6, 1), 7: (8, 2)}
     layers = [torch.randn(11, state_len + 3, channels).bfloat16().to(device).mT for _ in range(2)]
     layers = [conv_state.contiguous() if channels_first else conv_state for conv_state in layers]
@@ -125,26 +127,27 @@ def test_conv_states_move_to_the_front(device, channels_first, state_len, channe
         for target, (source, kept) in moves.items():
             result[target, :, :state_len] = conv_state[source, :, kept - 1 : kept - 1 + state_len]
 
-    moves_of(sampled, rows, Paging(table, ints(computed, device) + 4, 8), layers, state_len)
+    commit_convs(layers, batch.moves(sampled), state_len)
     assert all(map(torch.equal, layers, wanted))
 
 
 def test_offsets_beyond_int32(device):
     # Untouched pages cost no memory on the CPU.
-    layer, rows = Layer(Shape(state_dtype=torch.float16), device), rows_of([3], [2**11], device)
+    layer = Layer(Shape(state_dtype=torch.float16), device)
+    batch = without_rings([3], [2**11], device)
     pages = torch.empty(2**11 + 1, 2**20, dtype=torch.float16, device=device)
     layer.states = pages[:, :1024].unflatten(1, layer.states.shape[1:])
     layer.fill([2**11])
     tokens, gate = layer.tokens(3)
     _, states = layer.expected(layer.states[-1], tokens, gate, 0, 3)
-    layer.verify(tokens, gate, rows)
-    commit([layer], moves_of([3], rows), rows)
+    layer.verify(tokens, gate, batch.rows)
+    commit([layer], batch.moves([3]))
     assert error(layer.states[-1], states[-1]) < 1e-3
 
 
 def test_unlike_layers_are_refused():
     with pytest.raises(ValueError, match="strides"):
-        LayerStack([[torch.empty(4, 8)], [torch.empty(4, 16)]])
+        Stack([[torch.empty(4, 8)], [torch.empty(4, 16)]])
 
 
 def test_the_timed_baseline_is_upstreams_ring_on_the_same_inputs(device):

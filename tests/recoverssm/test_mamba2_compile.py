@@ -7,14 +7,12 @@ import pytest
 import torch
 
 from support.aot import SHARED_MEMORY, compile_launches
-from support.gdn import Shape, ints
+from support.gdn import Shape, commit, commit_convs
 from support.mamba2 import Layer
 from vllm_overlay.recoverssm.mamba2.ops.prefill import mamba2_prefill
 from vllm_overlay.recoverssm.mamba2.ops.tensors import Tokens
-from vllm_overlay.recoverssm.ops import commit
 from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
 from vllm_overlay.recoverssm.ops.layout import BatchLayout
-from vllm_overlay.recoverssm.ops.moves import Paging, StateMoves
 from vllm_overlay.recoverssm.ops.tensors import ShortConv
 
 MODELS = {
@@ -24,17 +22,16 @@ MODELS = {
     "falcon_h1": Shape(1, 24, 256, 128, state_dtype=torch.bfloat16),
 }
 CONVS = {"_conv_verify_kernel": 2, "_conv_prefill_kernel": 1, "_commit_conv_states_kernel": 1}
-SSM = {"_mamba2_verify_kernel": 2, "_mamba2_prepare_kernel": 1, "_mamba2_scan_kernel": 1}
-SSM["_commit_ssm_states_kernel"] = 1
+SSM = {"_mamba2_prepare_kernel": 1, "_mamba2_scan_kernel": 1, "_commit_ssm_states_kernel": 1}
 CASES = [(90, model, drafts) for model in [*MODELS, "lfm2"] for drafts in (0, 3, 7, 15)]
 CASES += [(other, model, 3) for other in (80, 100) for model in ("nemotron_h_4b", "falcon_h1")]
 QUICK = (90, "nemotron_h_4b", 3)
 
 
 def launch_a_servers_kernels(model, drafts):
-    layout, moves = BatchLayout.allocate(256, 4096, "cpu"), StateMoves.allocate(256, "cpu")
+    layout = BatchLayout.allocate(256, 4096, "cpu")
     # Full graphs and eager steps have a program for each row, and piecewise graphs loop.
-    grids, sampled = [layout.first_rows(1, persistent=p) for p in (False, True)], ints([0], "cpu")
+    grids = [layout.first_rows(1, persistent=p) for p in (False, True)]
     if model == "lfm2":
         x, taps, options = torch.empty(4, 2048, dtype=torch.bfloat16), 3, {"silu": False}
     else:
@@ -49,9 +46,7 @@ def launch_a_servers_kernels(model, drafts):
     for rows in grids:
         conv_verify(x, conv, rows, out)
     conv_prefill(x, conv, layout.prefills, out)
-    paging = Paging(ints([[1] * 16], "cpu"), ints([9], "cpu"), 64) if drafts else None
-    stack = commit.LayerStack([commit.conv_tensors(state, moves, grids[0], paging)])
-    commit.commit_conv_states(state, conv.state_len, stack, sampled, grids[0], paging, moves)
+    commit_convs([state], layout.moves, conv.state_len, [x.new_empty(2, taps - 1, x.shape[1])])
     if model == "lfm2":
         return
 
@@ -59,8 +54,7 @@ def launch_a_servers_kernels(model, drafts):
     for rows in grids:
         layer.verify(tokens, rows)
     mamba2_prefill(tokens, layer.weights, layer.states, layout.prefills, layer.outputs(tokens))
-    stack = commit.LayerStack([commit.ssm_tensors(layer.states, layer.records, moves)])
-    commit.commit_ssm_states(layer.states, layer.records, stack, moves, 1, grids[0], sampled)
+    commit([layer], layout.moves)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +65,8 @@ def test_each_variant_compiles_and_fits_and_no_loop_spills(capability, model, dr
     kernels = compile_launches(launch_a_servers_kernels, capability, model, drafts)
     for kernel in kernels:
         print(kernel.name, kernel.registers, kernel.stack_bytes, kernel.shared_bytes)
-    assert Counter(kernel.name for kernel in kernels) == CONVS | (SSM if model in MODELS else {})
+    ssm = SSM | {"_mamba2_verify_kernel" if drafts else "_mamba2_decode_kernel": 2}
+    assert Counter(kernel.name for kernel in kernels) == CONVS | (ssm if model in MODELS else {})
     spills = {kernel.name: kernel.stack_bytes for kernel in kernels if kernel.spills_in_loops}
     if capability == 100:  # There the conv with a bias spills two registers.
         assert spills.pop("_conv_prefill_kernel", 0) <= 8

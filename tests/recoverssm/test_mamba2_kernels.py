@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.gdn import FP32_ROUNDING, NAN, Shape, commit, error, moves_of, rows_of
+from support.batches import Batch, Row, verifying, without_rings
+from support.gdn import FP32_ROUNDING, NAN, Shape, commit, error
 from support.mamba2 import Layer
-from support.rings import Decoding, layout_for
+from support.rings import Decoding
 from vllm_overlay.recoverssm.checks import Mamba2Prefill, Mamba2Speculation, Sizes
 from vllm_overlay.recoverssm.mamba2.ops.prefill import mamba2_prefill
 from vllm_overlay.recoverssm.ops import reference
@@ -30,7 +31,7 @@ def test_outputs_round_as_exact_ones_do(device):
     layer = Layer(Shape(1, 4, 128, 80), device)
     layer.fill([1])
     (tokens,) = layer.tokens(4)
-    out = layer.verify(tokens, rows_of([4], [1], device))
+    out = layer.verify(tokens, without_rings([4], [1], device).rows)
     exact, _ = layer.expected(layer.states[1], tokens, 0, 4)
     assert (out != exact.to(out.dtype)).float().mean() < 0.005
 
@@ -50,11 +51,11 @@ def test_verify_and_commit_equal_token_by_token_decoding(device, shape):
     # Full, no drafts, a prefill, partly accepted, and padding.
     lengths, blocks = [most, 1, most + 3, most, 0], [5, 2, 0, 9, 0]
     sampled = [most, 1, 1, max(1, most - 1)]
-    rows, layer = rows_of(lengths, blocks, device, most), Layer(shape, device)
+    batch, layer = without_rings(lengths, blocks, device, most), Layer(shape, device)
     layer.fill(blocks)
     before = layer.pages.clone()
     (tokens,) = layer.tokens(sum(lengths))
-    out = layer.verify(tokens, rows)
+    out = layer.verify(tokens, batch.rows)
     torch.testing.assert_close(layer.pages, before, atol=0, rtol=0, equal_nan=True)
     wanted = {}
     for row in (0, 1, 3):
@@ -63,7 +64,7 @@ def test_verify_and_commit_equal_token_by_token_decoding(device, shape):
         assert error(out[start:stop], outputs) < torch.finfo(shape.dtype).eps
         wanted[blocks[row]] = states[sampled[row] - 1]
 
-    commit([layer], moves_of(sampled, rows), rows)
+    commit([layer], batch.moves(sampled))
     tolerance = max(FP32_ROUNDING, torch.finfo(shape.state_dtype).eps)
     for block, state in wanted.items():
         assert error(layer.states[block], state) < tolerance
@@ -132,9 +133,9 @@ def test_prefills_equal_token_by_token_decoding(device, shape, checkpoint):
     lengths, computed = [4, 1, 64, 3, 0, 65, 2, 2, 150], [9, 0, 0, 70, 0, 0, 0, 5, 128]
     blocks = [1, 2, 3, 4, 0, 5, 0, 6, 7]
     table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 0, 7]]
-    requests = [[0, 0, 4, 1, 0, 0, 0], *[[-1, *[0] * 6]] * 7, [-1, 0, 0, 0, 0, checkpoint, 8]]
+    requests = [verifying(0), *[Row()] * 7, Row(checkpoint=checkpoint, checkpoint_block=8)]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
-    batch, layer = layout_for(device, lengths, seq_lens, table, requests, 128), Layer(shape, device)
+    batch, layer = Batch(device, lengths, seq_lens, table, requests, 128), Layer(shape, device)
     layer.fill([4, 6, 7])
     before = layer.states.clone()
     (tokens,) = layer.tokens(sum(lengths) + 3)
@@ -167,9 +168,12 @@ def test_offsets_beyond_int32(device):
     layer.fill([block])
     (tokens,) = layer.tokens(8)
     outputs, _ = layer.expected(layer.states[block], tokens, 0, 8)
-    prefills = layout_for(device, [5], [9], [[block]]).prefills
+    prefills = Batch(device, [5], [9], [[block]]).prefills
     mamba2_prefill(tokens, layer.weights, layer.states, prefills, layer.outputs(tokens))
-    assert error(layer.verify(tokens[5:], rows_of([3], [block], device)), outputs[5:]) < 2**-7
+    assert (
+        error(layer.verify(tokens[5:], without_rings([3], [block], device).rows), outputs[5:])
+        < 2**-7
+    )
 
 
 @pytest.mark.parametrize(("taps", "silu"), [(4, True), (3, False)], ids=["Mamba2", "LFM2"])
@@ -186,10 +190,10 @@ def test_a_conv_with_a_bias_and_a_checkpoint_at_any_token(device, taps, silu, dr
     conv = ShortConv(weight, conv_state.mT, bias=bias, silu=silu)
     conv_state[[0, 3]] = NAN
     inputs = [torch.cat([conv_state[1 + i, :state_len], p]) for i, p in enumerate(x.split(lengths))]
-    requests = [[0, 0, 1 + drafts, 1, 0, 0, 0], [-1, 0, 0, 0, 0, 1, 3]]
-    batch = layout_for(device, lengths, [20, 90], [[1], [2]], requests)
+    requests = [verifying(0, 1 + drafts), Row(checkpoint=1, checkpoint_block=3)]
+    batch = Batch(device, lengths, [20, 90], [[1], [2]], requests)
     out = torch.full_like(x, NAN)
-    conv_verify(x, conv, batch.first_rows(2), out)
+    conv_verify(x, conv, batch.layout.first_rows(2), out)
     conv_prefill(x, conv, batch.prefills, out)
     for outputs, every in zip(out.split(lengths), inputs, strict=True):
         assert error(outputs, reference.short_conv(every.double(), conv)) < 2**-8

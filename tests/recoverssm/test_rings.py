@@ -5,12 +5,13 @@ import random
 import pytest
 import torch
 
-from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, error, ints, moves_of
-from support.rings import Decoding, layout_for
+from support.batches import Batch, Row, verifying
+from support.gdn import FP32_ROUNDING, NAN, Layer, Shape, commit, commit_convs, error, ints
+from support.rings import Decoding
+from vllm_overlay.recoverssm.ending import Ending
 from vllm_overlay.recoverssm.gdn.ops.prefill import gdn_prefill
 from vllm_overlay.recoverssm.ops import reference
 from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
-from vllm_overlay.recoverssm.ops.layout import BatchLayout, fill_layout
 from vllm_overlay.recoverssm.ops.tensors import ShortConv
 
 
@@ -79,18 +80,15 @@ def test_no_drift_over_thirty_thousand_steps(device):
     counts = [draw.randint(1, 4) for _ in range(steps)]
     counts += [1] * (-sum(counts) % 16)
     tokens, gate = layer.tokens(sum(counts) + 4)
-    batch = BatchLayout.allocate(1, 4, device)
-    offsets, table, rows = ints([0, 4], device), ints([[1]], device), batch.first_rows(1)
-    requests = ints([[0, 0, run.size, 16, has_pending, 0, 0] for has_pending in (0, 1)], device)
-    seq_lens = ints([0, *counts], device).cumsum(0).int() + 20
-    fill_layout(requests[:1], offsets, seq_lens[:1], table, None, run.folded, batch)
-    moves, first = {n: moves_of([n], rows) for n in range(1, 5)}, 0
+    rows = [verifying(0, run.size, 16, has_pending) for has_pending in (0, 1)]
+    batch = Batch(device, [4], [20], [[1]], rows[:1], folded=run.folded)
+    later, seq_len, first = ints(rows[1:], device), ints([20], device), 0
+    sampled = {count: ints([count], device) for count in range(1, 5)}
     for count in counts:
-        seq_len, row = seq_lens[:1] + first, requests[first > 0 :][:1].clone()
-        fill_layout(row, offsets, seq_len, table, None, run.folded, batch)
-        layer.verify(tokens[first : first + 4], gate[first : first + 4], rows)
-        commit([layer], moves[count], rows, run.folded)
+        layer.verify(tokens[first : first + 4], gate[first : first + 4], batch.rows)
+        commit([layer], batch.moves(sampled[count]))
         first += count
+        batch.fill(later, seq_len + first)
     for start in range(0, first, 512):
         state = layer.expected(state, tokens, gate, start, min(start + 512, first))[1][-1]
     print(f"relative error of the state after {first} tokens: {error(layer.states[1], state):.1e}")
@@ -106,10 +104,10 @@ def test_convs_read_and_leave_the_right_states(device, channels_first, dilation)
     # Two verify; then prefills: a first, one shorter than the conv state, a checkpoint, a dummy.
     lengths, computed = [4, 1, 70, 2, 131, 5], [9, 30, 0, 40, 64, 0]
     table = [[1, 0], [2, 0], [3, 0], [4, 0], [0, 5], [0, 0]]
-    requests = [[0, 0, 4, 1, 0, 0, 0]] * 2
-    requests += [[-1, 0, 0, 0, 0, *checkpoint] for checkpoint in ((0, 0), (0, 0), (64, 6), (0, 0))]
+    requests = [verifying(0)] * 2
+    requests += [Row(), Row(), Row(checkpoint=50, checkpoint_block=6)]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
-    batch = layout_for(device, lengths, seq_lens, table, requests, block_size=128)
+    batch = Batch(device, lengths, seq_lens, table, requests, block_size=128)
     conv_state[[0, 3, 6]] = NAN
     conv = ShortConv(torch.randn(channels, 4).bfloat16().to(device), conv_state, dilation)
     x = torch.randn(sum(lengths), channels + 16).bfloat16().to(device)[:, :channels]
@@ -118,7 +116,7 @@ def test_convs_read_and_leave_the_right_states(device, channels_first, dilation)
     added = 0 * out.double() if residual is None else out.double() + residual
     before, wanted = conv_state.clone(), conv_state.clone()
 
-    conv_verify(x, conv, batch.first_rows(1, persistent=True), out, residual)
+    conv_verify(x, conv, batch.layout.first_rows(1, persistent=True), out, residual)
     conv_prefill(x, conv, batch.prefills, out, residual)
     parts = zip(*(tensor.split(lengths) for tensor in (x, out, added)), strict=True)
     for row, (block, (inputs, outputs, extra)) in enumerate(
@@ -131,7 +129,7 @@ def test_convs_read_and_leave_the_right_states(device, channels_first, dilation)
             kept = every[1:] if row < 2 else every[-state_len:]
             wanted[block, :, : len(kept)] = kept.T
         if row == 4:
-            wanted[6, :, :state_len] = every[64 : 64 + state_len].T
+            wanted[6, :, :state_len] = every[50 : 50 + state_len].T
     torch.testing.assert_close(conv_state, wanted, atol=0, rtol=0, equal_nan=True)
 
 
@@ -155,9 +153,9 @@ def test_prefills_equal_token_by_token_decoding(device, shape):
     lengths, computed = [4, 1, 64, 3, 0, 65, 2, 2, 1, 150], [9, 0, 0, 70, 0, 0, 0, 5, 1, 128]
     blocks = [1, 2, 3, 4, 0, 5, 0, 6, 7, 8]
     table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 0, 8]]
-    requests = [[0, 0, 4, 1, 0, 0, 0], *[[-1, *[0] * 6]] * 8, [-1, 0, 0, 0, 0, 128, 9]]
+    requests = [verifying(0), *[Row()] * 8, Row(checkpoint=80, checkpoint_block=9)]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
-    batch, layer = layout_for(device, lengths, seq_lens, table, requests, 128), Layer(shape, device)
+    batch, layer = Batch(device, lengths, seq_lens, table, requests, 128), Layer(shape, device)
     layer.fill([4, 6, 7, 8])
     before = layer.states.clone()
     tokens, gate = layer.tokens(sum(lengths))
@@ -177,6 +175,64 @@ def test_prefills_equal_token_by_token_decoding(device, shape):
             assert error(out[start:][:length], outputs) < limit
             assert not block or error(layer.states[block], states[-1]) < limit
         start += length
-    assert error(layer.states[9], states[127]) < limit
+    assert error(layer.states[9], states[79]) < limit
     layer.states[2:10] = NAN
     assert layer.pages.isnan().all(), "another block was written"
+
+
+STOP, OTHER = 7, 3
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("by_token", [True, False], ids=["stop token", "length"])
+@pytest.mark.parametrize("length", [15, 17, 18, 20, 32, 33, 35, 49])
+def test_a_request_that_ends_leaves_both_states_of_its_last_fold(device, drafts, by_token, length):
+    """Blocks of 32, and a prompt of 12. Steps and accepted drafts go on past the end."""
+    if device.type == "cpu" and not drafts and length > 20:
+        pytest.skip("a step takes the interpreter 0.2 s")
+    width, computed = 1 + drafts, 12
+    ending = Ending(computed, 99 if by_token else length, 32, (1, STOP))
+    endings, folded = ints([[1, *ending.columns()]], device), ints([0], device)
+    layer = Layer(Shape(1, 1, 16, 16, width), device)
+    layer.fill([1])
+    conv_states, saved = (
+        torch.full((n, m, 48), NAN).to(device) for n, m in ((4, 2 + width), (2, 3))
+    )
+    conv = ShortConv(torch.ones(48, 4, device=device), conv_states.mT)
+    tokens, gate = layer.tokens(64)
+    inputs = torch.randn(64, 48).to(device)
+    conv_states[1, :3] = inputs[computed - 3 : computed]
+    _, states = layer.expected(layer.states[1], tokens, gate, computed, 64)
+
+    while computed < length - 1 + width:
+        part = slice(computed, computed + width)
+        for pages in (layer.states, conv_states):  # vLLM's copy before the forward pass.
+            pages[1 + (part.stop - 1) // 32] = pages[1 + (computed - 1) // 32].clone()
+        row = verifying(0, 15 + width, 16, int(computed > 12))
+        batch = Batch(device, [width], [part.stop], [[1, 2]], [row], 32, folded)
+        conv_verify(inputs[part], conv, batch.rows, torch.empty_like(inputs[part]))
+        layer.verify(tokens[part], gate[part], batch.rows)
+        sampled = [STOP if computed + 2 + n == length and by_token else OTHER for n in range(width)]
+        moves = batch.moves([width], torch.tensor([sampled], device=device), endings)
+        commit_convs([conv.conv_state], moves, saved=[saved])
+        commit([layer], moves)
+        computed += width
+
+    kept = ending.state_length(length, STOP if by_token else OTHER, 16)
+    assert kept == {15: None, 32: None}.get(length, (length - 1) // 16 * 16)
+    assert (folded.item() == -1) == (kept is not None)
+    if kept:
+        block = 1 + (kept - 1) // 32
+        assert error(layer.states[block], states[kept - 13]) < FP32_ROUNDING
+        assert torch.equal(conv_states[block, :3], inputs[kept - 3 : kept])
+
+
+def test_late_samples_commit_each_row_once(device):
+    """As on a pipeline's earlier ranks: one token, placeholders in a prompt, and real drafts."""
+    rows = [verifying(0), verifying(1)._replace(in_prompt=1), verifying(2)]
+    batch = Batch(device, [1, 4, 4], [9, 12, 12], [[1], [2], [3]], rows)
+    assert batch.moves([1] * 3, known=True)[:, 1].tolist() == [1, 2, 0]
+    assert batch.folded[:3].tolist() == [9, 9, 99]
+    batch.fill(ints([Row()] * 3, device), ints([1, 4, 4], device))  # A dummy batch in between.
+    assert batch.moves([1, 1, 3], known=False)[:, 1].tolist() == [0, 0, 3]
+    assert batch.folded[:3].tolist() == [9, 9, 11]

@@ -8,10 +8,11 @@ import torch
 from vllm.platforms import current_platform
 
 from support.configs import one_rank, vllm_config
+from vllm_overlay.recoverssm.ending import Ending
 from vllm_overlay.recoverssm.gdn.layer import RecoverSSMGatedDeltaNet
 from vllm_overlay.recoverssm.ops import layout
 from vllm_overlay.recoverssm.ops.layout import RecordPool
-from vllm_overlay.recoverssm.protocol import bind_slots
+from vllm_overlay.recoverssm.protocol import bind_layers
 
 GIB = 2**30
 
@@ -32,7 +33,7 @@ def make_slots(as_on_nvidia):
         # The records go where `folded` is, so a card that is not here holds nothing.
         empty = torch.empty
         with patch("torch.empty", lambda *a, **k: empty(*a, **k | {"device": "meta"})):
-            return bind_slots(config, torch.device(device))
+            return bind_layers(config, torch.device(device))[0]
 
     return make
 
@@ -82,7 +83,7 @@ def test_rings_go_first_and_come_back(make_slots):
 
     def intervals(*indices, is_prefilling=False):
         slots.begin_step(np.array(indices), np.full(len(indices), is_prefilling))
-        return slots.rows(len(indices))[:, [layout.INTERVAL, layout.HAS_PENDING]].tolist()
+        return slots.rows(len(indices), 1)[:, [layout.INTERVAL, layout.HAS_PENDING]].tolist()
 
     slots.add("streams", 99, may_defer=False)
     for index in range(requests - 1):
@@ -95,6 +96,19 @@ def test_rings_go_first_and_come_back(make_slots):
     slots.remove("0")
     slots.add("next", 0, may_defer=True)
     assert intervals(0) == [[16, 0]]  # Nothing of the last owner waits.
+
+
+def test_a_request_with_an_ending_gets_a_ring_from_one_that_needs_none(make_slots):
+    slots = make_slots(0.05)
+    slots.keeps_end_states, last = True, slots.pool.requests - 1
+    for index in range(last + 1):  # The last ones spill into the rings.
+        slots.add(str(index), index, may_defer=True)
+    slots.remove("0")
+    slots.add("new", 0, may_defer=True, ending=Ending(1, 99, 64, ()))
+    slots.begin_step(np.arange(last + 1), np.zeros(last + 1, bool))
+    rows = slots.rows(last + 1, 1)
+    assert rows[:, layout.INTERVAL].tolist() == [16] + [1] * last
+    assert len({*rows[:, layout.BASE]}) == last + 1
 
 
 def test_the_pool_grows_to_what_the_cache_holds(make_slots):

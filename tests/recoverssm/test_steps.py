@@ -1,12 +1,11 @@
 """vLLM's real layer, builders and commit coordinator, through whole steps."""
 
-import numpy as np
 import pytest
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.mamba import checkpoint, mamba_utils
+from vllm.model_executor.layers.mamba import mamba_utils
 
 from support.configs import batch_of, one_rank
 from support.recurrent_layers import BLOCK_SIZE, MAX_QUERY_LEN, assert_near
@@ -30,7 +29,7 @@ def decode(model, steps, table, history=None, may_defer=True):
     model.slots.remove("request")
     model.slots.add("request", 5, may_defer=may_defer)
     for length, sampled in steps:
-        model.slots.begin_step(np.array([5]), is_prefilling=np.array([sampled == 0]))
+        model.begin_step([5], [sampled == 0])
         computed, inputs = len(history[0]), model.inputs(length)
         if caching:  # vLLM's copy before the forward pass.
             for cache in model.caches():
@@ -42,7 +41,7 @@ def decode(model, steps, table, history=None, may_defer=True):
         for actual, expected in zip(outputs, model.expected(history), strict=False):
             assert_near(actual, expected[computed:])
         history = [tensor[: computed + max(sampled, 1)] for tensor in history]
-        (column,) = model.commit(metadata, [sampled])
+        (column,) = model.commit([sampled])
         assert column == ((len(history[0]) - 1) // BLOCK_SIZE if caching else -1)
     assert not any(cache[0].any() for cache in model.caches()), "block 0 was written"
     return history
@@ -128,12 +127,15 @@ def test_beyond_the_graphs_stock_gets_the_prefills(make_model):
     model = make_model(max_capture_tokens=16)
     # A prefill, drafts, a plain decode, no drafts, and a dummy's row that is too long to verify.
     table = [[1, 2], [3, 4], [5, 0], [6, 0], [7, 0]]
+    for index in range(5):
+        model.slots.add(str(index), index, may_defer=True)
+    model.begin_step([0, 1, 2, 3, 4], [True, False, True, False, False])
     metadata = model.build([9, 4, 1, 1, 5], [9, 10, 3, 2, 5], table, [-1, 3, -1, 0, 4])
     for group in metadata:
-        assert group.commit.rows.blocks.tolist() == [0, 4, 0, 6, 0]
+        assert group.layout.rows.blocks[:5].tolist() == [0, 4, 0, 6, 0]
     assert metadata[0].prefill_state_indices.tolist() == [2, 5, 7]
     assert metadata[0].non_spec_token_indx.tolist() == [*range(9), 13, *range(15, 20)]
-    assert model.commit(metadata, [0, 2, 1, 1, 1]) == [1, 0, 0, 0, 0]
+    assert model.commit([0, 2, 1, 1, 1]) == [-1, 0, -1, 0, -1]
 
 
 @pytest.mark.parametrize("lengths", [[4, 2], [4, 9], [9, 9]], ids=["verify", "mixed", "prefill"])
@@ -141,14 +143,15 @@ def test_beyond_the_graphs_stock_gets_the_prefills(make_model):
 def test_a_second_group_has_its_own_blocks(make_model, lengths, max_capture_tokens):
     model = make_model(prefix_caching=False, max_capture_tokens=max_capture_tokens)
     drafts = [length - 1 if length <= MAX_QUERY_LEN else -1 for length in lengths]
-    first, _ = model.build(lengths, [20, 20], [[1], [2]], drafts)
+    first, _ = model.build(lengths, [20, 20], [[1], [2]], drafts, plans=False)
     with one_rank(model.config):
         builder = type(model.builders[0])(
             model.spec, [model.gdn.prefix], model.config, torch.device("cpu")
         )
     second = builder.update_block_table(first, torch.tensor([[5], [6]], dtype=torch.int32), None)
+    model.planner.record_step()
     for metadata, blocks in ((first, [1, 2]), (second, [5, 6])):
-        verifying = metadata.commit.rows.blocks.tolist() if metadata.commit else []
+        verifying = metadata.layout.rows.blocks[:2].tolist()
         prefilling = metadata.layout.prefills.rows[: metadata.num_prefills, 2].tolist()
         if metadata.stock_prefills:
             prefilling = metadata.prefill_state_indices.tolist()
@@ -156,19 +159,21 @@ def test_a_second_group_has_its_own_blocks(make_model, lengths, max_capture_toke
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
-def test_the_first_group_commits_for_those_that_reuse_its_metadata(make_model, prefix_caching):
+def test_one_commit_serves_the_groups_that_reuse_metadata(make_model, prefix_caching):
     # Two layers with the same weights and inputs, in two groups with different blocks.
     model = make_model(prefix_caching)
     twin, builder = model.twin()
     table = torch.tensor([[5, 2]], dtype=torch.int32)
-    metadata = model.build([4], [10], [[3, 1]], [3])
+    model.slots.add("request", 0, may_defer=False)
+    model.begin_step([0], [False])
+    metadata = model.build([4], [10], [[3, 1]], [3], plans=False)
     second = builder.update_block_table(metadata[0], table, None)
+    model.planner.record_step()
     inputs = model.inputs(4)
     model.forward(metadata, inputs)
     with set_forward_context({twin.prefix: second}, model.config):
         twin._forward_core_fused_norm(*inputs[:4], torch.empty_like(inputs[3]))
-    model.commit(metadata, [3])
-    assert second.commit_recoverssm_state(torch.tensor([3], dtype=torch.int32)) is None
+    model.commit([3])
     for ours, theirs in zip(model.gdn.kv_cache, twin.kv_cache, strict=True):
         assert ours[3].any() and torch.equal(ours[[3, 1]], theirs[[5, 2]])
         assert not theirs[[3, 1]].any()
@@ -179,24 +184,12 @@ def test_capture_and_replay_read_the_same_addresses(make_model):
     dummy = batch_of([4, 4], [4, 4], torch.zeros(2, 1, dtype=torch.int32))
     captured = model.builders[0].build_for_cudagraph_capture(dummy)
     model.build([4, 0], [9, 0], [[5], [0]], [3, -1])
-    assert captured.commit.rows.blocks.tolist() == [5, 0]
+    assert captured.layout.rows.blocks[:2].tolist() == [5, 0]
 
 
 def test_blocks_smaller_than_a_verifying_row_are_refused(make_model):
     with pytest.raises(ValueError, match="at least 4 tokens"):
         make_model(block_size=2)
-
-
-def test_the_first_step_launches_the_checkpoint_export_on_no_rows(make_model, monkeypatch):
-    model, grids = make_model(), []
-    # As stock's layer is on a GPU, with Triton's prefill.
-    model.gdn.gdn_prefill_backend, model.gdn._checkpoint_alignment = "triton", 64
-    model.gdn._checkpoint_exporter = checkpoint.MambaPrefillCheckpointExporter(state_len=3)
-    kernel = checkpoint.store_cache_checkpoints_kernel
-    run = kernel.run
-    monkeypatch.setattr(kernel, "run", lambda *a, **k: grids.append(k["grid"]) or run(*a, **k))
-    decode(model, [(4, 2), (4, 4)], [3, 1])
-    assert [grid[0] for grid in grids] == [0]
 
 
 @pytest.mark.parametrize("max_capture_tokens", [4, 256])
@@ -207,5 +200,7 @@ def test_decodes_verify_where_vllm_gives_no_draft_counts(make_model, max_capture
     )
     batch = batch_of([1, 9, 0], [7, 9, 0], torch.tensor([[1], [2], [0]], dtype=torch.int32))
     batch.is_prefilling = torch.tensor([False, True, False])
-    for metadata in (builder.build(0, batch) for builder in model.builders):
-        assert (metadata.commit.rows.blocks.tolist(), metadata.num_prefills) == ([1, 0, 0], 1)
+    built = [builder.build(0, batch) for builder in model.builders]
+    model.planner.record_step()
+    for metadata in built:
+        assert (metadata.layout.rows.blocks[:3].tolist(), metadata.num_prefills) == ([1, 0, 0], 1)

@@ -10,13 +10,3 @@ class QuickWorker(InterpretedWorker):
     def compile_or_warm_up_model(self):
         calibrate_keys(self)
         return super().compile_or_warm_up_model()
-
-
-class CheckpointingWorker(QuickWorker):
-    """Its GDN layers save a prefill's checkpoint in passing, as they do on a GPU."""
-
-    def load_model(self, **options):
-        from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
-
-        gdn.QwenGatedDeltaNetAttention.get_cache_checkpoint_alignment = lambda _: gdn.FLA_CHUNK_SIZE
-        super().load_model(**options)

@@ -9,9 +9,8 @@ from vllm_overlay.recoverssm.gdn.ops import reference
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
 from vllm_overlay.recoverssm.gdn.ops.verify import gdn_verify
 from vllm_overlay.recoverssm.ops import commit as ops
-from vllm_overlay.recoverssm.ops.layout import BatchLayout, RecordPool, fill_layout
-from vllm_overlay.recoverssm.ops.moves import StateMoves
-from vllm_overlay.recoverssm.ops.tensors import MAX_QUERY_LEN, RecordSpec
+from vllm_overlay.recoverssm.ops.stack import Stack
+from vllm_overlay.recoverssm.ops.tensors import RecordSpec
 
 NAN = float("nan")
 FP32_ROUNDING = 2e-6
@@ -86,28 +85,12 @@ class Layer(States):
         return reference.gated_norm(outputs, self.norm(gate[start:stop])), states
 
 
-def rows_of(lengths, blocks, device, max_query_len=4):
-    """Rows whose slots have no ring, so that each commit folds all. Block 0 does not verify."""
-    count = len(lengths)
-    requests = torch.tensor(RecordPool(count, 0, max_query_len).table(), device=device)
-    layout, seq_lens = BatchLayout.allocate(count, 0, device), ints(lengths, device)
-    offsets, table = ints([0, *lengths], device).cumsum(0).int(), ints(blocks, device)[:, None]
-    fill_layout(requests, offsets, seq_lens, table, None, ints([-99] * count, device), layout)
-    return layout.first_rows(count)
+def commit(layers, moves):
+    stack = Stack([ops.ssm_tensors(each.states, each.records, moves) for each in layers])
+    ops.commit_ssm_states(layers[0].states, layers[0].records, moves, stack)
 
 
-def moves_of(sampled, rows, paging=None, layers=None, state_len=3):
-    """Also moves these layers' conv states. By default every block shares a spare one."""
-    device = rows.blocks.device
-    spare = torch.zeros(1, 1, state_len + MAX_QUERY_LEN, device=device).expand(2, -1, -1)
-    layers, moves = layers or [spare], StateMoves.allocate(len(sampled), device)
-    stack = ops.LayerStack([ops.conv_tensors(each, moves, rows, paging) for each in layers])
-    ops.commit_conv_states(layers[0], state_len, stack, ints(sampled, device), rows, paging, moves)
-    return moves
-
-
-def commit(layers, moves, rows, folded=None):
-    first, count = layers[0], len(moves.table)
-    folded = moves.table.new_empty(count) if folded is None else folded
-    stack = ops.LayerStack([ops.ssm_tensors(each.states, each.records, moves) for each in layers])
-    ops.commit_ssm_states(first.states, first.records, stack, moves, count, rows, folded)
+def commit_convs(states, moves, state_len=3, saved=None):
+    saved = saved or [None] * len(states)
+    stack = Stack([ops.conv_tensors(*each, moves) for each in zip(states, saved, strict=True)])
+    ops.commit_conv_states(states[0], state_len, saved[0], moves, stack)

@@ -1,17 +1,16 @@
 """Real GDN and PLE layers with their builders, and what they should compute."""
 
-from copy import deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.worker.gpu.model_states.recoverssm import RecoverSSMState
 from vllm.v1.worker.utils import AttentionGroup
 
 from harness import model_folder
@@ -20,7 +19,7 @@ from support.configs import batch_of, one_rank, vllm_config
 from vllm_overlay.recoverssm.gdn.ops import reference
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
 from vllm_overlay.recoverssm.hooks import ple_layer_class
-from vllm_overlay.recoverssm.protocol import bind_slots
+from vllm_overlay.recoverssm.protocol import bind_layers
 
 BLOCK_SIZE, MAX_QUERY_LEN, DILATION = 8, 4, 3
 SMALL = {"hidden_size": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -71,7 +70,7 @@ class Model:
             self.bind()
             self.ple = ple_layer(config)
             self.ple.bind_kv_cache(self.pages())
-            self.slots = bind_slots(config, torch.device("cpu"))
+            self.slots, self.planner = bind_layers(config, torch.device("cpu"))
             ple_spec = replace(self.spec, mamba_type=MambaAttentionBackendEnum.SHORT_CONV)
             self.groups = [
                 AttentionGroup(self.gdn.get_attn_backend(), [self.gdn.prefix], self.spec, 0),
@@ -94,18 +93,27 @@ class Model:
             twin = type(self.gdn)(text, self.config, "layers.1.gdn")
             twin.load_state_dict(self.gdn.state_dict())
             twin.bind_kv_cache(self.pages())
-            twin.slots = self.slots
-            self.slots.records[twin.prefix] = deepcopy(self.gdn.records)
+            self.slots, self.planner = bind_layers(self.config, torch.device("cpu"))
+            for group in self.groups:
+                group.create_metadata_builders(self.config, torch.device("cpu"))
+            self.builders = [group.get_metadata_builder() for group in self.groups]
             builder = type(self.builders[0])
             return twin, builder(self.spec, [twin.prefix], self.config, torch.device("cpu"))
 
-    def build(self, lengths, seq_lens, table, drafts):
+    def begin_step(self, indices, is_prefilling):
+        self._indices = torch.tensor(indices, dtype=torch.int32)
+        self.slots.begin_step(np.array(indices), np.array(is_prefilling))
+
+    def build(self, lengths, seq_lens, table, drafts, plans=True):
         batch = batch_of(lengths, seq_lens, torch.tensor(table, dtype=torch.int32))
         batch.is_prefilling = torch.tensor(drafts) < 0
         # What vLLM passes without prefix caching, and what must not become an offset.
         stale = torch.full((len(lengths),), 3, dtype=torch.int32)
         extra = {"num_accepted_tokens": stale, "num_decode_draft_tokens_cpu": torch.tensor(drafts)}
-        return [builder.build(0, batch, **extra) for builder in self.builders]
+        metadata = [builder.build(0, batch, **extra) for builder in self.builders]
+        if plans:
+            self.planner.record_step()
+        return metadata
 
     def forward(self, metadata, inputs, mode=CUDAGraphMode.NONE):
         qkv, b, a, gate, ple_input = inputs
@@ -116,17 +124,15 @@ class Model:
             self.ple._short_conv(ple_input, ple_out, -ple_out)  # The two residuals cancel.
         return gdn_out, ple_out
 
-    def commit(self, metadata, sampled):
+    def commit(self, sampled):
         """Returns each row's running column, as vLLM then holds it."""
-        state, rows = RecoverSSMState(), len(sampled)
-        by_layer = {self.gdn.prefix: metadata[0], self.ple.prefix: metadata[1]}
-        state.record_step(by_layer, [[group] for group in self.groups], for_capture=False)
-        columns, accepted = torch.full((2, rows), -1, dtype=torch.int32)
+        columns, accepted = torch.full((2, 8), -1, dtype=torch.int32)
+        self.planner.sampled_tokens = torch.zeros(len(sampled), MAX_QUERY_LEN, dtype=torch.int64)
         sampled = torch.tensor(sampled, dtype=torch.int32)
-        state.commit_step(
-            sampled, torch.arange(rows), state_indices=columns, num_accepted_tokens=accepted
+        self.planner.commit_step(
+            sampled, self._indices, state_indices=columns, num_accepted_tokens=accepted
         )
-        return columns.tolist()
+        return columns[self._indices].tolist()
 
     def inputs(self, count):
         heads, channels = len(self.gdn.A_log), len(self.gdn.conv1d.weight)

@@ -2,26 +2,9 @@
 
 import torch
 
-from support.gdn import Layer, commit, error, ints, moves_of
-from vllm_overlay.recoverssm.ops import layout, rings
-from vllm_overlay.recoverssm.ops.layout import BatchLayout, fill_layout
-from vllm_overlay.recoverssm.ops.moves import Paging
-
-
-def layout_for(device, lengths, seq_lens, table, requests=(), block_size=None, folded=None):
-    """VerifyRows beyond `requests` are prefills with no checkpoint."""
-    rest = [[-1] + [0] * (layout.COLUMNS - 1)] * (len(lengths) - len(requests))
-    batch = BatchLayout.allocate(len(lengths) + 1, sum(lengths), device)
-    offsets = ints([0, *lengths], device).cumsum(0).int()
-    folded = ints([-99], device) if folded is None else folded
-    inputs = (
-        ints([*requests, *rest], device),
-        offsets,
-        ints(seq_lens, device),
-        ints(table, device),
-    )
-    fill_layout(*inputs, block_size, folded, batch)
-    return batch
+from support.batches import Batch, verifying
+from support.gdn import Layer, commit, error, ints
+from vllm_overlay.recoverssm.ops import rings
 
 
 class Decoding:
@@ -51,23 +34,15 @@ class Decoding:
         )
         for i, seq_len in zip(order, seq_lens, strict=True):
             self.page(i, seq_len).copy_(self.page(i, self.computed[i]).clone())
-        requests = [
-            [i, i * self.size, self.size, self.intervals[i], self.has_pending[i], 0, 0]
-            for i in order
-        ]
+        rows = [verifying(i, self.size, self.intervals[i], self.has_pending[i]) for i in order]
         table = [self.table[i] for i in order]
-        batch = layout_for(
-            self.device, lengths, seq_lens, table, requests, self.block_size, self.folded
-        )
+        batch = Batch(self.device, lengths, seq_lens, table, rows, self.block_size, self.folded)
         inputs = layer.tokens(sum(lengths))
         if spoil:
             spoil(inputs[0])
-        rows = batch.first_rows(len(order))
-        grid = batch.first_rows(2, persistent=True) if persistent else rows
+        grid = batch.layout.first_rows(2, persistent=True) if persistent else batch.rows
         out = layer.verify(*inputs, grid)
-        pages = ints(table, self.device), ints(seq_lens, self.device), self.block_size
-        moves = moves_of(accepted, rows, self.block_size and Paging(*pages))
-        commit([layer], moves, rows, self.folded)
+        commit([layer], batch.moves(accepted))
 
         first = 0
         for i, length, kept in zip(order, lengths, accepted, strict=True):

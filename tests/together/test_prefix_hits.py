@@ -7,7 +7,6 @@ from vllm.config import KVEventsConfig
 
 from harness.decoding import generate, random_prompts
 from support import dotcache_models, pair_models
-from support.dotcache_models import ON_GPU
 from support.pairs import FEATURES
 
 pytestmark = pytest.mark.slow
@@ -16,7 +15,6 @@ BLOCK, UNIT = 256, 64
 SYSTEM, *QUESTIONS = random_prompts([70, 62, 61, 9], vocabulary=pair_models.VOCABULARY)
 SSM, DOTCACHE = FEATURES["RecoverSSM"], FEATURES["DotCache"]
 NO_DRAFTS = {"use_replayssm": True}
-IN_PASSING = {} if ON_GPU else {"worker_cls": "support.dotcache_worker.CheckpointingWorker"}
 EVENTS = {"kv_events_config": KVEventsConfig(enable_kv_cache_events=True, publisher="null")}
 
 
@@ -38,8 +36,8 @@ def ask(engine, prompt):
 @pytest.mark.parametrize(
     ("arguments", "limit"),
     [
-        (SSM.arguments | IN_PASSING | {"kv_cache_dtype": "auto"}, SSM.limit),
-        (NO_DRAFTS | DOTCACHE.arguments, DOTCACHE.limit),  # On the CPU, it ends a step at the tail.
+        (SSM.arguments | {"kv_cache_dtype": "auto"}, SSM.limit),
+        (NO_DRAFTS | DOTCACHE.arguments, DOTCACHE.limit),
         (DOTCACHE.arguments, DOTCACHE.limit),
     ],
     ids=["RecoverSSM", "both", "DotCache"],

@@ -4,9 +4,10 @@ A feature that keeps steps with a prefill in graphs has a `graph_policy.py`, who
 a `GraphPolicy` if it is on. Upstream calls the functions here, which change nothing if none does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from vllm.config.compilation import CUDAGraphMode
 from vllm.config.utils import is_runtime_default
@@ -29,6 +30,8 @@ FEW_REQS = 128
 _MAX_SPLIT_TOKENS = 512
 # The ids of the compilation configs whose step stays out of full graphs. A drafter shares one.
 _eager_steps: set[int] = set()
+# Each builder's `full_mixed_steps` answers. It asks at every step, and its config is final.
+_asked: "WeakKeyDictionary[AttentionMetadataBuilder, set[bool]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,8 @@ def num_splits(builder: "AttentionMetadataBuilder", num_tokens: int, max_query_l
         return stock
     from vllm.v1.attention.backend import max_decode_query_len
 
-    full = {policy.full_mixed_steps for policy in _policies(vllm_config)}
+    if (full := _asked.get(builder) if isinstance(builder, Hashable) else set()) is None:
+        full = _asked[builder] = {policy.full_mixed_steps for policy in _policies(vllm_config)}
     if False in full and max_query_len > max_decode_query_len(vllm_config):
         return 0  # No full graph replays this batch, so FlashAttention may choose.
     return 1 if True in full and num_tokens > _MAX_SPLIT_TOKENS else stock

@@ -1,6 +1,6 @@
 """Prefix hits that end inside a hybrid's long blocks: at a prompt's tail, or a shared prefix's.
 
-A feature asks for it by returning True from `policy` in its `prefix_policy.py`.
+A feature asks for it by returning the unit that it wants from `policy` in its `prefix_policy.py`.
 """
 
 from copy import copy
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 logger = init_logger(f"vllm.{__name__}")
 
-UNIT = 64
+UNIT = 64  # Shared prefixes are found at multiples of this, whatever the unit.
 
 
 def set_default_unit(
@@ -31,14 +31,14 @@ def set_default_unit(
 ) -> bool:
     """Set the unit here and in the workers. If so, returns True: their layers' configs change."""
     if not (
-        policies.ask("prefix_policy", vllm_config)
+        (wanted := policies.ask("prefix_policy", vllm_config))
         and vllm_config.cache_config.prefix_match_unit is None
         and any(map(is_mamba_prefix_caching_group, groups))
     ):
         return False
     # Off the prefill kernels' checkpoint grid, the scheduler would split each prompt at its tail.
     sizes = [group.block_size for group in groups if group.prefix_cacheable]
-    unit = lcm(gcd(UNIT, *sizes), *executor.collective_rpc(_checkpoint_alignment))
+    unit = lcm(gcd(*wanted, *sizes), *executor.collective_rpc(_checkpoint_alignment))
     if max(sizes) <= unit:
         return False
     if reason := _why_not(vllm_config, groups, unit):
@@ -63,19 +63,27 @@ def find_shared_prefixes(vllm_config: "VllmConfig", scheduler: "Scheduler") -> N
 def cache_inner_boundaries(
     manager: FullAttentionManager, request: "Request", first_block: int, num_tokens: int
 ) -> None:
-    """Make a prefill's attention blocks reachable at every unit, and not only at its tail.
+    """Renew a prompt's hashes in a prefill, and when a block fills and so loses them."""
+    is_prefill = request.num_computed_tokens < request.num_prompt_tokens
+    if is_prefill or manager.num_cached_block.get(request.request_id, 0) > first_block:
+        cache_prompt_boundaries(manager, request, first_block, num_tokens)
+
+
+def cache_prompt_boundaries(
+    manager: FullAttentionManager, request: "Request", first_block: int, num_tokens: int
+) -> None:
+    """Make a prompt's attention blocks reachable all along, and not only at its tail.
 
     vLLM saves a state where a prompt's hit in the attention groups ends, for the next such prompt.
     """
-    if request.num_computed_tokens >= request.num_prompt_tokens:
-        return
     pool, size = manager.block_pool, manager.block_size
     unit, blocks = pool.hash_block_size, manager.req_to_blocks[request.request_id]
     tail = get_reusable_prefix_length(request.num_prompt_tokens, pool.num_hash_lookahead_tokens)
     last = min(min(tail, num_tokens) // unit, len(request.block_hashes)) * unit
+    stride = lcm(UNIT, unit) if manager.shared_prefix_checkpoint else tail + 1
     # From the back, since a block that gains a longer hash loses its others.
-    for end in range(last, first_block * size, -unit):
-        if end % size:
+    for end in (last, *range(last // stride * stride, first_block * size, -stride)):
+        if end % size and end > first_block * size:
             block = blocks[end // size]
             pool.cache_partial_block(request, block, end, manager.kv_cache_group_id, size)
 

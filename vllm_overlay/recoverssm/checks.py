@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from vllm_overlay.common.trials.timing import copies_for_cold_cache, time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
@@ -19,10 +20,11 @@ from vllm_overlay.recoverssm.mamba2.ops.prefill import mamba2_prefill
 from vllm_overlay.recoverssm.mamba2.ops.verify import mamba2_verify
 from vllm_overlay.recoverssm.ops import commit, layout
 from vllm_overlay.recoverssm.ops.conv import conv_prefill, conv_verify
-from vllm_overlay.recoverssm.ops.layout import BatchLayout, RecordPool, fill_layout
-from vllm_overlay.recoverssm.ops.moves import StateMoves
+from vllm_overlay.recoverssm.ops.layout import BatchLayout, RecordPool
+from vllm_overlay.recoverssm.ops.moves import Progress, Samples, find_moves
 from vllm_overlay.recoverssm.ops.reference import short_conv
 from vllm_overlay.recoverssm.ops.rings import FOLD_INTERVAL
+from vllm_overlay.recoverssm.ops.stack import Stack
 from vllm_overlay.recoverssm.ops.tensors import RecordSpec, ShortConv, VerifyRows
 
 _STATE_LEN = 3  # Columns of the conv state.
@@ -51,6 +53,27 @@ class Sizes:
     @property
     def pool(self) -> RecordPool:
         return RecordPool(self.batch, rings=self.batch, max_query_len=self.drafts + 1)
+
+
+class _Batch:
+    """One cache group's layout, without prefix caching. Request i is in row i."""
+
+    def __init__(self, pool: RecordPool, offsets: torch.Tensor, table: torch.Tensor) -> None:
+        self._offsets, self._table, device = offsets, table, offsets.device
+        self.requests = pad(torch.tensor(pool.table(), device=device), (0, 1))
+        self.layout = BatchLayout.allocate(pool.requests, int(offsets[-1]), device)
+        self._stack = Stack([layout.group_tensors(self.layout, table)])
+        self._indices, self._spare = self.requests[:, layout.INDEX].clone(), offsets.clone()
+
+    def fill(self, seq_lens: torch.Tensor, folded: torch.Tensor) -> None:
+        layout.fill_layouts(
+            self.requests, self._offsets, seq_lens, self.layout, self._table, self._stack, None,
+            folded,
+        )  # fmt: skip
+
+    def find_moves(self, sampled: torch.Tensor, folded: torch.Tensor) -> None:
+        samples, progress = Samples(self._indices, sampled), Progress(folded, self._spare)
+        find_moves(self.layout, self._stack, samples, progress, None)
 
 
 class _States:
@@ -122,24 +145,17 @@ class Speculation(Trial):
             steps = row // FOLD_INTERVAL + torch.arange(2)[:, None]
             sums = (sizes.accepted or self.query_len) * steps
             self.accepted = sums.round().diff(dim=0)[0].int()
-            self.requests = torch.tensor(sizes.pool.table())
-            self.requests[:, layout.HAS_PENDING] = 1
             self.stages, self.folded = row % FOLD_INTERVAL, torch.zeros_like(row)
-        self.layout = BatchLayout.allocate(self.batch, 0, device)
-        self.rows = self.layout.first_rows(self.batch)
-        self._timed = (self.requests, self.stages + self.query_len, torch.zeros_like(row))
-        self._fill_layout(*self._timed)
-        self.moves = moves = StateMoves.allocate(self.batch, device)
+        self._batch = _Batch(sizes.pool, self.offsets, self.slots)
+        self._batch.requests[:, layout.HAS_PENDING] = 1
+        self.rows, moves = self._batch.layout.first_rows(self.batch), self._batch.layout.moves
+        self._timed = (self.stages + self.query_len, torch.zeros_like(row))
+        self._batch.fill(*self._timed)
         self.groups = []
         for layers in (self.layers[i : i + group] for i in range(0, len(self.layers), group)):
-            conv = [commit.conv_tensors(each.conv_state, moves, self.rows, None) for each in layers]
+            conv = [commit.conv_tensors(each.conv_state, None, moves) for each in layers]
             ssm = [commit.ssm_tensors(each.states, each.records, moves) for each in layers]
-            self.groups.append((layers[0], commit.LayerStack(conv), commit.LayerStack(ssm)))
-
-    def _fill_layout(
-        self, requests: torch.Tensor, seq_lens: torch.Tensor, folded: torch.Tensor
-    ) -> None:
-        fill_layout(requests, self.offsets, seq_lens, self.slots, None, folded, self.layout)
+            self.groups.append((layers[0], Stack(conv), Stack(ssm)))
 
     def _upstreams_trackers(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return where each block's ring starts, and how many records wait in it."""
@@ -182,15 +198,12 @@ class Speculation(Trial):
 
     def commit(self, accepted: torch.Tensor | None = None) -> None:
         sampled = self.accepted if accepted is None else accepted
-        rows, moves = self.rows, self.moves
+        moves = self._batch.layout.moves
         for first, conv, ssm in self.groups[:: 1 if accepted is None else len(self.groups)]:
-            commit.commit_conv_states(
-                first.conv_state, _STATE_LEN, conv, sampled, rows, None, moves
-            )
-            commit.commit_ssm_states(
-                first.states, first.records, ssm, moves, self.batch, rows, self.folded
-            )
-            self._fill_layout(*self._timed)  # The engine fills each layout at each step.
+            self._batch.find_moves(sampled, self.folded)
+            commit.commit_conv_states(first.conv_state, _STATE_LEN, None, moves, conv)
+            commit.commit_ssm_states(first.states, first.records, moves, ssm)
+            self._batch.fill(*self._timed)  # The engine fills the layouts at each step.
 
     def compare(self) -> list[Gap]:
         """Run two steps of the first layer. The second has pending records, and some folds."""
@@ -199,9 +212,9 @@ class Speculation(Trial):
         history = [[state] for state in layer.states[blocks].double()]
         starts, sampled = FOLD_INTERVAL - 1 - self.stages, self.accepted.new_tensor(counts)
         for step in range(2):
-            conv_state, requests = layer.conv_state[blocks], self.requests.clone()
-            requests[:, layout.HAS_PENDING] = step
-            self._fill_layout(requests, starts + step * sampled + query_len, self.folded)
+            conv_state = layer.conv_state[blocks]
+            self._batch.requests[:, layout.HAS_PENDING] = step
+            self._batch.fill(starts + step * sampled + query_len, self.folded)
             self.verify()
             self.commit(sampled)
 
@@ -227,8 +240,9 @@ class Speculation(Trial):
     def ours_us(self) -> float:
         return self.us_a_layer(self.verify, self.commit)
 
-    def stock_us(self) -> float:
-        return self.us_a_layer(self._upstreams_ring())
+    def stock_us(self) -> float | None:
+        # Without drafts upstream has another kernel.
+        return self.us_a_layer(self._upstreams_ring()) if self.sizes.drafts else None
 
 
 class Mamba2Speculation(Speculation):
@@ -265,10 +279,6 @@ class Mamba2Speculation(Speculation):
 
         return run
 
-    def stock_us(self) -> float | None:  # type: ignore[override]
-        # Without drafts upstream has another kernel.
-        return super().stock_us() if self.sizes.drafts else None
-
 
 class Mamba2Prefill(Trial):
     """A prompt's second part through the conv and the scan, with a checkpoint inside a chunk."""
@@ -279,14 +289,13 @@ class Mamba2Prefill(Trial):
             self.layer = layer = _Mamba2Layer(replace(sizes, batch=length, drafts=0), blocks=3)
             channels = layer.conv_state.shape[1]
             weight, bias = _noise(channels, _STATE_LEN + 1), _noise(channels)
-            requests = torch.zeros(1, layout.COLUMNS).int()
-            requests[0, layout.SLOT], requests[0, layout.CHECKPOINT] = -1, self.checkpoint
-            requests[0, layout.CHECKPOINT_BLOCK] = 2
             offsets, table = torch.tensor([0, length]).int(), torch.tensor([[1]]).int()
         self.conv = ShortConv(weight, layer.conv_state, bias=bias)
         self.tokens = replace(layer.tokens, xbc=torch.empty_like(layer.tokens.xbc))
-        self.layout = BatchLayout.allocate(1, length, device)
-        fill_layout(requests, offsets, offsets[1:] + 99, table, None, offsets, self.layout)
+        batch = _Batch(RecordPool(1, 0, 1), offsets, table)
+        batch.requests[0, layout.VERIFIES], batch.requests[0, -1] = 0, 2
+        batch.requests[0, layout.CHECKPOINT], self.layout = self.checkpoint, batch.layout
+        batch.fill(offsets[1:] + 99, offsets)
 
     def run(self) -> None:
         layer, prefills = self.layer, self.layout.prefills
@@ -318,14 +327,13 @@ class MixedStep(Trial):
         with device:
             self.layer = _Layer(replace(sizes, batch=1 + -(-length // self.query_len)), blocks=3)
             weight = torch.randn(self.layer.conv_state.shape[1], _STATE_LEN + 1).bfloat16()
-            requests = torch.tensor(RecordPool(2, 0, self.query_len).table())
-            requests[1, layout.SLOT] = -1
             offsets = torch.tensor([0, self.query_len, self.query_len + length]).int()
             table = torch.tensor([[1], [2]]).int()
         self.conv, self.end = ShortConv(weight, self.layer.conv_state), self.query_len + length
         self.tokens = replace(self.layer.tokens, qkv=self.layer.tokens.qkv.contiguous())
-        self.layout = BatchLayout.allocate(2, self.end, device)
-        fill_layout(requests, offsets, offsets[1:] + 99, table, None, offsets, self.layout)
+        batch = _Batch(RecordPool(2, 0, self.query_len), offsets, table)
+        batch.requests[1, layout.VERIFIES], self.layout = 0, batch.layout
+        batch.fill(offsets[1:] + 99, offsets)
 
     def run(self) -> None:
         layer, prefills = self.layer, self.layout.prefills
@@ -363,7 +371,7 @@ _NEMOTRON = Sizes(32, 3, key_heads=8, value_heads=96, head_size=80, accepted=3, 
 CHECKS = [
     *(
         Check(f"batch {sizes.batch}, {sizes.drafts} drafts", partial(Speculation, sizes))
-        for sizes in (Sizes(32, 3, accepted=3), Sizes(16, 7, accepted=4))
+        for sizes in (Sizes(32, 3, accepted=3), Sizes(16, 7, accepted=4), Sizes(32, 0))
     ),
     Check("prefill of 150 tokens", partial(MixedStep, 150, Sizes(1, 3))),
     Check("Mamba2, batch 32, 3 drafts", partial(Mamba2Speculation, _NEMOTRON)),

@@ -1,75 +1,97 @@
-"""The commit of a step's accepted tokens, for one cache group and those that follow it."""
+"""The commit of a step's accepted tokens, for all cache groups."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from math import gcd
+from typing import TYPE_CHECKING
 
 import torch
 
 from vllm_overlay.common import metrics
 from vllm_overlay.recoverssm.ops import commit as ops
-from vllm_overlay.recoverssm.ops.moves import Paging, StateMoves
-from vllm_overlay.recoverssm.ops.tensors import VerifyRows
-from vllm_overlay.recoverssm.protocol import RecurrentLayer
+from vllm_overlay.recoverssm.ops.layout import BatchLayout
+from vllm_overlay.recoverssm.ops.moves import Progress, Samples, find_moves
+from vllm_overlay.recoverssm.ops.rings import FOLD_INTERVAL
+from vllm_overlay.recoverssm.ops.stack import Stack
+from vllm_overlay.recoverssm.slots import Slots
+
+if TYPE_CHECKING:
+    from vllm_overlay.recoverssm.protocol import RecurrentLayer
 
 _COMMITS = metrics.Counter(
     "vllm:recoverssm_commits", "Commits of accepted tokens: one a step and cache group."
 )
 
 
-@dataclass(frozen=True)
-class PendingCommit:
-    """One group's verifying rows, from the forward pass until the commit."""
+@dataclass(frozen=True, eq=False)
+class CacheGroup:
+    """The like layers of a cache group."""
 
-    committer: "Committer"
-    rows: VerifyRows
-    paging: Paging | None
-    # A request has one running column for all groups, so not every group need report it.
-    reports_column: bool
-    # Like groups share its launches, since at small batches the host's time for a launch counts.
-    followers: list["PendingCommit"] = field(default_factory=list)
+    layers: Sequence["RecurrentLayer"]
+    layout: BatchLayout
+    block_size: int | None  # None without prefix caching.
+
+    @property
+    def interval(self) -> int:
+        """A fold ends on every block boundary, so the prefix cache holds whole states."""
+        return gcd(FOLD_INTERVAL, self.block_size or 0)
+
+
+class _LikeLayers:
+    """Layers whose states have the same sizes, and so share a launch for each kind of state."""
+
+    def __init__(self, members: Sequence[tuple["RecurrentLayer", torch.Tensor]]) -> None:
+        (first, self._moves), slots = members[0], members[0][0].slots
+        self._conv_state, self._saved = first.conv_state, first.saved_conv_states
+        self._state_len = self._conv_state.shape[2] - (slots.max_query_len - 1)
+        self._conv = Stack(
+            [ops.conv_tensors(each.conv_state, each.saved_conv_states, m) for each, m in members]
+        )
+        self._ssm = None
+        if first.get_record_spec():
+            ssm = [ops.ssm_tensors(each.ssm_state, each.records, m) for each, m in members]
+            self._ssm = first.ssm_state, first.records, Stack(ssm)
+
+    def commit(self, rows: int, convs_move: bool) -> None:
+        moves = self._moves[:rows]
+        if convs_move:
+            ops.commit_conv_states(
+                self._conv_state, self._state_len, self._saved, moves, self._conv
+            )
+        if self._ssm:
+            states, records, stack = self._ssm
+            ops.commit_ssm_states(states, records, moves, stack)
 
 
 class Committer:
-    """Commits for the layers of one cache group, with one launch for each kind of state."""
+    def __init__(self, groups: list[CacheGroup], stack: Stack, slots: Slots) -> None:
+        self.groups, self._stack, self._slots = groups, stack, slots
+        self._kinds: list[_LikeLayers] = []
+        self._bound: tuple[int, int] | None = None
 
-    def __init__(self, layers: Sequence[RecurrentLayer], moves: StateMoves) -> None:
-        self.layers, self.moves = layers, moves
-        self._has_ssm_state = layers[0].get_record_spec() is not None
-        self._addresses: list[int] = []
-
-    def commit(self, pending: PendingCommit, num_sampled: torch.Tensor) -> None:
-        _COMMITS.add(1 + len(pending.followers))
-        first, rows = self.layers[0], pending.rows
-        if not self._has_ssm_state and first.slots.max_query_len == 1:
-            return  # Without drafts the conv has left its state in place.
-        self._stack_layers([pending, *pending.followers])
-        conv_state, slots = first.conv_state, first.slots
-        state_len = conv_state.shape[2] - (slots.max_query_len - 1)
-        ops.commit_conv_states(
-            conv_state, state_len, self._conv_stack, num_sampled, rows, pending.paging, self.moves
-        )
-        if self._has_ssm_state:
-            ops.commit_ssm_states(
-                first.ssm_state, first.records, self._ssm_stack, self.moves, num_sampled.shape[0],
-                rows, slots.folded,
-            )  # fmt: skip
-
-    def _stack_layers(self, groups: Sequence[PendingCommit]) -> None:
-        """Renew the offsets if a tensor has moved: vLLM binds a new cache after profiling."""
-        first = self.layers[0]
-        watched = [first.kv_cache[0], *(group.rows.blocks for group in groups)]
-        watched += [group.paging.block_table for group in groups if group.paging]
-        watched += [first.records.keys] if self._has_ssm_state else []
-        if (addresses := [tensor.data_ptr() for tensor in watched]) == self._addresses:
+    def commit(
+        self, samples: Samples, num_accepted: torch.Tensor, columns: torch.Tensor | None
+    ) -> None:
+        first, slots = self.groups[0], self._slots
+        _COMMITS.add(len(self.groups) * (samples.known is not False))
+        endings = slots.endings()
+        # Without drafts the conv has left its state in place.
+        convs_move = slots.max_query_len > 1 or endings is not None
+        if not (convs_move or slots.records):
             return
-        conv, ssm = [], []
-        for group in groups:
-            moves = group.committer.moves
-            for layer in group.committer.layers:
-                conv.append(ops.conv_tensors(layer.conv_state, moves, group.rows, group.paging))
-                if self._has_ssm_state:
-                    ssm.append(ops.ssm_tensors(layer.ssm_state, layer.records, moves))
-        self._conv_stack = ops.LayerStack(conv)
-        if self._has_ssm_state:
-            self._ssm_stack = ops.LayerStack(ssm)
-        self._addresses = addresses
+        progress = Progress(slots.folded, num_accepted, columns, endings)
+        find_moves(first.layout, self._stack, samples, progress, first.block_size)
+        # vLLM binds a new cache after profiling, and the records may grow with it.
+        if (bound := (first.layers[0].kv_cache[0].data_ptr(), slots.allocations)) != self._bound:
+            self._kinds, self._bound = self._by_kind(), bound
+        for layers in self._kinds:
+            layers.commit(samples.indices.shape[0], convs_move)
+
+    def _by_kind(self) -> list[_LikeLayers]:
+        members = defaultdict(list)
+        for group in self.groups:
+            for layer in group.layers:
+                sizes = tuple((cache.shape[1:], cache.stride()) for cache in layer.kv_cache)
+                members[type(layer), sizes].append((layer, group.layout.moves))
+        return [*map(_LikeLayers, members.values())]

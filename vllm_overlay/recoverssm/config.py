@@ -113,7 +113,12 @@ def _unmet_needs(vllm_config: "VllmConfig") -> list[str]:
     }
     if speculation is not None:
         needs |= _needs_of_drafts(speculation, vllm_config.num_speculative_tokens)
-        needs["--pipeline-parallel-size 1 with drafts"] = parallel.pipeline_parallel_size == 1
+        # Such a state would be cached before the earlier ranks have committed it.
+        cache = vllm_config.cache_config
+        is_dense = cache.enable_prefix_caching and cache.prefix_cache_retention_interval != 0
+        needs["--prefix-cache-retention-interval 0 for drafts on pipeline ranks"] = not (
+            is_dense and parallel.pipeline_parallel_size > 1
+        )
     return [need for need, met in needs.items() if not met]
 
 

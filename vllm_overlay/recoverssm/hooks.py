@@ -3,14 +3,19 @@
 vLLM's config imports this module, so it imports vLLM's layers only when they are asked for.
 """
 
+from collections.abc import Callable
 from copy import copy
+from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from vllm_overlay.recoverssm.config import SWITCH, is_on, kind_in_use, select_recoverssm
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu.model_states.interface import ModelState
@@ -40,6 +45,30 @@ def after_pipeline_stage(runner: "GPUModelRunner", input_batch: "InputBatch") ->
     """Commit on a rank that does not sample, before the next step reuses the layout."""
     if commit := getattr(getattr(runner, "model_state", None), "commit_unsampled", None):
         commit(input_batch)
+
+
+def note_sampled_tokens(runner: "GPUModelRunner", tokens: "torch.Tensor") -> None:
+    """The commit looks for a request's end in them."""
+    if note := getattr(getattr(runner, "model_state", None), "note_sampled_tokens", None):
+        note(tokens)
+
+
+def cache_manager_class(
+    stock: "type[KVCacheManager]", vllm_config: "VllmConfig"
+) -> "Callable[..., KVCacheManager]":
+    if not is_on(vllm_config):
+        return stock
+    from vllm_overlay.recoverssm.cache_manager import RecurrentCacheManager
+
+    return partial(RecurrentCacheManager, vllm_config)
+
+
+def keep_end_states(core: "EngineCore") -> None:
+    """Only vLLM's own scheduler is known to stop a request where the commit does."""
+    if is_on(config := core.vllm_config) and config.scheduler_config.scheduler_cls is None:
+        from vllm_overlay.recoverssm import end_states
+
+        end_states.turn_on(core.scheduler.kv_cache_manager, core.model_executor)
 
 
 def may_pad_with_drafts(vllm_config: "VllmConfig", num_computed_tokens: int) -> bool:

@@ -12,7 +12,6 @@ from vllm_overlay.recoverssm.ops.tensors import CHUNK, HEAD_SIZES
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-OPT_IN = """--additional-config '{"recoverssm": true}'"""
 _STOCK = "vllm.model_executor.layers.mamba"
 _OURS = "vllm_overlay.recoverssm"
 # The names of the head size and the state size. The last are those of a pure Mamba2 model.
@@ -50,16 +49,12 @@ def _mamba2_needs(model: "ModelConfig", vllm_config: "VllmConfig") -> dict[str, 
     from vllm.config.cache import QUANTIZED_MAMBA_SSM_DTYPES
 
     size, dtype = MAMBA2.sizes(model)[1], vllm_config.cache_config.mamba_ssm_cache_dtype
-    extra = vllm_config.additional_config
     return {
         f"a Mamba2 state size in {HEAD_SIZES}, not {size}": size in HEAD_SIZES,
         f"a state of 16 or 32 bits, not --mamba-ssm-cache-dtype {dtype}": (
             dtype not in QUANTIZED_MAMBA_SSM_DTYPES
         ),
         "--mamba-prefill-backend triton": vllm_config.mamba_config.prefill_backend.name == "TRITON",
-        f"{OPT_IN} for this model, as its Mamba2 kernels have not run on a GPU": (
-            not model.supports_replayssm or (isinstance(extra, dict) and "recoverssm" in extra)
-        ),
         # Once it is built and has a subclass of the layer, upstream's mode cannot take over.
         f"one of vLLM's own models, as a plugin's {model.architecture} may alter the layer": (
             not model.supports_replayssm or _is_vllms_own(model)

@@ -20,15 +20,16 @@ class Launches:
     def choose(
         self, metadata: RecurrentMetadata, tokens: int
     ) -> tuple[list[VerifyRows], Prefills | None]:
-        layout = metadata.layout
-        assert layout is not None
+        layout, requests = metadata.layout, metadata.requests
+        assert layout and requests
         if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
             # The graph will serve any batch of so many tokens.
             grid = layout.first_rows(min(tokens, _MIXED_GRAPH_ROWS), persistent=True)
             return [grid], layout.prefills
-        rows, prefilling = [metadata.commit.rows] if metadata.commit else [], metadata.own_prefills
+        rows = [layout.first_rows(len(requests.lengths))] if requests.num_spec_decodes else []
+        prefilling = requests.num_prefills > 0 and not metadata.stock_prefills
         if not metadata.stock_prefills and (empty := self.warm_up(layout)):
-            rows, prefilling = rows + empty, prefilling or self._has_mixed_graphs
+            rows, prefilling = rows + empty, True
         return rows, layout.prefills if prefilling else None
 
     @warm_up.once

@@ -1,5 +1,7 @@
 """The builder for a kind of layer whose kernels take every row, and read only the layout."""
 
+from copy import copy
+
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
@@ -12,7 +14,6 @@ class LayoutMetadataBuilder(RecurrentMetadataBuilder):
     """Upstream's builder is no base of it: none of its buffers and launches are needed."""
 
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-    _checkpoint_alignment = 1
     supports_update_block_table = True
 
     def __init__(
@@ -31,11 +32,11 @@ class LayoutMetadataBuilder(RecurrentMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> RecurrentMetadata:
-        requests = self._describe(common_attn_metadata, None)
-        metadata = RecurrentMetadata(own_prefills=requests.num_prefills > 0)
-        return self._with_layout(metadata, requests)
+        batch = common_attn_metadata
+        metadata = RecurrentMetadata(requests=self._planner.describe(batch, None))
+        return self._planned(metadata, batch.block_table_tensor, batch.mamba_prefill_checkpoints)
 
     def update_block_table(
         self, metadata: RecurrentMetadata, blk_table: torch.Tensor, slot_mapping: torch.Tensor
     ) -> RecurrentMetadata:
-        return self._following(metadata, blk_table)
+        return self._planned(copy(metadata), blk_table)

@@ -2,6 +2,7 @@
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu.block_table import BlockTables
@@ -10,7 +11,7 @@ from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.mamba_utils import get_mamba_groups
 
-from vllm_overlay.recoverssm.protocol import bind_slots
+from vllm_overlay.recoverssm.protocol import bind_layers
 
 
 class _WithSlots(MambaHybridModelState):
@@ -22,7 +23,8 @@ class _WithSlots(MambaHybridModelState):
         device: torch.device,
     ) -> None:
         super().__init__(vllm_config, model, encoder_cache, device)
-        self.slots = bind_slots(vllm_config, device)
+        self.slots, self.recoverssm = bind_layers(vllm_config, device)
+        self.recoverssm.samples_come_late = not get_pp_group().is_last_rank
         self._ones = self.num_accepted_tokens_gpu.clone()
 
     def initialize_kv_cache(
@@ -42,6 +44,7 @@ class _WithSlots(MambaHybridModelState):
             req_index,
             # Streaming input adds the request anew, and goes on from its page.
             may_defer=not new_req_data.resumable,
+            ending=new_req_data.ending,
             read_only=self._block_tables.redirect_writes_to_null_block,
         )
 
@@ -61,11 +64,15 @@ class _WithSlots(MambaHybridModelState):
             self.slots.end_step()
 
     def commit_unsampled(self, input_batch: InputBatch) -> None:
-        """Commit a step without drafts, on a pipeline rank that gets its samples steps later."""
+        """Commit the rows without drafts, on a pipeline rank that gets its samples steps later."""
         self.recoverssm.commit_step(
-            self._ones[: input_batch.num_reqs], input_batch.idx_mapping, state_indices=None,
-            num_accepted_tokens=self.num_accepted_tokens_gpu,
+            self._ones[: input_batch.num_reqs], input_batch.idx_mapping,
+            state_indices=self._mamba_state_idx_gpu if self.prefix_caching else None,
+            num_accepted_tokens=self.num_accepted_tokens_gpu, known=True,
         )  # fmt: skip
+
+    def note_sampled_tokens(self, tokens: torch.Tensor) -> None:
+        self.recoverssm.sampled_tokens = tokens
 
 
 def with_slots(stock: type[MambaHybridModelState]) -> type[MambaHybridModelState]:

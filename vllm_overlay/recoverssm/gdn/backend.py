@@ -2,11 +2,12 @@
 
 Every row stays where it is in the batch, and the layout says which verify. Beyond the captured
 sizes, stock's fields describe the prefills as a batch of their own, which stock's code then runs.
+That saves no state inside a chunk, so a step with a checkpoint stays ours.
 """
 
+from copy import copy
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -53,35 +54,35 @@ class GDNRecoverSSMMetadataBuilder(RecurrentMetadataBuilder, GDNAttentionMetadat
         fast_build: bool = False,
     ) -> GDNRecoverSSMMetadata:
         batch = common_attn_metadata
-        requests = self._describe(batch, num_decode_draft_tokens_cpu)
-        if requests.num_prefills and batch.num_actual_tokens > self._max_capture_tokens:
+        requests = self._planner.describe(batch, num_decode_draft_tokens_cpu)
+        is_wide = batch.num_actual_tokens > self._max_capture_tokens
+        if requests.num_prefills and is_wide and not batch.mamba_prefill_checkpoints:
             if num_accepted_tokens is None:
                 num_accepted_tokens = batch.seq_lens.new_ones(batch.num_reqs)
             drafts = torch.from_numpy(requests.drafts)
             stock = super().build(common_prefix_len, batch, num_accepted_tokens, drafts, fast_build)
-            metadata = GDNRecoverSSMMetadata(**vars(stock), stock_prefills=True)
+            metadata = GDNRecoverSSMMetadata(**vars(stock), requests=requests, stock_prefills=True)
             metadata.spec_sequence_masks = None
         else:
-            lengths = np.diff(batch.query_start_loc_cpu.numpy()[: batch.num_reqs + 1])
-            verified = int(lengths[requests.drafts >= 0].sum())
+            verified = int(requests.lengths[requests.drafts >= 0].sum())
             metadata = GDNRecoverSSMMetadata(
-                own_prefills=requests.num_prefills > 0,
+                requests=requests,
                 num_prefills=requests.num_prefills,
-                num_prefill_tokens=int(lengths.sum()) - verified,
+                num_prefill_tokens=int(requests.lengths.sum()) - verified,
                 num_decodes=0,
                 num_decode_tokens=0,
                 num_spec_decodes=requests.num_spec_decodes,
                 num_spec_decode_tokens=verified,
                 num_actual_tokens=batch.num_actual_tokens,
             )
-        return self._with_layout(metadata, requests)
+        return self._planned(metadata, batch.block_table_tensor, batch.mamba_prefill_checkpoints)
 
     def update_block_table(
         self, metadata: GDNRecoverSSMMetadata, blk_table: torch.Tensor, slot_mapping: torch.Tensor
     ) -> GDNRecoverSSMMetadata:
         if metadata.stock_prefills:
             metadata = super().update_block_table(metadata, blk_table, slot_mapping)
-        return self._following(metadata, blk_table)
+        return self._planned(copy(metadata), blk_table)
 
 
 class GDNRecoverSSMBackend(GDNAttentionBackend):

@@ -5,7 +5,6 @@ from transformers import PretrainedConfig
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
-from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
 from vllm.utils.multi_stream_utils import execute_in_parallel
 from vllm.utils.torch_utils import (
@@ -16,7 +15,6 @@ from vllm.utils.torch_utils import (
     eager_bypass_custom_op,
 )
 
-from vllm_overlay.common import warm_up
 from vllm_overlay.recoverssm.gdn.backend import GDNRecoverSSMBackend, GDNRecoverSSMMetadata
 from vllm_overlay.recoverssm.gdn.ops.prefill import gdn_prefill
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
@@ -28,6 +26,8 @@ from vllm_overlay.recoverssm.protocol import RecurrentLayer
 
 
 class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
+    _exports_checkpoints = False  # Stock's kernels get no step with one, and need no buffer.
+
     def __init__(
         self, config: PretrainedConfig, vllm_config: VllmConfig, *args: object, **kwargs: object
     ) -> None:
@@ -35,6 +35,7 @@ class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
         # --use-replayssm also names stock's ring decode, which this layer does not run.
         self.use_replayssm = False
         self.replayssm_buffer_len = None
+        self.requires_grid_checkpoint_alignment = False
         self._forward_method = self.forward_cuda
         self._launches = Launches(vllm_config)
 
@@ -118,32 +119,17 @@ class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
             gdn_prefill(tokens, gates, states, prefills, core_attn_out, norm)
         if metadata.stock_prefills:
             self._prefill_as_stock(metadata, (mixed_qkv, b, a, output_gate), core_attn_out)
-        self.warm_up(mixed_qkv)
 
     def _prefill_as_stock(
         self, metadata: GDNRecoverSSMMetadata, inputs: tuple[torch.Tensor, ...], out: torch.Tensor
     ) -> None:
-        if metadata.commit is None:
+        if not (metadata.requests and metadata.requests.num_spec_decodes):
             super()._forward_core_fused_norm(*inputs, out)
             return
         tokens = metadata.non_spec_token_indx
         prefilled = out.new_empty(len(tokens), *out.shape[1:])
         super()._forward_core_fused_norm(*(x.index_select(0, tokens) for x in inputs), prefilled)
         out.index_copy_(0, tokens, prefilled)
-
-    @warm_up.once
-    def warm_up(self, qkv: torch.Tensor) -> None:
-        """Compile the checkpoint export, which vLLM's warm-up misses, by a launch on no rows."""
-        if self.gdn_prefill_backend == "triton" and self.get_cache_checkpoint_alignment():
-            none = qkv.new_empty(0, dtype=torch.int32)
-            self._checkpoint_exporter.export(
-                MambaPrefillCheckpointMetadata(none, none),
-                raw_qkv=qkv,
-                conv_state=self.conv_state,
-                cu_seqlens=none,
-                recurrent_checkpoint=self.ssm_state,
-                recurrent_state=self.ssm_state,
-            )
 
 
 def _core(

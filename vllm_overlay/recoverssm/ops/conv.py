@@ -29,29 +29,40 @@ def _load_inputs(
 
 
 @triton.jit
-def _convolve(
-    x_ptr: tl.tensor, x_row_stride: tl.tensor, state_ptr: tl.tensor, weight_ptr: tl.tensor,
-    step: tl.tensor, is_token: tl.tensor, is_channel: tl.tensor, has_state: tl.tensor,
-    TAPS: tl.constexpr, DILATION: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    total = tl.zeros([step.shape[0], is_channel.shape[1]], tl.float32)
+def _load_weights(
+    weight_ptr: tl.tensor, bias_ptr: tl.tensor, channels: tl.tensor, is_channel: tl.tensor,
+    TAPS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Load each tap's weights, and then the bias."""
+    weights, bias = (), tl.zeros(channels.shape, tl.float32)
     for tap in tl.static_range(TAPS):
-        x = _load_inputs(
-            x_ptr, x_row_stride, state_ptr, step - (TAPS - 1 - tap) * DILATION,
-            is_token & is_channel, has_state, (TAPS - 1) * DILATION, COLUMN_STRIDE,
-        )  # fmt: skip
-        weight = tl.load(weight_ptr + tap, mask=is_channel, other=0.0)
-        total += x.to(tl.float32) * weight.to(tl.float32)
-    return total
+        weight = tl.load(weight_ptr + channels * TAPS + tap, mask=is_channel, other=0.0)
+        weights += (weight.to(tl.float32),)  # type: ignore[assignment]
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + channels, mask=is_channel, other=0.0).to(tl.float32)
+    return weights, bias
 
 
 @triton.jit
-def _activate(
-    total: tl.tensor, bias_ptr: tl.tensor, channels: tl.tensor, is_channel: tl.tensor,
-    SILU: tl.constexpr,
+def _convolve(
+    x_ptr: tl.tensor, x_row_stride: tl.tensor, state_ptr: tl.tensor, parameters: tl.tuple,
+    step: tl.tensor, mask: tl.tensor, has_state: tl.tensor,
+    DILATION: tl.constexpr, COLUMN_STRIDE: tl.constexpr, SILU: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + channels, mask=is_channel, other=0.0).to(tl.float32)
+    """Convolve these steps. Without `state_ptr`, none may reach back before the row."""
+    weights, bias = parameters
+    TAPS: tl.constexpr = len(weights)
+    total = tl.zeros(mask.shape, tl.float32) + bias
+    for tap in tl.static_range(TAPS):
+        earlier = step - (TAPS - 1 - tap) * DILATION
+        if state_ptr is None:
+            x = tl.load(x_ptr + earlier * x_row_stride, mask=mask, other=0.0)
+        else:
+            x = _load_inputs(
+                x_ptr, x_row_stride, state_ptr, earlier, mask, has_state, (TAPS - 1) * DILATION,
+                COLUMN_STRIDE,
+            )  # fmt: skip
+        total += x.to(tl.float32) * weights[tap]
     if SILU:
         total *= tl.sigmoid(total)
     return total
@@ -78,9 +89,10 @@ def _conv_verify_kernel(
     BLOCK_T: tl.constexpr, BLOCK_W: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     STATE_LEN: tl.constexpr = (TAPS - 1) * DILATION
+    channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
-    channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    parameters = _load_weights(weight_ptr, bias_ptr, channels, channels < CHANNELS, TAPS)
     step, column = tl.arange(0, BLOCK_T)[:, None], tl.arange(0, BLOCK_W)[:, None]
     if count_ptr is not None:
         rows = tl.load(count_ptr)
@@ -92,10 +104,9 @@ def _conv_verify_kernel(
         row_ptr = x_ptr + first.to(tl.int64) * x_row_stride + channels
         state_ptr = conv_state_ptr + block * block_stride + channels * CHANNEL_STRIDE
         y = _convolve(
-            row_ptr, x_row_stride, state_ptr, weight_ptr + channels * TAPS, step, step < length,
-            is_channel, True, TAPS, DILATION, COLUMN_STRIDE,
+            row_ptr, x_row_stride, state_ptr, parameters, step, is_channel & (step < length), True,
+            DILATION, COLUMN_STRIDE, SILU,
         )  # fmt: skip
-        y = _activate(y, bias_ptr, channels, is_channel, SILU)
         kept = is_channel & (column < STATE_LEN - 1 + length)
         shifted = _load_inputs(
             row_ptr, x_row_stride, state_ptr, column + 1 - STATE_LEN, kept, True, STATE_LEN,
@@ -122,23 +133,30 @@ def _conv_prefill_kernel(
     dependent_launch.release(PDL)
     channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     is_channel, column = channels < CHANNELS, tl.arange(0, BLOCK_W)[:, None]
+    parameters = _load_weights(weight_ptr, bias_ptr, channels, is_channel, TAPS)
     for chunk in range(tl.program_id(1), tl.load(counts_ptr + 1), tl.num_programs(1)):
         index, offset = tl.load(chunks_ptr + chunk * 2), tl.load(chunks_ptr + chunk * 2 + 1)
         prefill = load_prefill(prefills_ptr, index)
         first, length, block, has_state, checkpoint, checkpoint_block = prefill
         row_ptr = x_ptr + first * x_row_stride + channels
         state_ptr = conv_state_ptr + block * block_stride + channels * CHANNEL_STRIDE
+        # These chunks ignore the checkpoint, so a prefill's last one may be empty.
         for start in range(offset, tl.minimum(offset + CHUNK, length), BLOCK_T):
             step = start + tl.arange(0, BLOCK_T)[:, None]
-            y = _convolve(
-                row_ptr, x_row_stride, state_ptr, weight_ptr + channels * TAPS, step,
-                step < length, is_channel, has_state, TAPS, DILATION, COLUMN_STRIDE,
-            )  # fmt: skip
-            y = _activate(y, bias_ptr, channels, is_channel, SILU)
+            inside = is_channel & (step < length)
+            if start < STATE_LEN:
+                y = _convolve(
+                    row_ptr, x_row_stride, state_ptr, parameters, step, inside, has_state,
+                    DILATION, COLUMN_STRIDE, SILU,
+                )  # fmt: skip
+            else:
+                y = _convolve(
+                    row_ptr, x_row_stride, None, parameters, step, inside, False, DILATION,
+                    COLUMN_STRIDE, SILU,
+                )  # fmt: skip
             if tl.program_id(0) < L2NORM_HEADS:
                 y *= tl.rsqrt(tl.sum(y * y, axis=1) + 1e-6)[:, None]
-            place = (first + step) * CHANNELS + channels
-            _store_output(y, out_ptr, residual_ptr, place, is_channel & (step < length))
+            _store_output(y, out_ptr, residual_ptr, (first + step) * CHANNELS + channels, inside)
 
         # Only the first chunk reads the state, so it is the one that may write it.
         if (offset == 0) & (block != 0):
@@ -205,8 +223,8 @@ def conv_prefill(
     *,
     l2norm_heads: int = 0,  # So many heads at the front are L2-normalized.
     head_size: int = 128,
-    block_t: int = 32,
-    warps: int = 8,
+    block_t: int = 16,
+    warps: int = 4,
 ) -> None:
     _conv_prefill_kernel[triton.cdiv(x.shape[1], head_size), chunk_programs(len(x))](
         **_arguments(x, conv, out, residual), counts_ptr=prefills.counts,

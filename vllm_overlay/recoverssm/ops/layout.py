@@ -1,10 +1,11 @@
 """A batch's layout, made on the device into fixed buffers, so that one graph serves any batch.
 
-It holds each row's block and ring, and the lists of the prefills and of their chunks.
+It holds each row's block and ring, the lists of the prefills and of their chunks, and what the
+commit needs. One launch fills every cache group's.
 """
 
 from dataclasses import dataclass
-from functools import partial
+from math import prod
 from typing import Self
 
 import numpy as np
@@ -14,17 +15,22 @@ import triton.language as tl
 
 from vllm_overlay.recoverssm.ops import rings
 from vllm_overlay.recoverssm.ops.rings import FOLD_INTERVAL
+from vllm_overlay.recoverssm.ops.stack import Stack, in_entry
 from vllm_overlay.recoverssm.ops.tensors import CHUNK, Prefills, VerifyRows
 
-# The columns of what the host says about each row.
-SLOT = 0  # The row's entry in `folded`, or -1 if it does not verify.
-BASE, SIZE, INTERVAL = 1, 2, 3  # Its ring.
-HAS_PENDING = 4  # Whether records of earlier steps may wait in the ring.
-CHECKPOINT = 5  # Tokens of a prefill after which the prefix cache wants a state, or 0.
-CHECKPOINT_BLOCK = 6  # The block that the scheduler has set aside for it, in this cache group.
-COLUMNS = 7
-_BASE, _SIZE, _INTERVAL, _HAS_PENDING = map(tl.constexpr, (BASE, SIZE, INTERVAL, HAS_PENDING))
-_CHECKPOINT, _CHECKPOINT_BLOCK, _CHUNK = map(tl.constexpr, (CHECKPOINT, CHECKPOINT_BLOCK, CHUNK))
+# The columns of what the host says about each row. Each group then adds one: the block that the
+# scheduler has set aside for the checkpoint.
+INDEX = 0  # vLLM's index of the request, or -1 for padding and in a dummy batch.
+VERIFIES = 1
+BASE, SIZE, INTERVAL = 2, 3, 4  # Its ring.
+HAS_PENDING = 5  # Whether records of earlier steps may wait in the ring.
+IN_PROMPT = 6  # If so, its drafts are placeholders.
+CHECKPOINT = 7  # Tokens of a prefill after which the prefix cache wants a state, or 0.
+COLUMNS = 8
+MOVE_COLUMNS, _STEP_COLUMNS = 12, tl.constexpr(10)
+_VERIFIES, _BASE, _SIZE, _INTERVAL = map(tl.constexpr, (VERIFIES, BASE, SIZE, INTERVAL))
+_HAS_PENDING, _IN_PROMPT, _CHECKPOINT = map(tl.constexpr, (HAS_PENDING, IN_PROMPT, CHECKPOINT))
+_COLUMNS, _CHUNK = tl.constexpr(COLUMNS), tl.constexpr(CHUNK)
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,9 @@ class RecordPool:
     max_query_len: int
 
     @classmethod
-    def within(cls, budget: float, requests: int, max_query_len: int) -> Self:
-        """Make as many rings as a budget of so many records allows."""
-        spare = max(0.0, budget - requests * max_query_len) / (FOLD_INTERVAL - 1)
+    def within(cls, budget: float, requests: int, max_query_len: int, extra: float = 0) -> Self:
+        """Make as many rings as a budget of so many records allows. Each costs `extra` more."""
+        spare = max(0.0, budget - requests * max_query_len) / (FOLD_INTERVAL - 1 + extra)
         return cls(requests, int(min(requests, spare)), max_query_len)
 
     @property
@@ -46,10 +52,10 @@ class RecordPool:
         return self.requests * self.max_query_len + self.rings * (FOLD_INTERVAL - 1)
 
     def table(self) -> np.ndarray:
-        """Return each slot's row for `fill_layout`."""
+        """Return each slot's row for `fill_layouts`, as if request i verified in slot i."""
         is_ring = np.arange(self.requests) < self.rings
         table = np.zeros((self.requests, COLUMNS), dtype=np.int32)
-        table[:, SLOT] = np.arange(self.requests)
+        table[:, INDEX], table[:, VERIFIES] = np.arange(self.requests), 1
         table[:, INTERVAL] = np.where(is_ring, FOLD_INTERVAL, 1)
         table[:, SIZE] = table[:, INTERVAL] - 1 + self.max_query_len
         table[:, BASE] = table[:, SIZE].cumsum() - table[:, SIZE]
@@ -58,16 +64,23 @@ class RecordPool:
 
 @dataclass(frozen=True)
 class BatchLayout:
-    rows: VerifyRows  # With room for the largest batch.
+    """One cache group's. Its parts lie in one buffer, and have room for the largest batch."""
+
+    rows: VerifyRows
     prefills: Prefills
+    # Each request's last step, by its index: a pipeline rank commits it some steps later.
+    steps: torch.Tensor
+    moves: torch.Tensor  # By the commit's rows, as `moves.py` describes.
 
     @classmethod
     def allocate(cls, rows: int, tokens: int, device: torch.device) -> Self:
-        ints = partial(torch.empty, dtype=torch.int32, device=device)
-        return cls(
-            VerifyRows(ints(rows + 1), ints(rows), ints(rows, rings.COLUMNS), ints(1)),
-            Prefills(ints(2), ints(rows, 8), ints(rows + tokens // CHUNK, 2)),
-        )
+        shapes = [(rows + 1,), (rows,), (rows, rings.COLUMNS), (1,)]
+        shapes += [(2,), (rows, 8), (2 * rows + tokens // CHUNK, 2)]
+        shapes += [(rows, _STEP_COLUMNS.value), (rows, MOVE_COLUMNS)]
+        sizes = [-(-prod(shape) // 4) * 4 for shape in shapes]
+        buffers = torch.zeros(sum(sizes), dtype=torch.int32, device=device).split(sizes)
+        parts = [b[: prod(shape)].view(shape) for b, shape in zip(buffers, shapes, strict=True)]
+        return cls(VerifyRows(*parts[:4]), Prefills(*parts[4:7]), *parts[7:])
 
     def first_rows(self, rows: int, *, persistent: bool = False) -> VerifyRows:
         """Size a grid for so many rows. A `persistent` one loops over all that the batch has."""
@@ -77,77 +90,106 @@ class BatchLayout:
 
 
 @triton.jit(do_not_specialize=["rows", "table_row_stride"])
-def _fill_layout_kernel(
+def _fill_layouts_kernel(
     requests_ptr: tl.tensor, query_start_loc_ptr: tl.tensor, seq_lens_ptr: tl.tensor,
-    block_table_ptr: tl.tensor, folded_ptr: tl.tensor, starts_ptr: tl.tensor,
-    blocks_ptr: tl.tensor, rings_ptr: tl.tensor, count_ptr: tl.tensor, counts_ptr: tl.tensor,
-    prefills_ptr: tl.tensor, chunks_ptr: tl.tensor, table_row_stride: tl.tensor, rows: tl.tensor,
-    BLOCK_SIZE: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_R: tl.constexpr,
+    offsets_ptr: tl.tensor, block_table_ptr: tl.tensor, folded_ptr: tl.tensor,
+    starts_ptr: tl.tensor, blocks_ptr: tl.tensor, rings_ptr: tl.tensor, count_ptr: tl.tensor,
+    counts_ptr: tl.tensor, prefills_ptr: tl.tensor, chunks_ptr: tl.tensor, steps_ptr: tl.tensor,
+    table_row_stride: tl.tensor, rows: tl.tensor, BLOCK_SIZE: tl.constexpr, BLOCK_R: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.arange(0, BLOCK_R)
-    exists, request_ptr = row < rows, requests_ptr + row * COLUMNS
+    group, row = tl.program_id(0), tl.arange(0, BLOCK_R)
+    own_ptr = offsets_ptr + group * 2
+    exists, request_ptr = row < rows, requests_ptr + row * (_COLUMNS + tl.num_programs(0))
     first = tl.load(query_start_loc_ptr + row, mask=exists, other=0)
     length = tl.load(query_start_loc_ptr + row + 1, mask=exists, other=0) - first
     seq_len = tl.load(seq_lens_ptr + row, mask=exists, other=0)
     computed = tl.maximum(seq_len - length, 0)
-    # With prefix caching, vLLM has copied the state to the column of the row's last token.
-    table_ptr = block_table_ptr + row.to(tl.int64) * table_row_stride
-    if BLOCK_SIZE is not None:
-        table_ptr += tl.maximum(seq_len - 1, 0) // BLOCK_SIZE
-    block = tl.load(table_ptr, mask=length > 0, other=0)
-    slot = tl.load(request_ptr, mask=exists, other=-1)
-    verifies, prefills = (length > 0) & (slot >= 0), (length > 0) & (slot < 0)
-    tl.store(starts_ptr + row, first, mask=exists)
-    tl.store(starts_ptr + row + 1, first + length, mask=row == rows - 1)
-    tl.store(blocks_ptr + row, tl.where(verifies, block, 0), mask=exists)
-    tl.store(count_ptr, tl.max(tl.where(verifies, row + 1, 0)))
+    table_ptr = in_entry(block_table_ptr, own_ptr + 1) + row.to(tl.int64) * table_row_stride
+    if BLOCK_SIZE is None:
+        block = tl.load(table_ptr, mask=length > 0, other=0)
+        first_block = block
+    else:  # vLLM has copied the state to the column of the row's last token.
+        last_column = tl.maximum(seq_len - 1, 0) // BLOCK_SIZE
+        block = tl.load(table_ptr + last_column, mask=length > 0, other=0)
+        first_block = tl.load(table_ptr + computed // BLOCK_SIZE, mask=length > 0, other=0)
+    verifies = tl.load(request_ptr + _VERIFIES, mask=length > 0, other=0) != 0
+    prefills = (length > 0) & ~verifies
 
+    index = tl.load(request_ptr, mask=exists, other=-1)
     base = tl.load(request_ptr + _BASE, mask=verifies, other=0)
     size = tl.load(request_ptr + _SIZE, mask=verifies, other=1)
     interval = tl.load(request_ptr + _INTERVAL, mask=verifies, other=1)
     has_pending = tl.load(request_ptr + _HAS_PENDING, mask=verifies, other=0) != 0
-    folded = tl.where(has_pending, tl.load(folded_ptr + slot, mask=has_pending, other=0), computed)
-    rings.store_ring(rings_ptr, row, slot, base, size, interval, folded, computed, exists)
+    folded = tl.where(has_pending, tl.load(folded_ptr + index, mask=has_pending, other=0), computed)
+    source = tl.where(verifies & (folded >= 0), block, 0)
+    starts_ptr = in_entry(starts_ptr, own_ptr)
+    tl.store(starts_ptr + row, first, mask=exists)
+    tl.store(starts_ptr + row + 1, first + length, mask=row == rows - 1)
+    tl.store(in_entry(blocks_ptr, own_ptr) + row, source, mask=exists)
+    tl.store(in_entry(count_ptr, own_ptr), tl.max(tl.where(verifies, row + 1, 0)))
+    ring, pending = (base, size, folded % size), computed - folded
+    rings.store_ring(in_entry(rings_ptr, own_ptr), row, ring, pending, exists)
+    known = (length == 1) | (tl.load(request_ptr + _IN_PROMPT, mask=exists, other=0) != 0)
+    step = base, size, ring[2], pending, folded, interval, length, known, source, first_block
+    step_ptr = in_entry(steps_ptr, own_ptr) + index * _STEP_COLUMNS
+    for field in tl.static_range(_STEP_COLUMNS):
+        tl.store(step_ptr + field, step[field].to(tl.int32), mask=index >= 0)
 
-    index = tl.cumsum(prefills.to(tl.int32)) - 1
-    chunks = tl.where(prefills, tl.cdiv(length, _CHUNK), 0)
+    number = tl.cumsum(prefills.to(tl.int32)) - 1
     checkpoint = tl.load(request_ptr + _CHECKPOINT, mask=prefills, other=0)
-    prefill_ptr = prefills_ptr + index * 8
-    tl.store(prefill_ptr, first, mask=prefills)
-    tl.store(prefill_ptr + 1, length, mask=prefills)
-    tl.store(prefill_ptr + 2, block, mask=prefills)
-    tl.store(prefill_ptr + 3, ((computed > 0) & (block != 0)).to(tl.int32), mask=prefills)
-    tl.store(prefill_ptr + 4, checkpoint, mask=prefills)
-    checkpoint_block = tl.load(request_ptr + _CHECKPOINT_BLOCK, mask=prefills, other=0)
-    tl.store(prefill_ptr + 5, checkpoint_block, mask=prefills)
+    checkpoint_block = tl.load(request_ptr + _COLUMNS + group, mask=prefills, other=0)
+    prefill = first, length, block, (computed > 0) & (block != 0), checkpoint, checkpoint_block
+    prefill_ptr = in_entry(prefills_ptr, own_ptr) + number * 8
+    for field in tl.static_range(6):
+        tl.store(prefill_ptr + field, prefill[field].to(tl.int32), mask=prefills)
+    chunks = tl.cdiv(checkpoint, _CHUNK) + tl.cdiv(length - checkpoint, _CHUNK)
+    chunks, counts_ptr = tl.where(prefills, chunks, 0), in_entry(counts_ptr, own_ptr)
     tl.store(counts_ptr, tl.sum(prefills.to(tl.int32)))
     tl.store(counts_ptr + 1, tl.sum(chunks))
-    first_chunk = tl.cumsum(chunks) - chunks
+    chunks_ptr = in_entry(chunks_ptr, own_ptr) + (tl.cumsum(chunks) - chunks) * 2
     for chunk in range(tl.max(chunks)):
-        tl.store(chunks_ptr + (first_chunk + chunk) * 2, index, mask=chunk < chunks)
-        tl.store(chunks_ptr + (first_chunk + chunk) * 2 + 1, chunk * _CHUNK, mask=chunk < chunks)
+        tl.store(chunks_ptr + chunk * 2, number, mask=chunk < chunks)
+        tl.store(chunks_ptr + chunk * 2 + 1, chunk * _CHUNK, mask=chunk < chunks)
 
 
-def fill_layout(
-    requests: torch.Tensor,  # [rows, COLUMNS]
+def group_tensors(layout: BatchLayout, block_table: torch.Tensor) -> list[torch.Tensor]:
+    """List a group's tensors, in the order in which the kernels read their offsets."""
+    return [layout.steps, block_table]
+
+
+def fill_layouts(
+    requests: torch.Tensor,  # [rows, COLUMNS + groups]
     query_start_loc: torch.Tensor,  # [rows + 1]
     seq_lens: torch.Tensor,  # [rows], with every draft of this step
-    block_table: torch.Tensor,  # [rows, columns]
+    first: BatchLayout,
+    block_table: torch.Tensor,  # [rows, columns], the first group's
+    groups: Stack,  # Of `group_tensors`
     block_size: int | None,  # None without prefix caching.
-    folded: torch.Tensor,  # [slots]: the tokens that each ring's state holds
-    layout: BatchLayout,
+    folded: torch.Tensor,  # [requests], as `moves.Progress` describes
 ) -> None:
-    rows, prefills, max_num_seqs = layout.rows, layout.prefills, layout.rows.blocks.shape[0]
-    assert requests.shape[0] <= max_num_seqs
+    rows, prefills, max_num_seqs = first.rows, first.prefills, first.rows.blocks.shape[0]
+    assert requests.shape[0] <= max_num_seqs and requests.shape[1] == COLUMNS + groups.entries
     block_r = max(32, 1 << (max_num_seqs - 1).bit_length())
-    _fill_layout_kernel[(1,)](
+    _fill_layouts_kernel[(groups.entries,)](
         requests_ptr=requests, query_start_loc_ptr=query_start_loc, seq_lens_ptr=seq_lens,
-        block_table_ptr=block_table, folded_ptr=folded, starts_ptr=rows.query_start_loc,
-        blocks_ptr=rows.blocks, rings_ptr=rows.rings, count_ptr=rows.count,
-        counts_ptr=prefills.counts, prefills_ptr=prefills.rows, chunks_ptr=prefills.chunks,
-        table_row_stride=block_table.stride(0), rows=requests.shape[0],
-        BLOCK_SIZE=block_size, COLUMNS=COLUMNS, BLOCK_R=block_r, num_warps=min(block_r // 32, 16),
+        offsets_ptr=groups.offsets, block_table_ptr=block_table, folded_ptr=folded,
+        starts_ptr=rows.query_start_loc, blocks_ptr=rows.blocks, rings_ptr=rows.rings,
+        count_ptr=rows.count, counts_ptr=prefills.counts, prefills_ptr=prefills.rows,
+        chunks_ptr=prefills.chunks, steps_ptr=first.steps, table_row_stride=block_table.stride(0),
+        rows=requests.shape[0], BLOCK_SIZE=block_size, BLOCK_R=block_r,
+        num_warps=min(block_r // 32, 16),
     )  # fmt: skip
+
+
+@triton.jit
+def load_step(steps_ptr: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Load these requests' last steps. `known` says that a step keeps one token, whatever comes."""
+    step_ptr = steps_ptr + tl.maximum(index, 0) * _STEP_COLUMNS
+    ring = tl.load(step_ptr), tl.load(step_ptr + 1), tl.load(step_ptr + 2)
+    pending, folded = tl.load(step_ptr + 3), tl.load(step_ptr + 4)
+    interval, length = tl.maximum(tl.load(step_ptr + 5), 1), tl.load(step_ptr + 6)
+    known, source, first_block = tl.load(step_ptr + 7), tl.load(step_ptr + 8), tl.load(step_ptr + 9)
+    return ring, pending, folded, interval, length, known != 0, source, first_block
 
 
 @triton.jit
@@ -164,10 +206,13 @@ def load_prefill(prefills_ptr: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, 
 def load_chunk(
     prefills_ptr: tl.tensor, chunks_ptr: tl.tensor, chunk: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Load the chunk's CHUNK tokens, and which of them its prefill has."""
+    """Load CHUNK tokens, and which of them the chunk has. Chunks start anew at a checkpoint."""
     prefill_ptr = prefills_ptr + tl.load(chunks_ptr + chunk * 2) * 8
-    step = tl.load(chunks_ptr + chunk * 2 + 1) + tl.arange(0, _CHUNK)
-    return tl.load(prefill_ptr).to(tl.int64) + step, step < tl.load(prefill_ptr + 1)
+    offset, checkpoint = tl.load(chunks_ptr + chunk * 2 + 1), tl.load(prefill_ptr + 4)
+    end = tl.where(offset < checkpoint, checkpoint, tl.load(prefill_ptr + 1))
+    offset -= tl.where(offset < checkpoint, 0, tl.cdiv(checkpoint, _CHUNK) * _CHUNK - checkpoint)
+    step = offset + tl.arange(0, _CHUNK)
+    return tl.load(prefill_ptr).to(tl.int64) + step, step < end
 
 
 def chunk_programs(tokens: int) -> int:

@@ -9,24 +9,17 @@ import triton
 import triton.language as tl
 
 FOLD_INTERVAL = 16  # The longest. No fold takes more records.
-COLUMNS = 8
+COLUMNS = 4
 _LANES, _COLUMNS = tl.constexpr(FOLD_INTERVAL), tl.constexpr(COLUMNS)
 
 
 @triton.jit
 def store_ring(
-    rings_ptr: tl.tensor, row: tl.tensor, slot: tl.tensor, base: tl.tensor, size: tl.tensor,
-    interval: tl.tensor, folded: tl.tensor, computed: tl.tensor, mask: tl.tensor,
-) -> None:  # fmt: skip
-    """Store a row's ring. Its state holds `folded` of the request's `computed` tokens."""
-    ring_ptr = rings_ptr + row * _COLUMNS
-    tl.store(ring_ptr, base, mask=mask)
-    tl.store(ring_ptr + 1, size, mask=mask)
-    tl.store(ring_ptr + 2, folded % size, mask=mask)
-    tl.store(ring_ptr + 3, computed - folded, mask=mask)
-    tl.store(ring_ptr + 4, folded, mask=mask)
-    tl.store(ring_ptr + 5, interval, mask=mask)
-    tl.store(ring_ptr + 6, slot, mask=mask)
+    rings_ptr: tl.tensor, row: tl.tensor, ring: tl.tuple, pending: tl.tensor, mask: tl.tensor
+) -> None:
+    for field in tl.static_range(3):
+        tl.store(rings_ptr + row * _COLUMNS + field, ring[field], mask=mask)
+    tl.store(rings_ptr + row * _COLUMNS + 3, pending, mask=mask)
 
 
 @triton.jit
@@ -35,19 +28,6 @@ def load_ring(rings_ptr: tl.tensor, row: tl.tensor) -> tuple[tuple[tl.tensor, ..
     ring_ptr = rings_ptr + row * _COLUMNS
     ring = tl.load(ring_ptr), tl.load(ring_ptr + 1), tl.load(ring_ptr + 2)
     return ring, tl.load(ring_ptr + 3)
-
-
-@triton.jit
-def advance(
-    rings_ptr: tl.tensor, folded_ptr: tl.tensor, row: tl.tensor, accepted: tl.tensor,
-    writes: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Return the number of records to fold now, and store `folded` for the next step's layout."""
-    ring_ptr = rings_ptr + row * _COLUMNS
-    pending, folded, interval = tl.load(ring_ptr + 3), tl.load(ring_ptr + 4), tl.load(ring_ptr + 5)
-    target = tl.maximum((folded + pending + accepted) // interval * interval, folded)
-    tl.store(folded_ptr + tl.load(ring_ptr + 6), target, mask=writes)
-    return target - folded
 
 
 @triton.jit

@@ -9,8 +9,9 @@ from math import prod
 import torch
 
 MAX_QUERY_LEN = 16  # Of a verifying row: one token and its drafts.
-CHUNK = 64  # Tokens of a prefill that are solved together. GDN's checkpoints lie on multiples.
+CHUNK = 64  # Tokens of a prefill that are solved together.
 HEAD_SIZES = (16, 32, 64, 128, 256)
+ENDING_COLUMNS = 16  # Of `moves.Progress.endings`.
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class VerifyRows:
 
     query_start_loc: torch.Tensor  # [rows + 1]
     blocks: torch.Tensor  # [rows]
-    rings: torch.Tensor  # [rows, 8], as `rings.py` describes
+    rings: torch.Tensor  # [rows, 4], as `rings.py` describes
     # [1]: the rows to visit, where a graph serves any number. `blocks` then only sizes the grid.
     count: torch.Tensor | None
 
@@ -30,7 +31,7 @@ class Prefills:
 
     counts: torch.Tensor  # [2]: prefills and chunks
     rows: torch.Tensor  # [prefills, 8]
-    chunks: torch.Tensor  # [chunks, 2]: the prefill, and the offset in it
+    chunks: torch.Tensor  # [chunks, 2]: the prefill, and CHUNK times its earlier chunks
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,22 @@ class ShortConv:
     @property
     def state_len(self) -> int:
         return (self.weight.shape[1] - 1) * self.dilation
+
+
+@dataclass(frozen=True)
+class ConvSpec:
+    """The sizes of a layer's conv state, less its columns for drafts."""
+
+    state_len: int
+    channels: int
+    dtype: torch.dtype
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state_len * self.channels * self.dtype.itemsize
+
+    def allocate(self, count: int, device: torch.device) -> torch.Tensor:
+        return torch.empty(count, self.state_len, self.channels, dtype=self.dtype, device=device)
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,9 @@ class PleRecoverSSMMetadataBuilder(RecurrentMetadataBuilder, PleShortConvAttenti
         **kwargs: object,
     ) -> PleRecoverSSMMetadata:
         batch = common_attn_metadata
-        requests = self._describe(batch, num_decode_draft_tokens_cpu)
-        return PleRecoverSSMMetadata(
-            commit=self._fill_layout(requests, batch.block_table_tensor, reports_column=False),
-            layout=self._layout,
-            own_prefills=requests.num_prefills > 0,
+        requests = self._planner.describe(batch, num_decode_draft_tokens_cpu)
+        metadata = PleRecoverSSMMetadata(
+            requests=requests,
             num_reqs=batch.num_reqs,
             num_prefills=requests.num_prefills,
             num_spec_decodes=requests.num_spec_decodes,
@@ -51,6 +49,7 @@ class PleRecoverSSMMetadataBuilder(RecurrentMetadataBuilder, PleShortConvAttenti
             query_start_loc_d=None,
             num_accepted_tokens=None,
         )
+        return self._planned(metadata, batch.block_table_tensor, batch.mamba_prefill_checkpoints)
 
 
 class PleRecoverSSMBackend(PleShortConvAttentionBackend):

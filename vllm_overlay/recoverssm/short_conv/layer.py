@@ -30,9 +30,6 @@ class RecoverSSMShortConv(RecurrentLayer, stock.ShortConv):
     def get_attn_backend(self) -> type[ShortConvRecoverSSMBackend]:
         return ShortConvRecoverSSMBackend
 
-    def get_cache_checkpoint_alignment(self) -> int:
-        return 1
-
     def forward(self, hidden_states: torch.Tensor, output: torch.Tensor) -> None:
         B, C, x = self.in_proj(hidden_states)[0].chunk(3, dim=-1)
         convolved = x.new_zeros(x.shape)  # The kernels skip padding.

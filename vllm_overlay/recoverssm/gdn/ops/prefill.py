@@ -8,7 +8,7 @@ In a chunk that starts from the state S, with g the log decay since its start:
     S = exp(g_last) S + (exp(g_last - g) U)^T K
 
 The two intra-chunk matrices do not depend on S, so all chunks make them at once. Then a scan takes
-each prefill's chunks in order, from and to the cache.
+each prefill's chunks in order, from and to the cache. Chunks start anew at a checkpoint.
 """
 
 import torch
@@ -26,14 +26,17 @@ _SCANS = 4  # Prefills that are scanned at once. A step seldom has more, and the
 
 @triton.jit
 def _invert(lower: tl.tensor) -> tl.tensor:
-    """Invert I + lower by blocks that double: [[A, 0], [C, B]]^-1 has the corner -B^-1 C A^-1."""
+    """Invert I + lower by blocks that double: [[A, 0], [C, B]]^-1 has the corner -B^-1 C A^-1.
+
+    With unit keys no entry exceeds 2, so fp16 serves as well as tf32.
+    """
     step = tl.arange(0, lower.shape[0])
     apart = step[:, None] ^ step[None, :]  # Its top bit is the size of the blocks that it joins.
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     for level in range(1, lower.shape[0].value.bit_length() - 1):
-        corner = tl.where(apart >> level == 1, lower, 0.0)
-        corner = tl.dot(inverse, corner, input_precision="tf32")
-        inverse -= tl.dot(corner, inverse, input_precision="tf32")
+        corner, half = tl.where(apart >> level == 1, -lower, 0.0), inverse.to(tl.float16)
+        corner = tl.dot(half, corner.to(tl.float16))
+        inverse = tl.dot(corner.to(tl.float16), half, inverse)
     return inverse
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
 from vllm_overlay.recoverssm.gdn.ops import gates as gating
+from vllm_overlay.recoverssm.gdn.ops.decode import _gdn_decode_kernel
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
 from vllm_overlay.recoverssm.ops import projection, rings
 from vllm_overlay.recoverssm.ops.tensors import Records, VerifyRows
@@ -29,13 +30,15 @@ def _gdn_verify_kernel(
     beta_scale: tl.tensor, eps: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, SIGMOID: tl.constexpr,
-    PDL: tl.constexpr,
+    AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     # The recurrence only ever multiplies the state by a key or a query. So we project the state on
     # the row's keys and queries once, and add each token's update to those small projections.
+    head, first_row = tl.program_id(0), tl.program_id(1)
+    head_ptr = states_ptr + head * (V * K)
+    projection.prefetch(head_ptr, V * K, block_stride, blocks_ptr, count_ptr, AHEAD, PDL)
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
-    head, first_row = tl.program_id(0), tl.program_id(1)
     key_head, record_ptrs = head // (HV // H), (updates_ptr, keys_ptr, decays_ptr)
     iterations = 1  # A constant, so that no loop is left.
     if count_ptr is not None:
@@ -54,7 +57,7 @@ def _gdn_verify_kernel(
         if (block == 0) | (length == 0):
             tl.store(out_ptrs, 0.0, mask=is_token[None, :])
         else:
-            state_ptr = states_ptr + block * block_stride + head * (V * K)
+            state_ptr = head_ptr + block * block_stride
             token_ptrs = qkv_ptr + token * qkv_row_stride
             v_ptrs = token_ptrs[None, :] + 2 * H * K + head * V + values
             v = tl.load(v_ptrs, mask=is_token[None, :], other=0.0)
@@ -137,19 +140,24 @@ def gdn_verify(
     stages: int = 3,
     warps: int | None = None,
     registers: int = 255,
+    ahead: int | None = 0,
 ) -> None:
     """Write the outputs and the records of each row. A row with block 0 gets zeros."""
     _, value_heads, value_size, key_size = states.shape
     assert states.stride()[1:] == (value_size * key_size, key_size, 1) and out.is_contiguous()
     assert tokens.qkv.stride(1) == tokens.a.stride(1) == tokens.b.stride(1) == 1
     assert norm.gate.stride()[1:] == (value_size, 1) and rows.blocks.is_contiguous()
-    pdl, block_t = (
-        dependent_launch.is_available(),
-        max(4, triton.next_power_of_2(records.max_query_len)),
-    )
-    # Every warp repeats the work on the tokens' small matrices, so use few, short of spilling.
-    warps = warps or (2 if block_t * value_size <= 1024 else 4)
-    _gdn_verify_kernel[value_heads, len(rows.blocks)](
+    pdl, query_len = dependent_launch.is_available(), records.max_query_len
+    if query_len == 1:
+        kernel, tuning = _gdn_decode_kernel, dict(BLOCK_K=min(block_k, key_size))
+        warps = warps or max(1, min(16, value_size * key_size // 2048))
+    else:
+        kernel, block_t = _gdn_verify_kernel, max(4, triton.next_power_of_2(query_len))
+        block_k = min(block_k, key_size, projection.LARGEST_TILE // value_size)
+        tuning = dict(T=query_len, BLOCK_T=block_t, BLOCK_K=block_k, STAGES=stages)
+        # Every warp repeats the work on the tokens' small matrices, so use few, short of spilling.
+        warps = warps or (2 if block_t * value_size <= 1024 else 4)
+    kernel[value_heads, len(rows.blocks)](
         qkv_ptr=tokens.qkv, a_ptr=tokens.a, b_ptr=tokens.b, a_log_ptr=gates.a_log,
         dt_bias_ptr=gates.dt_bias, states_ptr=states, query_start_loc_ptr=rows.query_start_loc,
         blocks_ptr=rows.blocks, rings_ptr=rows.rings, count_ptr=rows.count,
@@ -158,8 +166,7 @@ def gdn_verify(
         qkv_row_stride=tokens.qkv.stride(0), a_row_stride=tokens.a.stride(0),
         b_row_stride=tokens.b.stride(0), gate_row_stride=norm.gate.stride(0),
         block_stride=states.stride(0), beta_scale=gates.beta_scale, eps=norm.eps,
-        H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.max_query_len,
-        BLOCK_T=block_t, BLOCK_K=min(block_k, key_size, projection.LARGEST_TILE // value_size),
-        STAGES=stages, SIGMOID=norm.sigmoid, PDL=pdl, launch_pdl=pdl, num_warps=warps,
-        num_stages=1, maxnreg=registers,
+        H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, **tuning,
+        SIGMOID=norm.sigmoid, AHEAD=ahead, PDL=pdl, launch_pdl=pdl, num_warps=warps, num_stages=1,
+        maxnreg=min(registers, 2048 // warps),
     )  # fmt: skip

@@ -6,8 +6,7 @@ In a chunk that starts from the state S, with g the log decay since its start:
     S = exp(g_last) S + (exp(g_last - g) dt X)^T B
 
 The intra-chunk matrix and the decays do not depend on S, so all chunks make them at once. Then a
-scan takes each prefill's chunks in order, from and to the cache. A checkpoint may lie at any token:
-it cuts its chunk in two parts, each with its own start and last token.
+scan takes each prefill's chunks in order, from and to the cache. Chunks start anew at a checkpoint.
 """
 
 from math import gcd
@@ -40,9 +39,6 @@ def _mamba2_prepare_kernel(
     chunks = tl.load(counts_ptr + 1)
     for chunk in tl.range(tl.program_id(1), chunks, tl.num_programs(1), disable_licm=True):
         token, is_token = load_chunk(prefills_ptr, chunks_ptr, chunk)
-        prefill = load_prefill(prefills_ptr, tl.load(chunks_ptr + chunk * 2))
-        first, _, _, _, checkpoint, checkpoint_block = prefill
-        before = (token < first + checkpoint) & (checkpoint_block != 0)
         b_ptrs = xbc_ptr + token[:, None] * xbc_row_stride + HV * V + first_head // (HV // H) * K
         b_ptrs += tl.arange(0, K)[None, :]
         B = tl.load(b_ptrs, mask=is_token[:, None], other=0.0)
@@ -53,11 +49,9 @@ def _mamba2_prepare_kernel(
             dt = softplus(dt.to(tl.float32) + tl.load(dt_bias_ptr + head).to(tl.float32))
             log_decay = tl.where(is_token, dt * tl.load(a_ptr + head).to(tl.float32), 0.0)
             g = tl.cumsum(log_decay)
-            # g only falls, so a part's least value is its last token's.
-            at_cut, at_end = tl.min(tl.where(before, g, 0.0)), tl.min(g)
             decay_ptrs = decays_ptr + (token * HV + head) * 2
-            tl.store(decay_ptrs, tl.exp(g - tl.where(before, 0.0, at_cut)), mask=is_token)
-            to_last = dt * tl.exp(tl.where(before, at_cut, at_end) - g)
+            tl.store(decay_ptrs, tl.exp(g), mask=is_token)
+            to_last = dt * tl.exp(tl.min(g) - g)  # g only falls.
             tl.store(decay_ptrs + 1, to_last, mask=is_token)
             between = tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0)) * dt[None, :]
             intra_ptrs = intra_ptr + (token[:, None] * HV + head) * CHUNK + step[None, :]
@@ -91,10 +85,8 @@ def _mamba2_scan_kernel(
         for last in tl.range((checkpoint_block == 0).to(tl.int32), 2, disable_licm=True):
             start = tl.where((last == 1) & (checkpoint_block != 0), checkpoint, 0)
             end = tl.where(last == 1, length, checkpoint)
-            aligned = tl.where(start < end, start // CHUNK * CHUNK, end)
-            for offset in tl.range(aligned, end, CHUNK, num_stages=STAGES):
-                token = first + offset + step
-                is_token = (offset + step >= start) & (offset + step < end)
+            for offset in tl.range(start, end, CHUNK, num_stages=STAGES):
+                token, is_token = first + offset + step, offset + step < end
                 token_ptrs = xbc_ptr + token[:, None] * xbc_row_stride
                 b_ptrs = token_ptrs + HV * V + head // (HV // H) * K + channels[None, :]
                 B = tl.load(b_ptrs, mask=is_token[:, None], other=0.0)

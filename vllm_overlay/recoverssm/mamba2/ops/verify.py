@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
+from vllm_overlay.recoverssm.mamba2.ops.decode import _mamba2_decode_kernel
 from vllm_overlay.recoverssm.mamba2.ops.tensors import Tokens, Weights
 from vllm_overlay.recoverssm.ops import projection, rings
 from vllm_overlay.recoverssm.ops.softplus import softplus
@@ -25,12 +26,15 @@ def _mamba2_verify_kernel(
     dt_row_stride: tl.tensor, block_stride: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    PDL: tl.constexpr,
+    AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    dependent_launch.wait(PDL)
-    dependent_launch.release(PDL)
     TILES: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     head, tile, first_row = tl.program_id(0) // TILES, tl.program_id(0) % TILES, tl.program_id(1)
+    head_ptr = states_ptr + head * (V * K)
+    if tile == 0:
+        projection.prefetch(head_ptr, V * K, block_stride, blocks_ptr, count_ptr, AHEAD, PDL)
+    dependent_launch.wait(PDL)
+    dependent_launch.release(PDL)
     group, record_ptrs = head // (HV // H), (updates_ptr, keys_ptr, decays_ptr)
     iterations = 1  # A constant, so that no loop is left.
     if count_ptr is not None:
@@ -50,7 +54,7 @@ def _mamba2_verify_kernel(
         if (block == 0) | (length == 0):
             tl.store(out_ptrs, 0.0, mask=inside)
         else:
-            state_ptr = states_ptr + block * block_stride + head * (V * K)
+            state_ptr = head_ptr + block * block_stride
             token_ptrs = xbc_ptr + token * xbc_row_stride
             x = tl.load(token_ptrs[None, :] + head * V + values, mask=inside, other=0.0)
             dt = tl.load(dt_ptr + token * dt_row_stride + head, mask=is_token, other=0.0)
@@ -108,26 +112,35 @@ def mamba2_verify(
     *,
     block_k: int = 32,
     stages: int = 3,
-    warps: int = 2,
+    block_v: int | None = None,
+    warps: int | None = None,
     registers: int = 255,
+    ahead: int | None = 0,
 ) -> None:
     """Write the outputs and the records of each row. A row with block 0 gets zeros."""
     _, heads, head_size, state_size = states.shape
     assert states.stride()[1:] == (head_size * state_size, state_size, 1) and out.is_contiguous()
     assert tokens.xbc.stride(1) == tokens.dt.stride(1) == 1 and rows.blocks.is_contiguous()
-    pdl = dependent_launch.is_available()
-    lanes = max(4, triton.next_power_of_2(records.max_query_len))
-    block_t = max(8, lanes)  # The narrowest product that tensor cores have.
-    # Every tile repeats the work on B and C, so a head is split only where registers run out.
-    block_v = max(16, min(triton.next_power_of_2(head_size), 512 // lanes))
-    _mamba2_verify_kernel[heads * triton.cdiv(head_size, block_v), len(rows.blocks)](
+    pdl, query_len = dependent_launch.is_available(), records.max_query_len
+    widest = max(16, triton.next_power_of_2(head_size))
+    if query_len == 1:
+        kernel, tuning = _mamba2_decode_kernel, dict(BLOCK_K=min(block_k, state_size))
+        block_v = block_v or min(widest, 32)
+        warps = warps or max(1, block_v * state_size // 2048)
+    else:
+        kernel, lanes = _mamba2_verify_kernel, max(4, triton.next_power_of_2(query_len))
+        # Every tile repeats the work on B and C, so a head is split only where registers run out.
+        block_v, warps = block_v or min(widest, 512 // lanes), warps or 2
+        block_k = min(block_k, state_size, projection.LARGEST_TILE // block_v)
+        # 8 is the narrowest product that tensor cores have.
+        tuning = dict(T=query_len, BLOCK_T=max(8, lanes), BLOCK_K=block_k, STAGES=stages)
+    kernel[heads * triton.cdiv(head_size, block_v), len(rows.blocks)](
         xbc_ptr=tokens.xbc, dt_ptr=tokens.dt, a_ptr=weights.A, d_ptr=weights.D,
         dt_bias_ptr=weights.dt_bias, states_ptr=states, query_start_loc_ptr=rows.query_start_loc,
         blocks_ptr=rows.blocks, rings_ptr=rows.rings, count_ptr=rows.count,
         updates_ptr=records.updates, keys_ptr=records.keys, decays_ptr=records.decays, out_ptr=out,
         xbc_row_stride=tokens.xbc.stride(0), dt_row_stride=tokens.dt.stride(0),
         block_stride=states.stride(0), H=records.keys.shape[1], HV=heads, K=state_size, V=head_size,
-        T=records.max_query_len, BLOCK_T=block_t, BLOCK_V=block_v,
-        BLOCK_K=min(block_k, state_size, projection.LARGEST_TILE // block_v), STAGES=stages,
-        PDL=pdl, launch_pdl=pdl, num_warps=warps, num_stages=1, maxnreg=registers,
+        BLOCK_V=block_v, **tuning, AHEAD=ahead, PDL=pdl, launch_pdl=pdl, num_warps=warps,
+        num_stages=1, maxnreg=min(registers, 2048 // warps),
     )  # fmt: skip

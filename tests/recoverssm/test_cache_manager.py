@@ -1,0 +1,195 @@
+"""Our KV cache manager in vLLM's real schedulers, under random traffic and with no model."""
+
+import random
+from collections import deque
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_planning, kv_cache_utils
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.sched.utils import check_stop
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from support.configs import one_rank
+from vllm_overlay.common import prefix_matching
+from vllm_overlay.recoverssm import end_states
+from vllm_overlay.recoverssm.ending import Ending
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
+BLOCK, UNIT, DRAFTS, EOS = 64, 16, 3, 1
+
+
+class Traffic:
+    """A scheduler, and a worker that samples by a request's name and length alone."""
+
+    def __init__(self, model, is_async, blocks=200, rings=0, retention=0):
+        config, cache = model.config, model.config.cache_config
+        cache.block_size = cache.mamba_block_size = BLOCK
+        cache.num_gpu_blocks_override = cache.num_gpu_blocks = blocks
+        cache.kv_cache_layout, cache.prefix_cache_retention_interval = "LBHNC", retention
+        cache.enable_mamba_shared_prefix_checkpoint = caching = cache.enable_prefix_caching
+        config.scheduler_config.async_scheduling = is_async
+        config.scheduler_config.max_num_batched_tokens = 150
+        with one_rank(config):
+            gdn = model.gdn.get_kv_cache_config(config)
+        spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.half)
+        spec = replace(spec, page_size_padded=gdn.spec.page_size_bytes)
+        layers = {"0.attn": FullAttentionManager.layer_config(spec), "1.gdn": gdn, "2.gdn": gdn}
+        groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
+        planned, _ = kv_cache_planning.plan_kv_cache(config, [layers], [2**30], groups)
+        planned.hash_block_size = planned.cache_hit_alignment_tokens = UNIT if caching else BLOCK
+        kv_cache_utils.init_none_hash(sha256)
+        self.scheduler = (AsyncScheduler if is_async else Scheduler)(
+            config, planned, StructuredOutputManager(config), BLOCK, planned.hash_block_size
+        )
+        prefix_matching.find_shared_prefixes(config, self.scheduler)
+        self.manager = self.scheduler.kv_cache_manager
+        end_states.turn_on(self.manager, SimpleNamespace(collective_rpc=lambda _: [rings]))
+        self._hasher = kv_cache_utils.get_request_block_hasher(UNIT, sha256) if caching else None
+        self._in_flight, self._depth, self._lengths = deque(), 1 + is_async, {}
+        self.cached = {}
+
+    def add(self, name, prompt, max_tokens, **options):
+        request = Request(
+            name, prompt, SamplingParams(max_tokens=max_tokens), None, block_hasher=self._hasher,
+            **options,
+        )  # fmt: skip
+        self.scheduler.add_request(request)
+        return request
+
+    def step(self):
+        step, sampled = self.scheduler.schedule(), []
+        for new in step.scheduled_new_reqs:
+            self.cached[new.req_id] = new.num_computed_tokens
+            self._lengths[new.req_id] = len(new.prefill_token_ids)
+        for name in (names := [*step.num_scheduled_tokens]):
+            drafts = len(step.scheduled_spec_decode_tokens.get(name, ()))
+            draw = random.Random(f"{name} {self._lengths[name]}")
+            is_chunk = self.scheduler.requests[name].is_prefill_chunk
+            sampled.append(
+                draw.choices(range(2, 9), k=0 if is_chunk else draw.randint(1, 1 + drafts))
+            )
+            self._lengths[name] += len(sampled[-1])
+        self._in_flight.append((step, ModelRunnerOutput(names, sampled_token_ids=sampled)))
+        if len(self._in_flight) == self._depth:
+            self.scheduler.update_from_output(*self._in_flight.popleft())
+        if self._depth == 1:
+            self.scheduler.update_draft_token_ids(DraftTokenIds(names, [[2] * DRAFTS] * len(names)))
+        return step
+
+    def answer(self, name, prompt, max_tokens):
+        request = self.add(name, prompt, max_tokens)
+        while not request.is_finished():
+            self.step()
+        return [*request.all_token_ids]
+
+    def blocks(self):
+        pool = self.manager.block_pool
+        free = [block.block_id for block in pool.free_block_queue.get_all_free_blocks()]
+        return free, [(block.ref_cnt, block.block_hash) for block in pool.blocks]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(("caching", "retention"), [(True, 0), (True, None), (False, 0)])
+def test_skipping_settled_requests_changes_no_block(
+    make_model, monkeypatch, is_async, caching, retention
+):
+    model, draw, calls = make_model(caching, BLOCK, max_model_len=1024), random.Random(0), []
+    ours = Traffic(model, is_async, blocks=30, retention=retention)
+    stock = Traffic(model, is_async, blocks=30, retention=retention)
+    stock.manager.acts_at_boundaries, allocate = False, KVCacheManager.allocate_slots
+
+    def counted(manager, request, *arguments, **options):
+        calls.extend([manager] * (request.status == RequestStatus.RUNNING))
+        return allocate(manager, request, *arguments, **options)
+
+    monkeypatch.setattr(KVCacheManager, "allocate_slots", counted)
+    requests = []
+    for index in range(2000):
+        if len(ours.scheduler.requests) < 6 and draw.random() < 0.2:
+            earlier = draw.choice([*requests[-9:], None])
+            prompt = [*earlier.all_token_ids][: draw.randint(0, 300)] if earlier else []
+            prompt += draw.choices(range(2, 9), k=draw.choice([1, 15, 16, 17, 64, 100]))
+            tokens = draw.randint(1, 300)
+            requests.append(ours.add(str(index), prompt, tokens))
+            stock.add(str(index), prompt, tokens)
+        aborted = str(draw.randint(max(0, index - 100), index))
+        for side in (ours, stock):
+            side.scheduler.finish_requests(
+                aborted * (index % 9 == 0), RequestStatus.FINISHED_ABORTED
+            )
+        assert ours.step().num_scheduled_tokens == stock.step().num_scheduled_tokens
+        assert ours.blocks() == stock.blocks()
+    assert any(request.num_preemptions for request in requests)
+    assert calls.count(ours.manager) < calls.count(stock.manager) / 2
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_next_turn_recomputes_at_most_a_fold_of_its_history(make_model, is_async):
+    traffic, draw = (
+        Traffic(make_model(True, BLOCK, max_model_len=2048), is_async, rings=2),
+        random.Random(0),
+    )
+    history = []
+    for turn in range(20):
+        question = draw.choices(range(2, 9), k=draw.randint(1, 40))
+        before = len(history)
+        history = traffic.answer(str(turn), history + question, draw.randint(1, 70))
+        assert before - traffic.cached[str(turn)] <= (32 if before % BLOCK else BLOCK)
+
+
+def test_a_turn_that_drops_the_answer_still_hits_the_prompts_tail(make_model):
+    traffic, prompt = Traffic(make_model(True, BLOCK), True, rings=2), [2, 3] * 45
+    traffic.answer("first", prompt, 30)
+    traffic.answer("second", [*prompt, *[9] * 30], 30)
+    assert traffic.cached["second"] == 80
+
+
+def test_an_aborted_request_and_one_without_a_ring_leave_no_end_state(make_model):
+    traffic = Traffic(make_model(True, BLOCK), True, rings=1)
+    aborted = traffic.add("aborted", [2] * 20, 99)
+    ringless = traffic.answer("ringless", [3] * 20, 30)
+    assert aborted.ending and aborted.num_tokens > 33
+    traffic.scheduler.finish_requests("aborted", RequestStatus.FINISHED_ABORTED)
+    for name, history in (("a", [*aborted.all_token_ids][:63]), ("b", ringless)):
+        traffic.answer(name, history, 1)
+        assert traffic.cached[name] == 16
+
+
+def test_a_session_gets_no_drafts(make_model):
+    traffic = Traffic(make_model(True, BLOCK), False)
+    traffic.add("session", [2] * 5, 9, resumable=True)
+    traffic.add("other", [3] * 5, 9)
+    traffic.step()
+    assert traffic.step().num_scheduled_tokens == {"session": 1, "other": 1 + DRAFTS}
+
+
+def test_vllm_stops_a_request_wherever_its_ending_does():
+    """Otherwise the commit would stop one that goes on."""
+    draw, stops = random.Random(0), 0
+    for _ in range(500):
+        most = draw.randint(1, 40)
+        parameters = SamplingParams(
+            max_tokens=most, min_tokens=draw.randint(0, most), ignore_eos=draw.random() < 0.3,
+            stop_token_ids=draw.sample(range(2, 200), draw.choice([0, 2, 20])),
+        )  # fmt: skip
+        parameters.update_from_generation_config({"eos_token_id": [EOS, 5]}, EOS)
+        request, limit = Request("", [2] * 9, parameters, None), draw.randint(11, 60)
+        ending, stopped = Ending.of(request, limit, BLOCK), False
+        while not stopped:
+            request.append_output_token_ids(token := draw.randrange(200))
+            stopped = check_stop(request, limit)
+            ends = token in ending.stop_tokens or request.num_tokens >= ending.max_length
+            assert stopped or not ends
+        stops += ends
+    assert stops > 400

@@ -1,0 +1,95 @@
+"""The scheduler's KV cache manager under RecoverSSM.
+
+vLLM asks every cache group about every request twice a step, and a hybrid has up to ten. That is
+half of a decode step's time on the host, though nothing happens until a block boundary.
+"""
+
+from math import gcd
+from typing import TYPE_CHECKING, Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_overlay.recoverssm.end_states import EndStates
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_NO_TOKENS = range(0)
+
+
+class RecurrentCacheManager(KVCacheManager):
+    def __init__(self, vllm_config: "VllmConfig", **arguments: Any) -> None:
+        super().__init__(**arguments)
+        managers = self.coordinator.single_type_managers
+        # Others, such as a sliding window's, also act inside a block.
+        self.acts_at_boundaries = {*map(type, managers)} <= {FullAttentionManager, MambaManager}
+        self.block_size = gcd(*(manager.block_size for manager in managers))
+        self.end_states: EndStates | None = None
+        self._drafts = vllm_config.num_speculative_tokens
+        self._commits_late = self._drafts and vllm_config.parallel_config.pipeline_parallel_size > 1
+        # By request: the lengths at which no group has anything to allocate, cache or free.
+        self._settled: dict[str, range] = {}
+        self._sessions: dict[str, Request] = {}
+
+    def new_step_starts(self) -> None:
+        super().new_step_starts()
+        # A session goes on from its page, which must hold no draft from beyond a turn's end.
+        for request in self._sessions.values():
+            request.spec_token_ids = []
+
+    def allocate_slots(
+        self, request: Request, num_new_tokens: int, *arguments: Any, **options: Any
+    ) -> KVCacheBlocks | None:
+        name, computed = request.request_id, request.num_computed_tokens
+        end = computed + num_new_tokens + options.get("num_lookahead_tokens", 0)
+        is_running, settled = request.status == RequestStatus.RUNNING, self._settled.get(name)
+        if is_running and settled and settled.start <= computed and end < settled.stop:
+            return self.empty_kv_cache_blocks
+        self._settled.pop(name, None)
+        blocks = super().allocate_slots(request, num_new_tokens, *arguments, **options)
+        if blocks is None:
+            return None
+        if is_running:
+            self._settle(request, end)
+        elif request.resumable and self._drafts:
+            self._sessions[name] = request
+        elif self.end_states and not request.resumable:
+            self.end_states.admit(request, options.get("new_computed_blocks"))
+        return blocks
+
+    def _settle(self, request: Request, end: int) -> None:
+        """Skip the request until the next boundary, if all is done for its prompt and the last."""
+        boundary = end // self.block_size * self.block_size
+        processed = request.num_computed_tokens - request.num_in_flight_tokens
+        hashed = len(request.block_hashes) * self.block_pool.hash_block_size
+        if (
+            self.acts_at_boundaries
+            and processed > max(boundary, request.num_prompt_tokens)
+            and (hashed >= boundary or not self.enable_caching)
+        ):
+            self._settled[request.request_id] = range(boundary + 1, boundary + self.block_size)
+
+    def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
+        if num_computed_tokens not in self._settled.get(request.request_id, _NO_TOKENS):
+            super().cache_blocks(request, num_computed_tokens)
+
+    def free(self, request: Request) -> None:
+        unlikely = self._release(request)
+        super().free(request)
+        self.block_pool.deprioritize_blocks(unlikely)
+
+    def pop_blocks_for_free(self, request: Request) -> list[KVCacheBlock]:
+        self._release(request)
+        return super().pop_blocks_for_free(request)
+
+    def _release(self, request: Request) -> list[KVCacheBlock]:
+        """Forget a request. Returns those of its states that are least likely to be hit."""
+        self._settled.pop(request.request_id, None)
+        self._sessions.pop(request.request_id, None)
+        if self._commits_late:
+            # Earlier pipeline ranks may never commit its last step, so vLLM must not cache that.
+            request.num_computed_tokens = max(0, request.num_computed_tokens - self._drafts - 1)
+        return self.end_states.release(request) if self.end_states else []
