@@ -10,14 +10,12 @@ import pytest
 from harness.engine import child_environment
 from support.compilations import our_kernels
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-
 TESTS = Path(__file__).parents[1]
 NAMES = {
     "common": ["split_schedule", "split_prefixes"],
     "recoverssm": ["kernels", "rings", "mamba2_kernels"],
     "fish_kvcache": ["kernel", "sharing"],
-    "dotcache": ["kernels", "sharing", "turns", "encode"],
+    "dotcache": ["kernels", "sharing", "extend", "encode"],
 }
 FILES = [f"{folder}/test_{name}.py" for folder, names in NAMES.items() for name in names]
 OVERRUN = """
@@ -40,6 +38,12 @@ def sanitized(tool, *arguments):
     return subprocess.run([*command, sys.executable, "-P", *arguments], env=environment).returncode
 
 
+def test_the_files_exist():
+    assert [file for file in FILES if not (TESTS / file).exists()] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 @pytest.mark.parametrize("file", FILES)
 def test_the_kernels_are_clean(file, tool):
@@ -48,5 +52,7 @@ def test_the_kernels_are_clean(file, tool):
     assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, TESTS / file) == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
 def test_the_sanitizer_sees_an_overrun():
     assert sanitized("memcheck", "-c", OVERRUN) == 99

@@ -155,6 +155,26 @@ def test_a_turn_that_drops_the_answer_still_hits_the_prompts_tail(make_model):
     assert traffic.cached["second"] == 80
 
 
+@pytest.mark.parametrize("earlier", [0, 20, 70], ids=["new", "after a hit", "inside its block"])
+def test_a_prompt_that_differs_near_its_end_hits_its_last_whole_block(make_model, earlier):
+    traffic, document = Traffic(make_model(True, BLOCK), True, rings=2), [2, 3] * 66
+    traffic.answer("earlier", [*document[:earlier], 4], 1)
+    traffic.answer("first", [*document, *[5] * 16], 30)
+    traffic.answer("second", [*document, *[6] * 16], 30)
+    assert traffic.cached["second"] == 2 * BLOCK
+
+
+def test_a_prefill_that_is_taken_back_leaves_no_state(make_model):
+    """As when priority scheduling preempts a request in the step that has scheduled it."""
+    traffic = Traffic(make_model(True, BLOCK), True)
+    request = traffic.add("first", [2] * 90, 9)
+    traffic.manager.new_step_starts()
+    assert traffic.manager.allocate_slots(request, 90)
+    assert traffic.manager.get_num_cached_tokens(request) == 80
+    traffic.manager.free(request)
+    assert traffic.manager.get_num_cached_tokens(request) == 0
+
+
 def test_an_aborted_request_and_one_without_a_ring_leave_no_end_state(make_model):
     traffic = Traffic(make_model(True, BLOCK), True, rings=1)
     aborted = traffic.add("aborted", [2] * 20, 99)

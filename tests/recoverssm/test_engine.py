@@ -54,6 +54,16 @@ def until_a_stop_token(llm, prompt):
     return Answer([*output.token_ids], _plain(output.logprobs), request.num_cached_tokens)
 
 
+def test_a_prompt_that_differs_near_its_end_hits_its_last_whole_block(model, tmp_path):
+    document, *questions = random_prompts([70, 20, 3], 1, pair_models.VOCABULARY)
+    prompts = [document + question for question in questions]
+    with dotcache_models.start(model.path, tmp_path, **OURS, block_size=64) as engine:
+        answers = [engine.call(generate, [prompt], 2)[0] for prompt in prompts]
+        block = engine.call(lambda llm: llm.llm_engine.vllm_config.cache_config.mamba_block_size)
+    assert answers[1].cached_tokens == 70 // block * block
+    assert model.gap(prompts, answers) < ROUNDING
+
+
 @pytest.mark.parametrize("drafts", [{}, DRAFTS], ids=["plain", "drafts"])
 def test_a_next_turn_goes_on_from_the_last_answer(model, tmp_path, drafts):
     """On a GPU, with async scheduling and offload."""

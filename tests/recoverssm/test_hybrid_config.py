@@ -31,7 +31,8 @@ def flagged(model, **arguments):
 def mixer(config, kind=MambaMixer2, **options):
     with one_rank(config):
         options |= {"model_config": config.model_config, "cache_config": config.cache_config}
-        return kind(32, 128, 4, 128, True, False, num_heads=2, prefix="layers.0.mixer", **options)
+        options = {"num_heads": 2, "prefix": "layers.0.mixer"} | options
+        return kind(32, 128, 4, 128, True, False, **options)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,11 @@ def test_a_variant_of_the_layer_is_refused():
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"head_dim": 80}, "2 heads of 80, .* size of 128"), ({"activation": "gelu"}, "only silu")],
+    [
+        ({"head_dim": 80}, "2 heads of 80, .* size of 128"),
+        ({"head_dim": 4, "num_heads": 32}, "a multiple of 8, .* not 4 and 128"),
+        ({"activation": "gelu"}, "only silu"),
+    ],
 )
 def test_a_config_that_no_kernel_can_run_is_refused(options, words):
     with pytest.raises(ValueError, match=words):

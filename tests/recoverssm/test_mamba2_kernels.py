@@ -122,9 +122,9 @@ def test_a_rejected_draft_that_is_not_finite_leaves_no_trace(device, part, wild)
     [
         (Shape(2, 2, 32, 80), 77),
         (Shape(1, 2, 16, 16, dtype=torch.float16), 128),
-        (Shape(1, 1, 64, 8, state_dtype=torch.bfloat16), 1),
+        (Shape(1, 2, 64, 8, state_dtype=torch.bfloat16), 1),
         (Shape(1, 1, 16, 16), 150),
-        *(pytest.param(*each.values, 77, marks=each.marks) for each in REAL),
+        *(pytest.param(*each.values, 140, marks=each.marks) for each in REAL),
     ],
 )
 def test_prefills_equal_token_by_token_decoding(device, shape, checkpoint):
@@ -132,7 +132,7 @@ def test_prefills_equal_token_by_token_decoding(device, shape, checkpoint):
     # After a verifying row, more prefills than the grid has programs for.
     lengths, computed = [4, 1, 64, 3, 0, 65, 2, 2, 150], [9, 0, 0, 70, 0, 0, 0, 5, 128]
     blocks = [1, 2, 3, 4, 0, 5, 0, 6, 7]
-    table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 0, 7]]
+    table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 9, 7]]
     requests = [verifying(0), *[Row()] * 7, Row(checkpoint=checkpoint, checkpoint_block=8)]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
     batch, layer = Batch(device, lengths, seq_lens, table, requests, 128), Layer(shape, device)
@@ -156,7 +156,9 @@ def test_prefills_equal_token_by_token_decoding(device, shape, checkpoint):
             assert not block or error(layer.states[block], states[-1]) < limit
         start += length
     assert error(layer.states[8], states[checkpoint - 1]) < limit
-    layer.states[2:9] = NAN
+    if checkpoint > 128:  # Then a block boundary lies before it.
+        assert error(layer.states[9], states[127]) < limit
+    layer.states[2 : 9 + (checkpoint > 128)] = NAN
     assert layer.pages.isnan().all(), "another block was written"
 
 

@@ -103,9 +103,9 @@ def test_convs_read_and_leave_the_right_states(device, channels_first, dilation)
     conv_state = conv_state.contiguous() if channels_first else conv_state
     # Two verify; then prefills: a first, one shorter than the conv state, a checkpoint, a dummy.
     lengths, computed = [4, 1, 70, 2, 131, 5], [9, 30, 0, 40, 64, 0]
-    table = [[1, 0], [2, 0], [3, 0], [4, 0], [0, 5], [0, 0]]
+    table = [[1, 0], [2, 0], [3, 0], [4, 0], [7, 5], [0, 0]]
     requests = [verifying(0)] * 2
-    requests += [Row(), Row(), Row(checkpoint=50, checkpoint_block=6)]
+    requests += [Row(), Row(), Row(checkpoint=66, checkpoint_block=6)]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
     batch = Batch(device, lengths, seq_lens, table, requests, block_size=128)
     conv_state[[0, 3, 6]] = NAN
@@ -129,7 +129,8 @@ def test_convs_read_and_leave_the_right_states(device, channels_first, dilation)
             kept = every[1:] if row < 2 else every[-state_len:]
             wanted[block, :, : len(kept)] = kept.T
         if row == 4:
-            wanted[6, :, :state_len] = every[50 : 50 + state_len].T
+            for target, offset in ((7, 64), (6, 66)):  # A block boundary, and the checkpoint.
+                wanted[target, :, :state_len] = every[offset : offset + state_len].T
     torch.testing.assert_close(conv_state, wanted, atol=0, rtol=0, equal_nan=True)
 
 
@@ -150,9 +151,9 @@ def l2_normalize(tokens, shape):
 )
 def test_prefills_equal_token_by_token_decoding(device, shape):
     # After a verifying row, more prefills and chunks than the grids have programs for.
-    lengths, computed = [4, 1, 64, 3, 0, 65, 2, 2, 1, 150], [9, 0, 0, 70, 0, 0, 0, 5, 1, 128]
+    lengths, computed = [4, 1, 64, 3, 0, 65, 2, 2, 1, 150], [9, 0, 0, 70, 0, 0, 0, 5, 1, 190]
     blocks = [1, 2, 3, 4, 0, 5, 0, 6, 7, 8]
-    table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 0, 8]]
+    table = [[block, 0, 0] for block in blocks[:-1]] + [[0, 10, 8]]
     requests = [verifying(0), *[Row()] * 8, Row(checkpoint=80, checkpoint_block=9)]
     seq_lens = [n + before for n, before in zip(lengths, computed, strict=True)]
     batch, layer = Batch(device, lengths, seq_lens, table, requests, 128), Layer(shape, device)
@@ -175,8 +176,8 @@ def test_prefills_equal_token_by_token_decoding(device, shape):
             assert error(out[start:][:length], outputs) < limit
             assert not block or error(layer.states[block], states[-1]) < limit
         start += length
-    assert error(layer.states[9], states[79]) < limit
-    layer.states[2:10] = NAN
+    assert max(error(layer.states[9], states[79]), error(layer.states[10], states[65])) < limit
+    layer.states[2:11] = NAN
     assert layer.pages.isnan().all(), "another block was written"
 
 

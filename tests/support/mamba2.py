@@ -19,7 +19,8 @@ class Layer(States):
     def tokens(self, count):
         """The arguments of `verify` and `expected`: strided views, with NaN between them."""
         s = self.shape
-        sizes = [s.value_heads * s.value_size + 2 * s.key_heads * s.key_size, 16, s.value_heads]
+        channels = s.value_heads * s.value_size + 2 * s.key_heads * s.key_size
+        sizes = [channels, 16 + -(channels + s.value_heads) % 16, s.value_heads]
         packed = torch.randn(count, sum(sizes)).to(self.device, s.dtype)
         xbc, gap, dt = packed.split(sizes, dim=1)
         gap.fill_(NAN)

@@ -38,7 +38,8 @@ class Case:
     metrics: list  # These must rise too.
     gap: float = 0.009  # The mean logprob gap from the same requests run alone.
     tie: float = 0.07  # The widest tie that they may split over.
-    system_prompt: int = 0  # With one, the model is a dense one, whose whole steps are captured.
+    system_prompt: int = 0
+    model: str | None = None  # Another than Qwen3.5, for a GPU alone.
 
 
 CASES = {
@@ -50,6 +51,13 @@ CASES = {
         gap=FISH_DOTCACHE.limit,
         tie=8 * FISH_DOTCACHE.limit,
         system_prompt=2048,
+        model="llama",  # Its whole steps are captured.
+    ),
+    "mamba2": Case({"use_replayssm": True}, DRAFTS, model="nemotron_h"),
+    "short_conv": Case(
+        {"use_replayssm": True, "speculative_config": None, "num_gpu_blocks_override": 600},
+        ["vllm:recoverssm_commits_total"],
+        model="lfm2",
     ),
 }
 
@@ -104,16 +112,17 @@ def soaks(request, tmp_path_factory):
         patch.syspath_prepend(folder)
 
         def start(case):
-            dense = case.system_prompt and model_folder(folder, "llama", vocab_size=VOCABULARY)
+            other = case.model and model_folder(folder, case.model, vocab_size=VOCABULARY)
             given = {k: v for k, v in (arguments | case.arguments).items() if v is not None}
-            server = stack.enter_context(Server(dense or model, **given))
+            server = stack.enter_context(Server(other or model, **given))
             return server, pool.submit(soak, server, case)
 
-        yield {name: start(CASES[name]) for name in chosen if ON_GPU or name != "shared"}
+        yield {name: start(CASES[name]) for name in chosen if ON_GPU or not CASES[name].model}
 
 
 @pytest.mark.parametrize(
-    "name", ["dotcache", "fish", pytest.param("shared", marks=pytest.mark.gpu)]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.gpu] * bool(CASES[name].model)) for name in CASES],
 )
 def test_soak(soaks, name):
     (server, outcome), case = soaks[name], CASES[name]

@@ -13,11 +13,13 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_overlay.recoverssm.end_states import EndStates
+from vllm_overlay.recoverssm.last_boundaries import LastBoundaries
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _NO_TOKENS = range(0)
+_HITS = ("num_new_computed_tokens", "num_external_computed_tokens")
 
 
 class RecurrentCacheManager(KVCacheManager):
@@ -28,6 +30,7 @@ class RecurrentCacheManager(KVCacheManager):
         self.acts_at_boundaries = {*map(type, managers)} <= {FullAttentionManager, MambaManager}
         self.block_size = gcd(*(manager.block_size for manager in managers))
         self.end_states: EndStates | None = None
+        self._boundaries = LastBoundaries(self)
         self._drafts = vllm_config.num_speculative_tokens
         self._commits_late = self._drafts and vllm_config.parallel_config.pipeline_parallel_size > 1
         # By request: the lengths at which no group has anything to allocate, cache or free.
@@ -36,6 +39,7 @@ class RecurrentCacheManager(KVCacheManager):
 
     def new_step_starts(self) -> None:
         super().new_step_starts()
+        self._boundaries.new_step_starts()
         # A session goes on from its page, which must hold no draft from beyond a turn's end.
         for request in self._sessions.values():
             request.spec_token_ids = []
@@ -52,6 +56,9 @@ class RecurrentCacheManager(KVCacheManager):
         blocks = super().allocate_slots(request, num_new_tokens, *arguments, **options)
         if blocks is None:
             return None
+        if computed < request.num_prompt_tokens and self.enable_caching:
+            start = computed + sum(options.get(key, 0) for key in _HITS)
+            self._boundaries.keep(request, start, blocks, options.get("reserved_blocks", 0))
         if is_running:
             self._settle(request, end)
         elif request.resumable and self._drafts:
@@ -89,6 +96,7 @@ class RecurrentCacheManager(KVCacheManager):
         """Forget a request. Returns those of its states that are least likely to be hit."""
         self._settled.pop(request.request_id, None)
         self._sessions.pop(request.request_id, None)
+        self._boundaries.release(request)
         if self._commits_late:
             # Earlier pipeline ranks may never commit its last step, so vLLM must not cache that.
             request.num_computed_tokens = max(0, request.num_computed_tokens - self._drafts - 1)

@@ -25,6 +25,7 @@ class _WithSlots(MambaHybridModelState):
         super().__init__(vllm_config, model, encoder_cache, device)
         self.slots, self.recoverssm = bind_layers(vllm_config, device)
         self.recoverssm.samples_come_late = not get_pp_group().is_last_rank
+        self._tokens_in_flight = (1 + vllm_config.max_concurrent_batches) * self.slots.max_query_len
         self._ones = self.num_accepted_tokens_gpu.clone()
 
     def initialize_kv_cache(
@@ -54,8 +55,23 @@ class _WithSlots(MambaHybridModelState):
 
     def preprocess_state(self, input_batch: InputBatch, *args: object, **kwargs: object) -> None:
         """Begin a step. The runner skips this for dummy batches."""
-        super().preprocess_state(input_batch, *args, **kwargs)
+        if self.prefix_caching and self._may_change_blocks(input_batch):
+            super().preprocess_state(input_batch, *args, **kwargs)
         self.slots.begin_step(input_batch.idx_mapping_np, input_batch.is_prefilling_np)
+
+    def _may_change_blocks(self, input_batch: InputBatch) -> bool:
+        """Whether vLLM's two launches, which copy states to their next blocks, may have work."""
+        if input_batch.is_prefilling_np.any():
+            return True
+        # The host's lengths count the drafts of all steps in flight as accepted.
+        longest = input_batch.seq_lens_cpu_upper_bound.numpy()[: input_batch.num_reqs]
+        return (longest % self._mamba_ctx.block_size <= self._tokens_in_flight).any()
+
+    def postprocess_state(
+        self, idx_mapping: torch.Tensor, num_sampled: torch.Tensor | int, *_: object
+    ) -> None:
+        """Without the lengths, vLLM leaves the states at block boundaries to the commit."""
+        super().postprocess_state(idx_mapping, num_sampled)
 
     def prepare_attn(self, *args: object, **kwargs: object) -> dict[str, object]:
         try:

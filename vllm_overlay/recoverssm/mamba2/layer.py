@@ -38,6 +38,12 @@ class RecoverSSMMambaMixer2(RecurrentLayer, MambaMixer2):
                 f"The model's config gives Mamba2 {self.num_heads} heads of {self.head_dim}, which "
                 f"do not make its inner size of {self.intermediate_size}. Correct the config."
             )
+        if self.head_dim % 8 or self.tped_intermediate_size % 16:
+            raise ValueError(
+                "RecoverSSM needs Mamba2 heads of a multiple of 8, and a multiple of 16 channels a "
+                f"rank, not {self.head_dim} and {self.tped_intermediate_size}. Leave out "
+                "--use-replayssm."
+            )
         # --use-replayssm also names stock's ring, which would lie in the page.
         self.use_replayssm, self.replayssm_buffer_len = False, None
         self.kv_cache = (torch.tensor([]), torch.tensor([]))

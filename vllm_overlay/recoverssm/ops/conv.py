@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_prefill
+from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_part, load_prefill
 from vllm_overlay.recoverssm.ops.tensors import CHUNK, Prefills, ShortConv, VerifyRows
 
 
@@ -136,11 +136,10 @@ def _conv_prefill_kernel(
     parameters = _load_weights(weight_ptr, bias_ptr, channels, is_channel, TAPS)
     for chunk in range(tl.program_id(1), tl.load(counts_ptr + 1), tl.num_programs(1)):
         index, offset = tl.load(chunks_ptr + chunk * 2), tl.load(chunks_ptr + chunk * 2 + 1)
-        prefill = load_prefill(prefills_ptr, index)
-        first, length, block, has_state, checkpoint, checkpoint_block = prefill
+        first, length, block, has_state, first_part = load_prefill(prefills_ptr, index)
         row_ptr = x_ptr + first * x_row_stride + channels
         state_ptr = conv_state_ptr + block * block_stride + channels * CHANNEL_STRIDE
-        # These chunks ignore the checkpoint, so a prefill's last one may be empty.
+        # These chunks ignore the parts, so a prefill's last ones may be empty.
         for start in range(offset, tl.minimum(offset + CHUNK, length), BLOCK_T):
             step = start + tl.arange(0, BLOCK_T)[:, None]
             inside = is_channel & (step < length)
@@ -161,20 +160,15 @@ def _conv_prefill_kernel(
         # Only the first chunk reads the state, so it is the one that may write it.
         if (offset == 0) & (block != 0):
             kept = is_channel & (column < STATE_LEN)
-            saved = kept & (checkpoint_block != 0)
-            at_checkpoint = _load_inputs(
-                row_ptr, x_row_stride, state_ptr, checkpoint - STATE_LEN + column, saved, has_state,
-                STATE_LEN, COLUMN_STRIDE,
-            )  # fmt: skip
-            at_end = _load_inputs(
-                row_ptr, x_row_stride, state_ptr, length - STATE_LEN + column, kept, has_state,
-                STATE_LEN, COLUMN_STRIDE,
-            )  # fmt: skip
-            tl.debug_barrier()
-            front_ptr = state_ptr + column * COLUMN_STRIDE
-            checkpoint_ptr = front_ptr + (checkpoint_block - block) * block_stride
-            tl.store(checkpoint_ptr, at_checkpoint, mask=saved)
-            tl.store(front_ptr, at_end, mask=kept)
+            for part in range(first_part, 3):  # The last one's block is the source.
+                _start, end, target = load_part(prefills_ptr, index, part)
+                inputs = _load_inputs(
+                    row_ptr, x_row_stride, state_ptr, end - STATE_LEN + column, kept, has_state,
+                    STATE_LEN, COLUMN_STRIDE,
+                )  # fmt: skip
+                tl.debug_barrier()
+                front_ptr = state_ptr + (target - block) * block_stride + column * COLUMN_STRIDE
+                tl.store(front_ptr, inputs, mask=kept)
 
 
 def _arguments(

@@ -75,7 +75,7 @@ class BatchLayout:
     @classmethod
     def allocate(cls, rows: int, tokens: int, device: torch.device) -> Self:
         shapes = [(rows + 1,), (rows,), (rows, rings.COLUMNS), (1,)]
-        shapes += [(2,), (rows, 8), (2 * rows + tokens // CHUNK, 2)]
+        shapes += [(2,), (rows, 8), (3 * rows + tokens // CHUNK, 2)]
         shapes += [(rows, _STEP_COLUMNS.value), (rows, MOVE_COLUMNS)]
         sizes = [-(-prod(shape) // 4) * 4 for shape in shapes]
         buffers = torch.zeros(sum(sizes), dtype=torch.int32, device=device).split(sizes)
@@ -138,11 +138,30 @@ def _fill_layouts_kernel(
     number = tl.cumsum(prefills.to(tl.int32)) - 1
     checkpoint = tl.load(request_ptr + _CHECKPOINT, mask=prefills, other=0)
     checkpoint_block = tl.load(request_ptr + _COLUMNS + group, mask=prefills, other=0)
-    prefill = first, length, block, (computed > 0) & (block != 0), checkpoint, checkpoint_block
+    # The state at the last block boundary before it is saved too, if that column has a block.
+    boundary, boundary_block = tl.zeros_like(checkpoint), tl.zeros_like(checkpoint)
+    if BLOCK_SIZE is not None:
+        whole_blocks = (computed + checkpoint) // BLOCK_SIZE
+        boundary = whole_blocks * BLOCK_SIZE - computed
+        is_between = (boundary > 0) & (boundary < checkpoint)
+        boundary_block = tl.load(table_ptr + whole_blocks - 1, mask=is_between, other=0)
+        boundary = tl.where(boundary_block != 0, boundary, 0)
+    has_state = (computed > 0) & (block != 0)
+    prefill = (
+        first,
+        has_state,
+        boundary,
+        checkpoint,
+        length,
+        boundary_block,
+        checkpoint_block,
+        block,
+    )
     prefill_ptr = in_entry(prefills_ptr, own_ptr) + number * 8
-    for field in tl.static_range(6):
+    for field in tl.static_range(8):
         tl.store(prefill_ptr + field, prefill[field].to(tl.int32), mask=prefills)
-    chunks = tl.cdiv(checkpoint, _CHUNK) + tl.cdiv(length - checkpoint, _CHUNK)
+    chunks = tl.cdiv(boundary, _CHUNK) + tl.cdiv(checkpoint - boundary, _CHUNK)
+    chunks += tl.cdiv(length - checkpoint, _CHUNK)
     chunks, counts_ptr = tl.where(prefills, chunks, 0), in_entry(counts_ptr, own_ptr)
     tl.store(counts_ptr, tl.sum(prefills.to(tl.int32)))
     tl.store(counts_ptr + 1, tl.sum(chunks))
@@ -194,27 +213,42 @@ def load_step(steps_ptr: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def load_prefill(prefills_ptr: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Load a prefill's row of the layout. Block 0 is never read or written."""
+    """Load a prefill's first token, length and block, whether it has a state, and its first part.
+
+    It runs in up to three parts: to a block boundary, to its checkpoint, and to its end. Each has
+    a block for its last state. Block 0 is never read or written.
+    """
     prefill_ptr = prefills_ptr + index * 8
-    first, length = tl.load(prefill_ptr).to(tl.int64), tl.load(prefill_ptr + 1)
-    block, has_state = tl.load(prefill_ptr + 2).to(tl.int64), tl.load(prefill_ptr + 3) != 0
-    checkpoint, checkpoint_block = tl.load(prefill_ptr + 4), tl.load(prefill_ptr + 5).to(tl.int64)
-    return first, length, block, has_state, checkpoint, checkpoint_block
+    first, has_state = tl.load(prefill_ptr).to(tl.int64), tl.load(prefill_ptr + 1) != 0
+    first_part = (tl.load(prefill_ptr + 2) == 0).to(tl.int32) + (tl.load(prefill_ptr + 3) == 0)
+    length, block = tl.load(prefill_ptr + 4), tl.load(prefill_ptr + 7).to(tl.int64)
+    return first, length, block, has_state, first_part
+
+
+@triton.jit
+def load_part(prefills_ptr: tl.tensor, index: tl.tensor, part: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Load the offsets at which a part starts and ends, and its block."""
+    part_ptr = prefills_ptr + index * 8 + part
+    start = tl.where(part > 0, tl.load(part_ptr + 1), 0)
+    return start, tl.load(part_ptr + 2), tl.load(part_ptr + 5).to(tl.int64)
 
 
 @triton.jit
 def load_chunk(
     prefills_ptr: tl.tensor, chunks_ptr: tl.tensor, chunk: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Load CHUNK tokens, and which of them the chunk has. Chunks start anew at a checkpoint."""
+    """Load CHUNK tokens, and which of them the chunk has. Chunks start anew in each part."""
     prefill_ptr = prefills_ptr + tl.load(chunks_ptr + chunk * 2) * 8
-    offset, checkpoint = tl.load(chunks_ptr + chunk * 2 + 1), tl.load(prefill_ptr + 4)
-    end = tl.where(offset < checkpoint, checkpoint, tl.load(prefill_ptr + 1))
-    offset -= tl.where(offset < checkpoint, 0, tl.cdiv(checkpoint, _CHUNK) * _CHUNK - checkpoint)
+    offset, end = tl.load(chunks_ptr + chunk * 2 + 1), tl.load(prefill_ptr + 2)
+    start = tl.zeros_like(end)
+    for part in tl.static_range(1, 3):
+        is_later, next_end = offset >= end, tl.load(prefill_ptr + 2 + part)
+        offset -= tl.where(is_later, tl.cdiv(end - start, _CHUNK) * _CHUNK - (end - start), 0)
+        start, end = tl.where(is_later, end, start), tl.where(is_later, next_end, end)
     step = offset + tl.arange(0, _CHUNK)
     return tl.load(prefill_ptr).to(tl.int64) + step, step < end
 
 
 def chunk_programs(tokens: int) -> int:
     """Count the programs for a few prefills of so many tokens. They loop over further chunks."""
-    return tokens // CHUNK + 4
+    return tokens // CHUNK + 6

@@ -6,10 +6,6 @@ import triton.language as tl
 from vllm_overlay.recoverssm.ops import rings
 
 LARGEST_TILE = 8192  # Elements of the state. Two tiles then fit in any GPU's shared memory.
-_BULK_PREFETCH = tl.constexpr(
-    "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
-    "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
-)
 
 
 @triton.jit
@@ -59,48 +55,28 @@ def add_records(
 
 
 @triton.jit
-def multiply(
-    state_ptr: tl.tensor, vector_ptrs: tl.tuple, records: tl.tuple, values: tl.tensor,
-    V: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Return the current state times each vector, for its rows `values`, without tensor cores."""
-    keys, updates, since, decay = records
-    channels, inside = tl.arange(0, BLOCK_K)[None, :], rings.in_head(values[:, None], V)
-    tiles, products = (), ()
+def load_tiles(
+    state_ptr: tl.tensor, values: tl.tensor, V: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Load the rows `values` of a head's state. Call it first: all else then hides behind it."""
+    state_ptrs = state_ptr + values[:, None] * K + tl.arange(0, BLOCK_K)[None, :]
+    tiles, inside = (), rings.in_head(values[:, None], V)
     for start in tl.static_range(0, K, BLOCK_K):
-        tile_ptrs = state_ptr + values[:, None] * K + start + channels
-        tiles += (tl.load(tile_ptrs, mask=inside, other=0.0),)  # type: ignore[assignment]
-    for i in tl.static_range(len(vector_ptrs)):
-        whole = tl.load(vector_ptrs[i] + tl.arange(0, K)[None, :]).to(tl.float32)
-        overlaps = tl.sum(keys.to(tl.float32) * whole, axis=1) * since
-        from_records = tl.sum(updates * overlaps[:, None], axis=0)
-        # Summed across tiles first, so that few lanes exchange their sums.
-        total = tl.zeros([values.shape[0], BLOCK_K], tl.float32)
-        for j in tl.static_range(K // BLOCK_K):
-            part = tl.load(vector_ptrs[i] + j * BLOCK_K + channels).to(tl.float32)
-            total += tiles[j].to(tl.float32) * part
-        products += (decay * tl.sum(total, axis=1) + from_records,)  # type: ignore[assignment]
-    return products
+        tiles += (tl.load(state_ptrs + start, mask=inside, other=0.0),)  # type: ignore[assignment]
+    return tiles
 
 
 @triton.jit
-def prefetch(
-    head_ptr: tl.tensor, ELEMENTS: tl.constexpr, block_stride: tl.tensor, blocks_ptr: tl.tensor,
-    count_ptr: tl.tensor, AHEAD: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """Start a head's state on its way into L2: in this program's row, and AHEAD rows later.
-
-    It needs no wait for the conv, which has itself waited for the layout.
-    """
-    BITS: tl.constexpr = head_ptr.dtype.element_ty.primitive_bitwidth
-    if PDL and AHEAD is not None:
-        rows = tl.num_programs(1) if count_ptr is None else tl.load(count_ptr)
-        for turn in tl.static_range(2 if AHEAD else 1):
-            row = tl.program_id(1) + turn * AHEAD
-            block = tl.load(blocks_ptr + row, mask=row < rows, other=0).to(tl.int64)
-            if block != 0:
-                address = (head_ptr + block * block_stride).to(tl.int64) & -16
-                size = tl.full([], ELEMENTS * BITS // 8, tl.int32)
-                tl.inline_asm_elementwise(
-                    _BULK_PREFETCH, "=&r,l,r", [address, size], tl.int32, is_pure=False, pack=1
-                )
+def multiply(tiles: tl.tuple, records: tl.tuple, vector_ptr: tl.tensor) -> tl.tensor:
+    """Return the current state times one vector, without tensor cores."""
+    keys, updates, since, decay = records
+    BLOCK_K: tl.constexpr = tiles[0].shape[1]
+    # Loaded for each key, or else the keys would be moved into the vector's layout.
+    places = tl.arange(0, keys.shape[1])[None, :] + tl.zeros(keys.shape, tl.int32)
+    overlaps = tl.sum(keys.to(tl.float32) * tl.load(vector_ptr + places).to(tl.float32), axis=1)
+    from_records = tl.sum(updates * (overlaps * since)[:, None], axis=0)
+    total = tl.zeros(tiles[0].shape, tl.float32)  # Tiles are summed first, so few lanes exchange.
+    for index in tl.static_range(len(tiles)):
+        part = tl.load(vector_ptr + index * BLOCK_K + tl.arange(0, BLOCK_K)[None, :])
+        total += tiles[index].to(tl.float32) * part.to(tl.float32)
+    return decay * tl.sum(total, axis=1) + from_records

@@ -18,11 +18,9 @@ def _gdn_decode_kernel(
     b_row_stride: tl.tensor, gate_row_stride: tl.tensor, block_stride: tl.tensor,
     beta_scale: tl.tensor, eps: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr,
-    SIGMOID: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    SIGMOID: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     head, first_row = tl.program_id(0), tl.program_id(1)
-    head_ptr = states_ptr + head * (V * K)
-    projection.prefetch(head_ptr, V * K, block_stride, blocks_ptr, count_ptr, AHEAD, PDL)
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
     key_head, record_ptrs = head // (HV // H), (updates_ptr, keys_ptr, decays_ptr)
@@ -40,24 +38,25 @@ def _gdn_decode_kernel(
         if block == 0:
             tl.store(out_ptrs, 0.0, mask=is_token)
         else:
+            state_ptr = states_ptr + block * block_stride + head * (V * K)
+            tiles = projection.load_tiles(state_ptr, values, V, K, BLOCK_K)
             q_ptr = qkv_ptr + token * qkv_row_stride + key_head * K
             q, k = tl.load(q_ptr + channels), tl.load(q_ptr + H * K + channels)
             v = tl.load(qkv_ptr + token * qkv_row_stride + 2 * H * K + head * V + values)
             gate = tl.load(gate_ptr + token * gate_row_stride + head * V + values)
-            a, b = tl.load(a_ptr + token * a_row_stride + head), b_ptr + token * b_row_stride
-            beta = beta_scale * tl.sigmoid(tl.load(b + head).to(tl.float32))
+            a = tl.load(a_ptr + token * a_row_stride + head)
+            b = tl.load(b_ptr + token * b_row_stride + head)
             a_log, dt_bias = tl.load(a_log_ptr + head), tl.load(dt_bias_ptr + head)
             weight = tl.load(norm_weight_ptr + values)
             records = rings.load_records(record_ptrs, ring, pending, head, values, H, HV, K, V, 1)
-            on_query, on_key = projection.multiply(
-                head_ptr + block * block_stride, (q_ptr, q_ptr + H * K), records, values, V, K,
-                BLOCK_K,
-            )  # fmt: skip
+            on_query = projection.multiply(tiles, records, q_ptr)
+            on_key = projection.multiply(tiles, records, q_ptr + H * K)
 
             q32, k32 = q.to(tl.float32), k.to(tl.float32)
             q_scale = tl.rsqrt(tl.sum(q32 * q32) + 1e-6) * K**-0.5
             k_scale = tl.rsqrt(tl.sum(k32 * k32) + 1e-6)
             decay = tl.exp(gating.log_decay(a, a_log, dt_bias))
+            beta = beta_scale * tl.sigmoid(b.to(tl.float32))
             update = beta * k_scale * (v.to(tl.float32) - k_scale * decay * on_key)
             output = q_scale * (decay * on_query + tl.sum(q32 * k32) * update)
             tl.store(out_ptrs, gating.gated_norm(output, gate, weight, eps, 0, SIGMOID))

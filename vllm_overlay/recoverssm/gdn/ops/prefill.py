@@ -8,7 +8,7 @@ In a chunk that starts from the state S, with g the log decay since its start:
     S = exp(g_last) S + (exp(g_last - g) U)^T K
 
 The two intra-chunk matrices do not depend on S, so all chunks make them at once. Then a scan takes
-each prefill's chunks in order, from and to the cache. Chunks start anew at a checkpoint.
+each prefill's chunks in order, from and to the cache.
 """
 
 import torch
@@ -18,7 +18,7 @@ import triton.language as tl
 from vllm_overlay.common import dependent_launch, gpu
 from vllm_overlay.recoverssm.gdn.ops import gates as gating
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
-from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_chunk, load_prefill
+from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_chunk, load_part, load_prefill
 from vllm_overlay.recoverssm.ops.tensors import CHUNK, Prefills
 
 _SCANS = 4  # Prefills that are scanned at once. A step seldom has more, and these fill the GPU.
@@ -91,13 +91,10 @@ def _scan_chunks_kernel(
     dtype: tl.constexpr = qkv_ptr.dtype.element_ty
     prefills = tl.load(counts_ptr)
     for index in tl.range(tl.program_id(1), prefills, tl.num_programs(1), disable_licm=True):
-        prefill = load_prefill(prefills_ptr, index)
-        first, length, block, has_state, checkpoint, checkpoint_block = prefill
+        first, _length, block, has_state, first_part = load_prefill(prefills_ptr, index)
         state = tl.load(state_ptrs + block * block_stride, mask=has_state, other=0.0).to(tl.float32)
-        # A prefill with a checkpoint runs in two parts, each with a block for its last state.
-        for last in tl.range((checkpoint_block == 0).to(tl.int32), 2, disable_licm=True):
-            start = tl.where((last == 1) & (checkpoint_block != 0), checkpoint, 0)
-            end = tl.where(last == 1, length, checkpoint)
+        for part in tl.range(first_part, 3, disable_licm=True):
+            start, end, target = load_part(prefills_ptr, index, part)
             for offset in tl.range(start, end, CHUNK, num_stages=STAGES):
                 token, is_token = first + offset + step, (offset + step < end)[:, None]
                 token_ptrs = qkv_ptr + token[:, None] * qkv_row_stride
@@ -123,7 +120,6 @@ def _scan_chunks_kernel(
                 tl.store(
                     out_ptr + token[:, None] * (HV * V) + values, output * K**-0.5, mask=is_token
                 )
-            target = tl.where(last == 1, block, checkpoint_block)
             tl.store(state_ptrs + target * block_stride, state, mask=target != 0)
 
 
@@ -157,7 +153,7 @@ def gdn_prefill(
     block_v: int = 32,
     stages: int = 3,
 ) -> None:
-    """Write each prefill's outputs, its last state and its checkpoint's state."""
+    """Write each prefill's outputs, and the state at the end of each of its parts."""
     _, value_heads, value_size, key_size = states.shape
     qkv, count = tokens.qkv, len(tokens.qkv)
     assert states.stride()[1:] == (value_size * key_size, key_size, 1) and out.is_contiguous()

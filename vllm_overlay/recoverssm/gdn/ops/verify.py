@@ -30,13 +30,11 @@ def _gdn_verify_kernel(
     beta_scale: tl.tensor, eps: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, SIGMOID: tl.constexpr,
-    AHEAD: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     # The recurrence only ever multiplies the state by a key or a query. So we project the state on
     # the row's keys and queries once, and add each token's update to those small projections.
     head, first_row = tl.program_id(0), tl.program_id(1)
-    head_ptr = states_ptr + head * (V * K)
-    projection.prefetch(head_ptr, V * K, block_stride, blocks_ptr, count_ptr, AHEAD, PDL)
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
     key_head, record_ptrs = head // (HV // H), (updates_ptr, keys_ptr, decays_ptr)
@@ -57,7 +55,7 @@ def _gdn_verify_kernel(
         if (block == 0) | (length == 0):
             tl.store(out_ptrs, 0.0, mask=is_token[None, :])
         else:
-            state_ptr = head_ptr + block * block_stride
+            state_ptr = states_ptr + block * block_stride + head * (V * K)
             token_ptrs = qkv_ptr + token * qkv_row_stride
             v_ptrs = token_ptrs[None, :] + 2 * H * K + head * V + values
             v = tl.load(v_ptrs, mask=is_token[None, :], other=0.0)
@@ -140,7 +138,6 @@ def gdn_verify(
     stages: int = 3,
     warps: int | None = None,
     registers: int = 255,
-    ahead: int | None = 0,
 ) -> None:
     """Write the outputs and the records of each row. A row with block 0 gets zeros."""
     _, value_heads, value_size, key_size = states.shape
@@ -150,7 +147,7 @@ def gdn_verify(
     pdl, query_len = dependent_launch.is_available(), records.max_query_len
     if query_len == 1:
         kernel, tuning = _gdn_decode_kernel, dict(BLOCK_K=min(block_k, key_size))
-        warps = warps or max(1, min(16, value_size * key_size // 2048))
+        warps = warps or max(1, min(16, value_size * key_size // 4096))
     else:
         kernel, block_t = _gdn_verify_kernel, max(4, triton.next_power_of_2(query_len))
         block_k = min(block_k, key_size, projection.LARGEST_TILE // value_size)
@@ -167,6 +164,6 @@ def gdn_verify(
         b_row_stride=tokens.b.stride(0), gate_row_stride=norm.gate.stride(0),
         block_stride=states.stride(0), beta_scale=gates.beta_scale, eps=norm.eps,
         H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, **tuning,
-        SIGMOID=norm.sigmoid, AHEAD=ahead, PDL=pdl, launch_pdl=pdl, num_warps=warps, num_stages=1,
+        SIGMOID=norm.sigmoid, PDL=pdl, launch_pdl=pdl, num_warps=warps, num_stages=1,
         maxnreg=min(registers, 2048 // warps),
     )  # fmt: skip

@@ -16,13 +16,10 @@ def _mamba2_decode_kernel(
     keys_ptr: tl.tensor, decays_ptr: tl.tensor, out_ptr: tl.tensor, xbc_row_stride: tl.tensor,
     dt_row_stride: tl.tensor, block_stride: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     head, tile, first_row = tl.program_id(0) // TILES, tl.program_id(0) % TILES, tl.program_id(1)
-    head_ptr = states_ptr + head * (V * K)
-    if tile == 0:
-        projection.prefetch(head_ptr, V * K, block_stride, blocks_ptr, count_ptr, AHEAD, PDL)
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
     group, record_ptrs = head // (HV // H), (updates_ptr, keys_ptr, decays_ptr)
@@ -40,6 +37,8 @@ def _mamba2_decode_kernel(
         if block == 0:
             tl.store(out_ptrs, 0.0, mask=inside & is_token)
         else:
+            state_ptr = states_ptr + block * block_stride + head * (V * K)
+            tiles = projection.load_tiles(state_ptr, values, V, K, BLOCK_K)
             token_ptr = xbc_ptr + token * xbc_row_stride
             b_ptr = token_ptr + HV * V + group * K
             B, C = tl.load(b_ptr + channels), tl.load(b_ptr + H * K + channels)
@@ -48,9 +47,7 @@ def _mamba2_decode_kernel(
             A, D = tl.load(a_ptr + head).to(tl.float32), tl.load(d_ptr + head).to(tl.float32)
             dt_bias = tl.load(dt_bias_ptr + head).to(tl.float32)
             records = rings.load_records(record_ptrs, ring, pending, head, values, H, HV, K, V, 1)
-            (past,) = projection.multiply(
-                head_ptr + block * block_stride, (b_ptr + H * K,), records, values, V, K, BLOCK_K
-            )
+            past = projection.multiply(tiles, records, b_ptr + H * K)
 
             dt = softplus(dt + dt_bias)
             decay, overlap = tl.exp(dt * A), tl.sum(B.to(tl.float32) * C.to(tl.float32))

@@ -6,7 +6,7 @@ In a chunk that starts from the state S, with g the log decay since its start:
     S = exp(g_last) S + (exp(g_last - g) dt X)^T B
 
 The intra-chunk matrix and the decays do not depend on S, so all chunks make them at once. Then a
-scan takes each prefill's chunks in order, from and to the cache. Chunks start anew at a checkpoint.
+scan takes each prefill's chunks in order, from and to the cache.
 """
 
 from math import gcd
@@ -17,7 +17,7 @@ import triton.language as tl
 
 from vllm_overlay.common import dependent_launch, gpu
 from vllm_overlay.recoverssm.mamba2.ops.tensors import Tokens, Weights
-from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_chunk, load_prefill
+from vllm_overlay.recoverssm.ops.layout import chunk_programs, load_chunk, load_part, load_prefill
 from vllm_overlay.recoverssm.ops.rings import in_head
 from vllm_overlay.recoverssm.ops.softplus import softplus
 from vllm_overlay.recoverssm.ops.tensors import CHUNK, Prefills
@@ -76,15 +76,12 @@ def _mamba2_scan_kernel(
     dtype: tl.constexpr = xbc_ptr.dtype.element_ty
     D, prefills = tl.load(d_ptr + head).to(tl.float32), tl.load(counts_ptr)
     for index in tl.range(tl.program_id(1), prefills, tl.num_programs(1), disable_licm=True):
-        prefill = load_prefill(prefills_ptr, index)
-        first, length, block, has_state, checkpoint, checkpoint_block = prefill
+        first, _length, block, has_state, first_part = load_prefill(prefills_ptr, index)
         in_page = values * K + channels[:, None]  # Transposed: [K, BLOCK_V].
         source_ptr = states_ptr + block * block_stride
         state = tl.load(source_ptr + in_page, mask=is_value & has_state, other=0.0).to(tl.float32)
-        # A prefill with a checkpoint runs in two parts, each with a block for its last state.
-        for last in tl.range((checkpoint_block == 0).to(tl.int32), 2, disable_licm=True):
-            start = tl.where((last == 1) & (checkpoint_block != 0), checkpoint, 0)
-            end = tl.where(last == 1, length, checkpoint)
+        for part in tl.range(first_part, 3, disable_licm=True):
+            start, end, target = load_part(prefills_ptr, index, part)
             for offset in tl.range(start, end, CHUNK, num_stages=STAGES):
                 token, is_token = first + offset + step, offset + step < end
                 token_ptrs = xbc_ptr + token[:, None] * xbc_row_stride
@@ -106,7 +103,6 @@ def _mamba2_scan_kernel(
                 state = tl.dot(tl.trans(B), decayed, state * decay)
                 output = tl.dot(to_outputs, x, output)
                 tl.store(out_ptr + token[:, None] * (HV * V) + values, output, mask=inside)
-            target = tl.where(last == 1, block, checkpoint_block)
             target_ptr = states_ptr + target * block_stride
             tl.store(target_ptr + in_page, state, mask=is_value & (target != 0))
 
@@ -138,12 +134,13 @@ def mamba2_prefill(
     stages: int = 2,
     warps: int | None = None,
 ) -> None:
-    """Write each prefill's outputs, its last state and its checkpoint's state."""
+    """Write each prefill's outputs, and the state at the end of each of its parts."""
     _, heads, head_size, state_size = states.shape
     xbc, count = tokens.xbc, len(tokens.xbc)
     groups = (xbc.shape[1] - heads * head_size) // (2 * state_size)
     assert states.stride()[1:] == (head_size * state_size, state_size, 1) and out.is_contiguous()
     assert xbc.stride(1) == tokens.dt.stride(1) == 1
+    assert xbc.stride(0) % 16 == head_size % 8 == 0, "Triton 3.6 miscompiles unaligned loads here"
     intra, decays = allocate_scratch(tokens)
     pdl = dependent_launch.is_available()
     # Older GPUs multiply from registers, and Blackwell spills the largest state.

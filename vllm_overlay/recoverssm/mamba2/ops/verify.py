@@ -26,13 +26,10 @@ def _mamba2_verify_kernel(
     dt_row_stride: tl.tensor, block_stride: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    AHEAD: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     head, tile, first_row = tl.program_id(0) // TILES, tl.program_id(0) % TILES, tl.program_id(1)
-    head_ptr = states_ptr + head * (V * K)
-    if tile == 0:
-        projection.prefetch(head_ptr, V * K, block_stride, blocks_ptr, count_ptr, AHEAD, PDL)
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
     group, record_ptrs = head // (HV // H), (updates_ptr, keys_ptr, decays_ptr)
@@ -54,7 +51,7 @@ def _mamba2_verify_kernel(
         if (block == 0) | (length == 0):
             tl.store(out_ptrs, 0.0, mask=inside)
         else:
-            state_ptr = head_ptr + block * block_stride
+            state_ptr = states_ptr + block * block_stride + head * (V * K)
             token_ptrs = xbc_ptr + token * xbc_row_stride
             x = tl.load(token_ptrs[None, :] + head * V + values, mask=inside, other=0.0)
             dt = tl.load(dt_ptr + token * dt_row_stride + head, mask=is_token, other=0.0)
@@ -115,7 +112,6 @@ def mamba2_verify(
     block_v: int | None = None,
     warps: int | None = None,
     registers: int = 255,
-    ahead: int | None = 0,
 ) -> None:
     """Write the outputs and the records of each row. A row with block 0 gets zeros."""
     _, heads, head_size, state_size = states.shape
@@ -125,8 +121,9 @@ def mamba2_verify(
     widest = max(16, triton.next_power_of_2(head_size))
     if query_len == 1:
         kernel, tuning = _mamba2_decode_kernel, dict(BLOCK_K=min(block_k, state_size))
-        block_v = block_v or min(widest, 32)
-        warps = warps or max(1, block_v * state_size // 2048)
+        # Each warp reads 8 KiB.
+        block_v = block_v or min(widest, 128 // states.itemsize)
+        warps = warps or max(1, block_v * state_size * states.itemsize // 8192)
     else:
         kernel, lanes = _mamba2_verify_kernel, max(4, triton.next_power_of_2(query_len))
         # Every tile repeats the work on B and C, so a head is split only where registers run out.
@@ -141,6 +138,6 @@ def mamba2_verify(
         updates_ptr=records.updates, keys_ptr=records.keys, decays_ptr=records.decays, out_ptr=out,
         xbc_row_stride=tokens.xbc.stride(0), dt_row_stride=tokens.dt.stride(0),
         block_stride=states.stride(0), H=records.keys.shape[1], HV=heads, K=state_size, V=head_size,
-        BLOCK_V=block_v, **tuning, AHEAD=ahead, PDL=pdl, launch_pdl=pdl, num_warps=warps,
+        BLOCK_V=block_v, **tuning, PDL=pdl, launch_pdl=pdl, num_warps=warps,
         num_stages=1, maxnreg=min(registers, 2048 // warps),
     )  # fmt: skip
