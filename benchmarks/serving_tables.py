@@ -1,12 +1,16 @@
 """Each feature's serving table, from the data file of serving.py."""
 
-from harness.results import STOCK, Served, beside_best, gpu_us_a_token
+from contextlib import suppress
+
+from harness.results import STOCK, NotMeasuredError, Served, beside_best, gpu_us_a_token, newest
 from tables import _measured, table
 
+_HYBRIDS = dict.fromkeys(("no_drafts", "nemotron", "granite", "lfm2"), "no drafts")
+_HYBRIDS["nemotron_drafts"] = "3 drafts"
 _COLUMNS = {
     "gpu_busy": ("GPU busy", ".0%"),
-    "first_token_ms": ("First token, ms", ",.0f"),
-    "p99_gap_ms": ("p99 gap, ms", ".0f"),
+    "first_token_ms": ("TTFT, ms", ",.0f"),
+    "p99_gap_ms": ("p99 ITL, ms", ".0f"),
     "decoding": ("Decoding at once", ".0f"),
 }
 
@@ -35,6 +39,27 @@ def recoverssm_serving() -> str:
     return _served("recoverssm", "RecoverSSM")
 
 
+def hybrid_serving() -> str:
+    rows = []
+    for part, drafts in _HYBRIDS.items():
+        with suppress(NotMeasuredError):
+            card, section = newest("serving", part)
+            model = f"`{section['data']['model']}`, {drafts}"
+            for index, pair in enumerate(beside_best(section["data"]["rows"])):
+                sides = pair.stock, pair.ours
+                rows.append(
+                    [
+                        *(model * (index == 0), pair.ours["load"]),
+                        *(f"{side['tokens_per_s']:,.0f}" for side in sides),
+                        *(f"{pair.gain:.2f}x", f"{pair.gain_in_gpu_time:.2f}x"),
+                        " and ".join(f"{side['gpu_busy']:.0%}" for side in sides),
+                        card.split()[1],
+                    ]
+                )
+    heading = ["Model", "Load", "Stock's tokens a second", "Ours", "Gain", "Gain in GPU time"]
+    return table([*heading, "GPU busy, stock and ours", "Card"], rows)
+
+
 def fish_serving() -> str:
     return _served("attention", "Fish")
 
@@ -43,4 +68,4 @@ def dotcache_serving() -> str:
     return _served("attention", "k4v4")
 
 
-BLOCKS = (recoverssm_serving, fish_serving, dotcache_serving)
+BLOCKS = (recoverssm_serving, hybrid_serving, fish_serving, dotcache_serving)

@@ -32,7 +32,7 @@ BLOCK, UNIT, DRAFTS, EOS = 64, 16, 3, 1
 class Traffic:
     """A scheduler, and a worker that samples by a request's name and length alone."""
 
-    def __init__(self, model, is_async, blocks=200, rings=0, retention=0):
+    def __init__(self, model, is_async, blocks=200, rings=0, retention=0, unit=UNIT):
         config, cache = model.config, model.config.cache_config
         cache.block_size = cache.mamba_block_size = BLOCK
         cache.num_gpu_blocks_override = cache.num_gpu_blocks = blocks
@@ -47,7 +47,7 @@ class Traffic:
         layers = {"0.attn": FullAttentionManager.layer_config(spec), "1.gdn": gdn, "2.gdn": gdn}
         groups = [KVCacheGroup.from_layers({name: layer}) for name, layer in layers.items()]
         planned, _ = kv_cache_planning.plan_kv_cache(config, [layers], [2**30], groups)
-        planned.hash_block_size = planned.cache_hit_alignment_tokens = UNIT if caching else BLOCK
+        planned.hash_block_size = planned.cache_hit_alignment_tokens = unit if caching else BLOCK
         kv_cache_utils.init_none_hash(sha256)
         self.scheduler = (AsyncScheduler if is_async else Scheduler)(
             config, planned, StructuredOutputManager(config), BLOCK, planned.hash_block_size
@@ -55,7 +55,7 @@ class Traffic:
         prefix_matching.find_shared_prefixes(config, self.scheduler)
         self.manager = self.scheduler.kv_cache_manager
         end_states.turn_on(self.manager, SimpleNamespace(collective_rpc=lambda _: [rings]))
-        self._hasher = kv_cache_utils.get_request_block_hasher(UNIT, sha256) if caching else None
+        self._hasher = kv_cache_utils.get_request_block_hasher(unit, sha256) if caching else None
         self._in_flight, self._depth, self._lengths = deque(), 1 + is_async, {}
         self.cached = {}
 
@@ -162,6 +162,22 @@ def test_a_prompt_that_differs_near_its_end_hits_its_last_whole_block(make_model
     traffic.answer("first", [*document, *[5] * 16], 30)
     traffic.answer("second", [*document, *[6] * 16], 30)
     assert traffic.cached["second"] == 2 * BLOCK
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_no_prompt_hits_less_than_with_whole_blocks(make_model, is_async):
+    model, draw = make_model(True, BLOCK, max_model_len=1024), random.Random(0)
+    stock, ours = (Traffic(model, is_async, 2000, 2, unit=unit) for unit in (BLOCK, UNIT))
+    histories = [[]]
+    for name in map(str, range(150)):
+        earlier = draw.choice(histories[-12:])[:600]
+        kept = len(earlier) - draw.choice([0, 0, 1, 3, 20, 50, 200])
+        prompt = earlier[: max(0, kept)] + draw.choices(range(2, 9), k=draw.randint(1, 150))
+        tokens = draw.choice([1, 5, 30, 100])
+        histories += [prompt, ours.answer(name, prompt, tokens)]
+        assert stock.answer(name, prompt, tokens) == histories[-1]
+    assert [name for name in ours.cached if ours.cached[name] < stock.cached[name]] == []
+    assert any(ours.cached[name] > stock.cached[name] for name in ours.cached)
 
 
 def test_a_prefill_that_is_taken_back_leaves_no_state(make_model):

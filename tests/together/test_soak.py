@@ -55,7 +55,7 @@ CASES = {
     ),
     "mamba2": Case({"use_replayssm": True}, DRAFTS, model="nemotron_h"),
     "short_conv": Case(
-        {"use_replayssm": True, "speculative_config": None, "num_gpu_blocks_override": 600},
+        {"use_replayssm": True, "speculative_config": None, "max_model_len": 512},
         ["vllm:recoverssm_commits_total"],
         model="lfm2",
     ),
