@@ -21,9 +21,8 @@ def _fold(
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return decay * state + sum(decay since * update key^T), over the ring's oldest records."""
-    keys, updates, since, decay = rings.load_records(
-        record_ptrs, ring, count, head, values, H, HV, K, V, T
-    )
+    records = rings.load_records(record_ptrs, ring, count, head, values, H, HV, K, V, T)
+    keys, updates, since, decay = rings.multiply_decays(records)
     updates, keys = tl.trans(updates * since[:, None]), keys.to(tl.float32)
     high = rings.round_to_tf32(updates)
     change = tl.dot(updates - high, keys, input_precision="tf32")

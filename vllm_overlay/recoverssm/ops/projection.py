@@ -42,7 +42,7 @@ def add_records(
     pending: tl.tensor, has_ring: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """Add the pending records to `project`'s product. Their state is never built."""
-    keys, updates, since, decay = records
+    keys, updates, since, decay = rings.multiply_decays(records)
     vectors = tl.load(vector_ptrs + tl.arange(0, keys.shape[1])[:, None], mask=is_vector, other=0.0)
     overlaps = tl.zeros([keys.shape[0], vectors.shape[1]], tl.float32)
     total *= decay
@@ -69,7 +69,7 @@ def load_tiles(
 @triton.jit
 def multiply(tiles: tl.tuple, records: tl.tuple, vector_ptr: tl.tensor) -> tl.tensor:
     """Return the current state times one vector, without tensor cores."""
-    keys, updates, since, decay = records
+    keys, updates, since, decay = rings.multiply_decays(records)
     BLOCK_K: tl.constexpr = tiles[0].shape[1]
     # Loaded for each key, or else the keys would be moved into the vector's layout.
     places = tl.arange(0, keys.shape[1])[None, :] + tl.zeros(keys.shape, tl.int32)

@@ -54,7 +54,7 @@ def load_records(
     head: tl.tensor, values: tl.tensor,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Load the oldest records' keys and updates, the decay since each, and their total decay.
+    """Load the oldest records' keys, updates and decays, and the decay of the record after each.
 
     They come newest first, because decays must be multiplied from that end: a ratio of running
     products can be 0 / 0. Other lanes are masked, as they may hold another request's NaN.
@@ -70,8 +70,18 @@ def load_records(
     updates = tl.load(update_ptrs, mask=is_update, other=0.0)
     decay = tl.load(decays_ptr + record, mask=is_pending, other=1.0)
     newer_ptrs = decays_ptr + record_index(ring, count - age, head, HV, T)
-    since = tl.cumprod(tl.load(newer_ptrs, mask=(age > 0) & (age <= count), other=1.0))
-    return keys, updates, since, tl.sum(tl.where(age == _LANES - 1, since * decay, 0.0))
+    return keys, updates, decay, tl.load(newer_ptrs, mask=(age > 0) & (age <= count), other=1.0)
+
+
+@triton.jit
+def multiply_decays(records: tl.tuple) -> tuple[tl.tensor, ...]:
+    """Return the keys, the updates, the decay since each record, and their total decay.
+
+    This waits for the loads, so it comes after those of the state have begun.
+    """
+    keys, updates, decay, newer = records
+    since, is_oldest = tl.cumprod(newer), tl.arange(0, _LANES) == _LANES - 1
+    return keys, updates, since, tl.sum(tl.where(is_oldest, since * decay, 0.0))
 
 
 @triton.jit

@@ -62,6 +62,9 @@ def _mamba2_verify_kernel(
             dt_bias = tl.load(dt_bias_ptr + head).to(tl.float32)
             # The records' loads are under way while the state is read.
             records = rings.load_records(record_ptrs, ring, pending, head, lanes, H, HV, K, V, T)
+            c_ptrs, is_c = b_ptrs[None, :] + H * K, is_token[None, :]
+            past = projection.project(state_ptr, c_ptrs, is_c, values, V, K, BLOCK_K, STAGES)
+            past = projection.add_records(past, c_ptrs, is_c, records, pending, ring[1] > T)
 
             dt = tl.where(is_token, softplus(dt.to(tl.float32) + dt_bias), 0.0)
             log_decay, update = dt * A, dt[None, :] * x.to(tl.float32)
@@ -74,9 +77,6 @@ def _mamba2_verify_kernel(
                     key_record = rings.record_index(ring, pending + step, group, H, T)[:, None]
                     tl.store(keys_ptr + key_record * K + channels, B, mask=is_token[:, None])
 
-            c_ptrs, is_c = b_ptrs[None, :] + H * K, is_token[None, :]
-            past = projection.project(state_ptr, c_ptrs, is_c, values, V, K, BLOCK_K, STAGES)
-            past = projection.add_records(past, c_ptrs, is_c, records, pending, ring[1] > T)
             output += tl.exp(tl.cumsum(log_decay))[None, :] * past
             tl.store(out_ptrs, output, mask=inside)
 
