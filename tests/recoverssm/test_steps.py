@@ -152,7 +152,7 @@ def test_a_second_group_has_its_own_blocks(make_model, lengths, max_capture_toke
     model.planner.record_step()
     for metadata, blocks in ((first, [1, 2]), (second, [5, 6])):
         verifying = metadata.layout.rows.blocks[:2].tolist()
-        prefilling = metadata.layout.prefills.rows[: metadata.num_prefills, 2].tolist()
+        prefilling = metadata.layout.prefills.rows[: metadata.num_prefills, -1].tolist()
         if metadata.stock_prefills:
             prefilling = metadata.prefill_state_indices.tolist()
         assert [*filter(None, verifying), *prefilling] == blocks
