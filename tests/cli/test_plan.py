@@ -212,12 +212,16 @@ def test_each_line_has_a_row_and_is_compared_with_what_the_user_runs(run, plans,
 
 
 def test_records_and_rings_count(plans):
-    """1,024 requests, 3 layers, and a ring of 19 records, each a key and an update in fp32."""
+    """1,024 requests, 3 layers, and a ring of 19 records, each a key and an update in fp32.
+
+    Each ring also has a conv state of three tokens.
+    """
     found, config = assessment(plans["hybrid"], "RecoverSSM"), MODELS / "qwen3_5/config.json"
     sizes = json.loads(config.read_text())
     record = 128 * (2 * sizes["linear_num_key_heads"] + 4 * sizes["linear_num_value_heads"])
     extra = found.outcome.memory.buffers - found.stock.memory.buffers
-    assert extra == pytest.approx(1024 * 3 * 19 * record, rel=0.05)
+    conv = 3 * 2 * 128 * (2 * sizes["linear_num_key_heads"] + sizes["linear_num_value_heads"])
+    assert extra == pytest.approx(1024 * 3 * (19 * record + conv), rel=0.05)
     assert found.outcome.capacity.requests > found.stock.capacity.requests
 
 
@@ -504,7 +508,7 @@ class TestMore:
         assert (more["named"].offers[0].kept, more["named"].offers[0].added) == ([], FISH)
         assert [offer.kept for offer in more["typed"].offers[1:]] == [["--seed", "1"]] * 3
         assert more["no_drafts"].chosen.added == []
-        assert more["no_drafts"].offers[0].added == RECOVERSSM + MTP
+        assert more["no_drafts"].offers[0].added == RECOVERSSM
 
     def test_two_features_share_the_layers(self, more):
         fish, lossy = (assessment(more["together"], t) for t in ("Fish kvcache", "DotCache k4v4"))

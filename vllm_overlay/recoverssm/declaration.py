@@ -15,6 +15,8 @@ FEATURE = Feature(
     upstream_switch="recoverssm",
     upstream_title="ReplaySSM",
     measured=Measured(
-        ("H100", "H200"), ("GDN_ATTN", "PLE_SHORT_CONV_ATTN"), speculative_methods=("mtp",)
+        ("H100", "H200"),
+        ("GDN_ATTN", "PLE_SHORT_CONV_ATTN", "MAMBA2_ATTN"),
+        speculative_methods=("mtp",),
     ),
 )

@@ -1,6 +1,5 @@
 """Which flags to try, and which to recommend. What each would do is the engine's to say."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -22,11 +21,6 @@ from vllm_overlay.cli.plan.results import (
 from vllm_overlay.cli.plan.search import BACKEND, NO_FLAGS, Change, Search
 from vllm_overlay.common.feature import Feature, LayerKind, Measured
 
-# The first that the model has is offered with a feature whose gain is measured with drafts.
-_SPECULATIONS = [
-    ["--speculative-config", json.dumps({"method": method, "num_speculative_tokens": 3})]
-    for method in ("mtp", "ngram_gpu")
-]
 _LOSSY = "It is lossy."
 # A line's stock has the line's other flags: its speculation, and a flag that we share with it.
 _NOT_FOR_STOCK = (BACKEND, "attention_config", "kv_cache_dtype", "additional_config")
@@ -81,10 +75,6 @@ class Adviser:
             if not any(layer.kind == feature.layer_kind for layer in self._stock.layers):
                 why = f"No layer is {feature.layer_kind}."
                 yield Assessment(name, title, [*words], "refused", why)
-            elif self._gains_only_with_drafts(name, feature):
-                if self._query.offers:
-                    why = "Its gain is measured with drafts, which pay only if enough are accepted."
-                    yield _as_offer(self._tried(name, title, [*words, *self._speculation()]), why)
             elif not feature.cache_types:
                 found = self._tried(name, title, [*words])
                 doubt = None if self._given.taken_by(name) else self._why_not_on(feature, found)
@@ -92,19 +82,6 @@ class Adviser:
             elif is_named or self._query.offers:
                 found = self._tried(name, title, [*words])
                 yield found if is_named and self._given.taken_by(name) else _if_more_fits(found)
-
-    def _gains_only_with_drafts(self, name: str, feature: Feature) -> bool:
-        """Whether to offer it with drafts, which the user's flags lack."""
-        if self._stock.speculative_method or self._given.taken_by(name):
-            return False
-        methods = feature.measured.speculative_methods if feature.measured else ()
-        return self._query.measured_only and bool(methods)
-
-    def _speculation(self) -> list[str]:
-        for words in _SPECULATIONS:
-            if self._search.run(for_stock(self._stock_flags | Flags.read(words))).layers:
-                break
-        return words
 
     def _tried(self, name: str, title: str, words: list[str]) -> Assessment:
         """Assesses a variant alone on top of stock."""
@@ -201,7 +178,7 @@ def _unmeasured(
     for form, known, here in (
         ("against {}", measured.stock_backends, {layer.backend for layer in layers}),
         ("on a {} cache", measured.cache_types, {layer.cache_type for layer in layers}),
-        ("with {} drafts", measured.speculative_methods, {stock.speculative_method}),
+        ("with {} drafts", measured.speculative_methods, {stock.speculative_method} - {""}),
     ):
         if known and (others := here - {*known}):
             return form.format(min(others))

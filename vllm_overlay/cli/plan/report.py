@@ -210,7 +210,7 @@ def _capacities(plan: Recommendation) -> Iterator[str]:
     lines += [(f"Offered: {offer.title}", offer) for offer in plan.offers]
     rows = []
     for stock in {id(s): s for s in (plan.stock, *(line.stock for _, line in lines))}.values():
-        rows.append((_stock_title(stock, plan.stock), stock, stock))
+        rows.append(("Stock" + " with ReplaySSM" * stock.replays, stock, stock))
         rows += [(f"  {name}", line.outcome, stock) for name, line in lines if line.stock is stock]
     if not (sized := next((row[1].capacity for row in rows if row[1].capacity), None)):
         return
@@ -224,12 +224,6 @@ def _capacities(plan: Recommendation) -> Iterator[str]:
         f"Requests have {sized.context:,} tokens each, and {at_once} may run at once"
         f"{'' if plan.stock.replicas == 1 else ', in each data-parallel engine'}."
     )
-
-
-def _stock_title(outcome: DryRun, given: DryRun) -> str:
-    extras = ["drafts"] * (outcome.speculative_method != given.speculative_method)
-    extras += ["ReplaySSM"] * outcome.replays
-    return f"Stock with {' and '.join(extras)}" if extras else "Stock"
 
 
 def _cells(ours: Capacity | None, stock: Capacity | None, is_line: bool) -> Iterator[str]:
