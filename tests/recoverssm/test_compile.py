@@ -72,7 +72,7 @@ def test_each_variant_compiles_and_fits(capability, conv_layout, drafts):
         "_conv_verify_kernel": 6,
         "_conv_prefill_kernel": 3,
         "_commit_conv_states_kernel": 4,
-        "_gdn_verify_kernel" if drafts else "_gdn_decode_kernel": 4,
+        "_gdn_verify_kernel": 4,
         "_prepare_chunks_kernel": 1,
         "_scan_chunks_kernel": 1,
         "_norm_chunks_kernel": 2,

@@ -52,31 +52,3 @@ def add_records(
     if has_ring:
         total += tl.dot(tl.trans(updates), overlaps, input_precision="tf32x3")
     return total
-
-
-@triton.jit
-def load_tiles(
-    state_ptr: tl.tensor, values: tl.tensor, V: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Load the rows `values` of a head's state. Call it first: all else then hides behind it."""
-    state_ptrs = state_ptr + values[:, None] * K + tl.arange(0, BLOCK_K)[None, :]
-    tiles, inside = (), rings.in_head(values[:, None], V)
-    for start in tl.static_range(0, K, BLOCK_K):
-        tiles += (tl.load(state_ptrs + start, mask=inside, other=0.0),)  # type: ignore[assignment]
-    return tiles
-
-
-@triton.jit
-def multiply(tiles: tl.tuple, records: tl.tuple, vector_ptr: tl.tensor) -> tl.tensor:
-    """Return the current state times one vector, without tensor cores."""
-    keys, updates, since, decay = rings.multiply_decays(records)
-    BLOCK_K: tl.constexpr = tiles[0].shape[1]
-    # Loaded for each key, or else the keys would be moved into the vector's layout.
-    places = tl.arange(0, keys.shape[1])[None, :] + tl.zeros(keys.shape, tl.int32)
-    overlaps = tl.sum(keys.to(tl.float32) * tl.load(vector_ptr + places).to(tl.float32), axis=1)
-    from_records = tl.sum(updates * (overlaps * since)[:, None], axis=0)
-    total = tl.zeros(tiles[0].shape, tl.float32)  # Tiles are summed first, so few lanes exchange.
-    for index in tl.static_range(len(tiles)):
-        part = tl.load(vector_ptr + index * BLOCK_K + tl.arange(0, BLOCK_K)[None, :])
-        total += tiles[index].to(tl.float32) * part.to(tl.float32)
-    return decay * tl.sum(total, axis=1) + from_records

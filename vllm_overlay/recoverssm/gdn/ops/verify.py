@@ -6,7 +6,6 @@ import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
 from vllm_overlay.recoverssm.gdn.ops import gates as gating
-from vllm_overlay.recoverssm.gdn.ops.decode import _gdn_decode_kernel
 from vllm_overlay.recoverssm.gdn.ops.tensors import GatedNorm, Gates, Tokens
 from vllm_overlay.recoverssm.ops import projection, rings
 from vllm_overlay.recoverssm.ops.tensors import Records, VerifyRows
@@ -144,17 +143,11 @@ def gdn_verify(
     assert states.stride()[1:] == (value_size * key_size, key_size, 1) and out.is_contiguous()
     assert tokens.qkv.stride(1) == tokens.a.stride(1) == tokens.b.stride(1) == 1
     assert norm.gate.stride()[1:] == (value_size, 1) and rows.blocks.is_contiguous()
-    pdl, query_len = dependent_launch.is_available(), records.max_query_len
-    if query_len == 1:
-        kernel, tuning = _gdn_decode_kernel, dict(BLOCK_K=min(block_k, key_size))
-        warps = warps or max(1, min(16, value_size * key_size // 4096))
-    else:
-        kernel, block_t = _gdn_verify_kernel, max(4, triton.next_power_of_2(query_len))
-        block_k = min(block_k, key_size, projection.LARGEST_TILE // value_size)
-        tuning = dict(T=query_len, BLOCK_T=block_t, BLOCK_K=block_k, STAGES=stages)
-        # Every warp repeats the work on the tokens' small matrices, so use few, short of spilling.
-        warps = warps or (2 if block_t * value_size <= 1024 else 4)
-    kernel[value_heads, len(rows.blocks)](
+    pdl = dependent_launch.is_available()
+    block_t = max(4, triton.next_power_of_2(records.max_query_len))
+    # Every warp repeats the work on the tokens' small matrices, so use few, short of spilling.
+    warps = warps or (2 if block_t * value_size <= 1024 else 4)
+    _gdn_verify_kernel[value_heads, len(rows.blocks)](
         qkv_ptr=tokens.qkv, a_ptr=tokens.a, b_ptr=tokens.b, a_log_ptr=gates.a_log,
         dt_bias_ptr=gates.dt_bias, states_ptr=states, query_start_loc_ptr=rows.query_start_loc,
         blocks_ptr=rows.blocks, rings_ptr=rows.rings, count_ptr=rows.count,
@@ -163,7 +156,8 @@ def gdn_verify(
         qkv_row_stride=tokens.qkv.stride(0), a_row_stride=tokens.a.stride(0),
         b_row_stride=tokens.b.stride(0), gate_row_stride=norm.gate.stride(0),
         block_stride=states.stride(0), beta_scale=gates.beta_scale, eps=norm.eps,
-        H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, **tuning,
-        SIGMOID=norm.sigmoid, PDL=pdl, launch_pdl=pdl, num_warps=warps, num_stages=1,
-        maxnreg=min(registers, 2048 // warps),
+        H=records.keys.shape[1], HV=value_heads, K=key_size, V=value_size, T=records.max_query_len,
+        BLOCK_T=block_t, BLOCK_K=min(block_k, key_size, projection.LARGEST_TILE // value_size),
+        STAGES=stages, SIGMOID=norm.sigmoid, PDL=pdl, launch_pdl=pdl, num_warps=warps,
+        num_stages=1, maxnreg=registers,
     )  # fmt: skip

@@ -4,8 +4,36 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.recoverssm.ops import projection, rings
+from vllm_overlay.recoverssm.ops import rings
 from vllm_overlay.recoverssm.ops.softplus import softplus
+
+
+@triton.jit
+def _load_tiles(
+    state_ptr: tl.tensor, values: tl.tensor, V: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Load the rows `values` of a head's state. Call it first: all else then hides behind it."""
+    state_ptrs = state_ptr + values[:, None] * K + tl.arange(0, BLOCK_K)[None, :]
+    tiles, inside = (), rings.in_head(values[:, None], V)
+    for start in tl.static_range(0, K, BLOCK_K):
+        tiles += (tl.load(state_ptrs + start, mask=inside, other=0.0),)  # type: ignore[assignment]
+    return tiles
+
+
+@triton.jit
+def _multiply(tiles: tl.tuple, records: tl.tuple, vector_ptr: tl.tensor) -> tl.tensor:
+    """Return the current state times one vector, without tensor cores."""
+    keys, updates, since, decay = rings.multiply_decays(records)
+    BLOCK_K: tl.constexpr = tiles[0].shape[1]
+    # Loaded for each key, or else the keys would be moved into the vector's layout.
+    places = tl.arange(0, keys.shape[1])[None, :] + tl.zeros(keys.shape, tl.int32)
+    overlaps = tl.sum(keys.to(tl.float32) * tl.load(vector_ptr + places).to(tl.float32), axis=1)
+    from_records = tl.sum(updates * (overlaps * since)[:, None], axis=0)
+    total = tl.zeros(tiles[0].shape, tl.float32)  # Tiles are summed first, so few lanes exchange.
+    for index in tl.static_range(len(tiles)):
+        part = tl.load(vector_ptr + index * BLOCK_K + tl.arange(0, BLOCK_K)[None, :])
+        total += tiles[index].to(tl.float32) * part.to(tl.float32)
+    return decay * tl.sum(total, axis=1) + from_records
 
 
 @triton.jit
@@ -38,7 +66,7 @@ def _mamba2_decode_kernel(
             tl.store(out_ptrs, 0.0, mask=inside & is_token)
         else:
             state_ptr = states_ptr + block * block_stride + head * (V * K)
-            tiles = projection.load_tiles(state_ptr, values, V, K, BLOCK_K)
+            tiles = _load_tiles(state_ptr, values, V, K, BLOCK_K)
             token_ptr = xbc_ptr + token * xbc_row_stride
             b_ptr = token_ptr + HV * V + group * K
             B, C = tl.load(b_ptr + channels), tl.load(b_ptr + H * K + channels)
@@ -47,7 +75,7 @@ def _mamba2_decode_kernel(
             A, D = tl.load(a_ptr + head).to(tl.float32), tl.load(d_ptr + head).to(tl.float32)
             dt_bias = tl.load(dt_bias_ptr + head).to(tl.float32)
             records = rings.load_records(record_ptrs, ring, pending, head, values, H, HV, K, V, 1)
-            past = projection.multiply(tiles, records, b_ptr + H * K)
+            past = _multiply(tiles, records, b_ptr + H * K)
 
             dt = softplus(dt + dt_bias)
             decay, overlap = tl.exp(dt * A), tl.sum(B.to(tl.float32) * C.to(tl.float32))

@@ -121,9 +121,10 @@ def mamba2_verify(
     widest = max(16, triton.next_power_of_2(head_size))
     if query_len == 1:
         kernel, tuning = _mamba2_decode_kernel, dict(BLOCK_K=min(block_k, state_size))
-        # Each warp reads 8 KiB.
-        block_v = block_v or min(widest, 128 // states.itemsize)
-        warps = warps or max(1, block_v * state_size * states.itemsize // 8192)
+        # A thread holds 128 elements of the state, and as many registers again.
+        block_v = block_v or min(widest, 16384 // state_size)
+        warps = warps or max(1, block_v * state_size // 4096)
+        registers = min(registers, 64 * states.itemsize) if rows.count is None else registers
     else:
         kernel, lanes = _mamba2_verify_kernel, max(4, triton.next_power_of_2(query_len))
         # Every tile repeats the work on B and C, so a head is split only where registers run out.
@@ -139,5 +140,5 @@ def mamba2_verify(
         xbc_row_stride=tokens.xbc.stride(0), dt_row_stride=tokens.dt.stride(0),
         block_stride=states.stride(0), H=records.keys.shape[1], HV=heads, K=state_size, V=head_size,
         BLOCK_V=block_v, **tuning, PDL=pdl, launch_pdl=pdl, num_warps=warps,
-        num_stages=1, maxnreg=min(registers, 2048 // warps),
+        num_stages=1, maxnreg=registers,
     )  # fmt: skip
