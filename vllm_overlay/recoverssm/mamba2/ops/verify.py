@@ -121,10 +121,11 @@ def mamba2_verify(
     widest = max(16, triton.next_power_of_2(head_size))
     if query_len == 1:
         kernel, tuning = _mamba2_decode_kernel, dict(BLOCK_K=min(block_k, state_size))
-        # A thread holds 128 elements of the state, and as many registers again.
+        # A thread holds 128 elements of the state.
         block_v = block_v or min(widest, 16384 // state_size)
         warps = warps or max(1, block_v * state_size // 4096)
-        registers = min(registers, 64 * states.itemsize) if rows.count is None else registers
+        if state_size * states.itemsize <= 256 and rows.count is None:
+            registers = min(registers, 128)  # These suffice, and twice the programs then fit.
     else:
         kernel, lanes = _mamba2_verify_kernel, max(4, triton.next_power_of_2(query_len))
         # Every tile repeats the work on B and C, so a head is split only where registers run out.
