@@ -11,7 +11,8 @@ from support.paged import Ragged
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.dequantize import cut_into_chunks, dequantize, dequantize_ends
-from vllm_overlay.dotcache.ops.encode import encode, find_positions
+from vllm_overlay.dotcache.ops.encode import encode
+from vllm_overlay.dotcache.ops.positions import find_positions
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,7 @@ class Steps:
                 own, page = self.own(row), self.layer.kv_cache[self.table[row].long()]
                 page = Page(page.transpose(0, 1).flatten(1, 2), context + width, 0)
                 seen = torch.stack(self.codec.decode_page(page))
-                if width > 1:  # A prefill sees its own tokens as they are.
-                    seen[:, context:] = new[:, own]
+                seen[:, context:] = new[:, own]  # A decode has its own token in its tail.
                 wanted = attend(query[own], *seen, 0.1)
                 assert (out[own] - wanted).norm() < 0.02 * wanted.norm(), row
 
@@ -129,7 +128,7 @@ def test_one_mixed_graph_replays_any_batch(make_steps, monkeypatch, head_size, m
         steps.batch(rows)
         captured.plan.invalidate()  # A replay repeats every launch.
         steps.check(captured)
-        assert (captured.plan.get().prefill.ends.keys.max_len == TOKENS) == (
+        assert (captured.plan.get().prefills[0].ends.keys.max_len == TOKENS) == (
             max_extend_len == TOKENS
         )
 
@@ -139,7 +138,7 @@ def test_outside_a_graph_only_long_prefills_dequantize_their_context(make_steps,
     steps = make_steps()
     metadata = steps.builder.build(0, steps.batch(MIXED))
     steps.check(metadata)
-    prefill = metadata.plan.get().prefill
+    prefill = metadata.plan.get().prefills[0]
     assert prefill.extends.tokens == slice(0, 14)
     assert [part.keys.offsets.tolist() for part in prefill.passes] == [[0, 270]]
 
@@ -147,7 +146,7 @@ def test_outside_a_graph_only_long_prefills_dequantize_their_context(make_steps,
 def test_a_step_of_fresh_prompts_has_no_extends(make_steps):
     steps = make_steps()
     steps.check(metadata := steps.builder.build(0, steps.batch([(50, 1), (0, 20)])))
-    prefill = metadata.plan.get().prefill
+    prefill = metadata.plan.get().prefills[0]
     assert prefill.extends is None and not prefill.passes
 
 

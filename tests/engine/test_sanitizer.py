@@ -20,7 +20,7 @@ NAMES = {
 FILES = [f"{folder}/test_{name}.py" for folder, names in NAMES.items() for name in names]
 OVERRUN = """
 import torch
-from vllm_overlay.dotcache.ops.encode import find_positions
+from vllm_overlay.dotcache.ops.positions import find_positions
 offsets = torch.tensor([0, 4096], dtype=torch.int32, device="cuda")
 find_positions(offsets, offsets[1:], offsets.new_empty(8))
 torch.cuda.synchronize()

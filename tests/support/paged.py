@@ -44,6 +44,11 @@ class Ragged:
         blocks = min(blocks, *(max(past, 0) // self.block_size for past in pasts))
         self.table[row, :blocks] = self.table[source, :blocks]
 
+    def free_before(self, window):
+        """Point at block 0 where no query of the step sees a block, as vLLM frees those."""
+        for row, (length, queries) in enumerate(zip(self.lengths, self.queries, strict=True)):
+            self.table[row, : max(length - queries + 1 - window, 0) // self.block_size] = 0
+
     def places(self, row):
         """The block and the slot of each of a row's tokens."""
         positions = torch.arange(self.lengths[row], device=self.table.device)

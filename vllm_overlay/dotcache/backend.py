@@ -32,15 +32,21 @@ from vllm_overlay.dotcache import config, flash, metrics
 from vllm_overlay.dotcache.ops import decode, extend, tuning
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
-from vllm_overlay.dotcache.ops.encode import encode, find_positions
+from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.format import FORMATS, GROUP_TOKENS, PageFormat
+from vllm_overlay.dotcache.ops.positions import find_positions, find_shifts
+from vllm_overlay.dotcache.ops.tail import TailIndex, TailPool, Tails
 from vllm_overlay.dotcache.prefill import Prefill, allocate_at_most, compile_context_kernels
 
 
 class StepPlan(NamedTuple):
     positions: torch.Tensor
-    decode: DecodePlan | None  # For the requests as short as a decode, wherever they stand.
-    prefill: Prefill | None
+    shifts: torch.Tensor | None
+    tails: Tails | None
+    # By sliding window, and empty if the step has none. Without the hybrid cache manager, layers
+    # with and without a window are in one group.
+    decodes: dict[int, DecodePlan]  # For the requests as short as a decode, wherever they stand.
+    prefills: dict[int, Prefill]
 
 
 @dataclass
@@ -50,7 +56,7 @@ class DotCacheMetadata:
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
-    extend_schedule: StreamKSchedule
+    extend_schedules: dict[int, StreamKSchedule]
     plan: DeferredPlan[StepPlan]
 
 
@@ -74,20 +80,33 @@ class DotCacheMetadataBuilder(SplitKVBuilder):
         device: torch.device,
     ) -> None:  # fmt: skip
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        context = vllm_config.compilation_config.static_forward_context
+        layers = [context[name] for name in layer_names]
         if not type(self).build.__module__.startswith(__package__):
-            config.refuse_regrouping(layer, vllm_config)
-        geometry, saved = layer.impl.geometry, metrics.shared_tokens().cells[""]
+            config.refuse_regrouping(layers[0], vllm_config)
+        impl, saved = layers[0].impl, metrics.shared_tokens().cells[""]
+        geometry, windows = impl.geometry, {layer.impl.window for layer in layers}
         counts = replace(ScheduleCounts.allocate(device), shared_tokens=saved)
-        self.make_planners(geometry, tuning.choose, [0], counts)
-        self._two_way = config.images_are_two_way(vllm_config)
+        self.make_planners(geometry, tuning.choose, windows, counts)
+        two_way = config.images_are_two_way(vllm_config)
+        self._two_way = {layer.impl.window for layer in layers if two_way and layer.use_mm_prefix}
         # Drafters add a few slots a request to the batch.
         tokens = vllm_config.scheduler_config.max_num_batched_tokens
         tokens += self.max_num_seqs * geometry.max_query_len
-        self._extends = extend.make_schedule(
-            geometry, self.max_num_seqs, tokens, device, self.shared_block_size
-        )
+        sizes = self.max_num_seqs, tokens, device, self.shared_block_size
+        self._extends = {
+            window: extend.make_schedule(replace(geometry, sliding_window=window), *sizes)
+            for window in windows
+        }
         self._positions = torch.zeros(tokens, dtype=torch.int32, device=device)
+        self._shifts = torch.zeros_like(self._positions)
+        self._shifted = [layer for layer in layers if layer.impl.shifted]
+        self._impl = impl
+        self._tails: Tails | None = None
+        if impl.tail_len:
+            self._tails = Tails.allocate(self.max_num_seqs, impl.tail_len, tokens, device)
+            # The builders of a group's microbatches share it, as they do the pools.
+            impl.tail_index = impl.tail_index or TailIndex(impl.max_tail_entries, device)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata,
@@ -104,21 +123,46 @@ class DotCacheMetadataBuilder(SplitKVBuilder):
         )  # fmt: skip
 
     def _plan(self, batch: CommonAttentionMetadata, for_graph: bool) -> StepPlan:
-        self._extends.warm_up(batch.block_table_tensor)
+        for schedule in self._extends.values():
+            schedule.warm_up(batch.block_table_tensor)
         find_positions(batch.query_start_loc, batch.seq_lens[: batch.num_reqs], self._positions)
-        max_decode_len, prefill, has_decodes = self.geometry.max_query_len, None, True
+        shifts, tails = self._plan_shifts(batch), self._plan_tails(batch)
+        max_decode_len, prefills, has_decodes = self.geometry.max_query_len, {}, True
         if batch.max_query_len > max_decode_len and for_graph:
-            prefill = Prefill.for_graph(batch, self.prefill_view, self._extends)
+            for window, schedule in self._extends.items():
+                prefills[window] = Prefill.for_graph(batch, self.prefill_view, schedule)
         elif batch.max_query_len > max_decode_len:
             query_lens = batch.query_start_loc_cpu[: batch.num_reqs + 1].diff()
             has_decodes = bool((query_lens <= max_decode_len).any())
-            if batch.mm_req_doc_ranges and not self._two_way:
-                batch = batch.replace(mm_req_doc_ranges=None)
-            if query_lens.max() > max_decode_len:
-                prefill = Prefill.of(batch, max_decode_len, self._extends)
-        return StepPlan(
-            self._positions, self.plan_decodes(batch)[0] if has_decodes else None, prefill
-        )
+            for window, schedule in self._extends.items():
+                one_way = batch.mm_req_doc_ranges and window not in self._two_way
+                own = batch.replace(mm_req_doc_ranges=None) if one_way else batch
+                if query_lens.max() > max_decode_len:
+                    prefills[window] = Prefill.of(own, max_decode_len, schedule)
+        decodes = self.plan_decodes(batch) if has_decodes else {}
+        return StepPlan(self._positions, shifts, tails, decodes, prefills)
+
+    def _plan_shifts(self, batch: CommonAttentionMetadata) -> torch.Tensor | None:
+        if not self._shifted:
+            return None
+        # The first to run: a connector that works layer by layer has loaded no other yet.
+        layer = next((e for e in self._shifted if e.impl.rotary is not None), self._shifted[0])
+        find_shifts(
+            batch.query_start_loc, batch.seq_lens[: batch.num_reqs], layer.impl.rotary,
+            batch.block_table_tensor, layer.impl.coded(layer.kv_cache), self._shifts,
+        )  # fmt: skip
+        return self._shifts
+
+    def _plan_tails(self, batch: CommonAttentionMetadata) -> Tails | None:
+        if self._tails is None:
+            return None
+        impl = self._impl
+        return impl.tail_index.plan(
+            (batch.query_start_loc, batch.seq_lens[: batch.num_reqs], batch.slot_mapping),
+            batch.block_table_tensor, self._tails, block_size=self.kv_cache_spec.block_size,
+            capacity=impl.tail_entries, length=impl.tail_len,
+            max_decode_len=self.geometry.max_query_len,
+        )  # fmt: skip
 
 
 class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
@@ -140,9 +184,13 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         vllm_config = get_current_vllm_config()
         self.max_model_len = vllm_config.model_config.max_model_len
         config.refuse_model({"ALiBi": alibi_slopes is not None})
+        # One that no sequence can outgrow is none.
+        self.window = sliding_window if 0 < (sliding_window or 0) < self.max_model_len else 0
         config.refuse_layer(
             {
-                "a sliding window": sliding_window and sliding_window < self.max_model_len,
+                f"a sliding window at head size {head_size}": (
+                    self.window and not flash.takes_windows(head_size)
+                ),
                 "layers that share another's cache": kv_sharing_target_layer_name,
                 **{f"the option {name}": value is not None for name, value in other.items()},
             }
@@ -152,13 +200,25 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.form = PageFormat(head_size, FORMATS[kv_cache_dtype].key_bits)
         self.soft_cap, self.sinks = logits_soft_cap or 0.0, sinks
         sizes = num_heads, num_kv_heads, head_size, config.max_decode_len(vllm_config)
-        self.geometry = tuning.for_codes(Geometry(*sizes))
+        self.geometry = tuning.for_codes(Geometry(*sizes, self.window))
         version = flash.version_for(head_size, vllm_config)
-        self._flash = flash.Options(self.scale, self.soft_cap, version)
+        self._flash = flash.Options(self.scale, self.soft_cap, version, self.window)
         self._max_num_seqs = vllm_config.scheduler_config.max_num_seqs
         self._max_num_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self._sharing = vllm_config.cache_config.enable_prefix_caching
         self._basis: Basis | None = None
+        self.dtype = vllm_config.model_config.dtype
+        # A tail holds so many tokens for the step's first query, and then the drafts.
+        tail = config.Options.of(vllm_config).tail
+        self.tail_len = tail and tail + self.geometry.max_query_len - 1
+        # Half of the entries are those of requests that have ended, and of prefills' chunks.
+        self.max_tail_entries = 2 * self._max_num_seqs * self.tail_len
+        self.tail_entries = self.tail_len  # Until the cache's size is known; see `tails.py`.
+        self.tail_index: TailIndex | None = None
+        self._tail: TailPool | None = None
+        self.shifted = config.shifts_means(vllm_config)
+        # The runner's buffer of each token's rotary position. Without it, the index stands in.
+        self.rotary: torch.Tensor | None = None
         self.rope_name: str | None = None  # Of the candidate that the basis was made with.
         # Calibration's view of each prefill: queries, keys and positions.
         self.observer: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None
@@ -168,6 +228,21 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         if self._basis is None:
             self._basis = Basis.plain(self.num_kv_heads, self.head_size, self.max_model_len, device)
         return self._basis
+
+    def tail(self, device: torch.device) -> TailPool | None:
+        if self._tail is None and self.tail_len:
+            sizes = self.tail_entries, self.num_kv_heads, self.head_size
+            self._tail = TailPool.allocate(*sizes, self.dtype, device)
+        return self._tail
+
+    def resize_tail(self, entries: int, device: torch.device) -> None:
+        """No graph may hold the pool yet. All the layers of a group need the same size."""
+        self.tail_entries, self._tail = entries, None
+        self.tail(device)
+
+    def coded(self, kv_cache: torch.Tensor) -> CodedCache:
+        device = kv_cache.device
+        return CodedCache(kv_cache, self.basis(device), self.form, self.tail(device), self.shifted)
 
     def forward(
         self,
@@ -186,9 +261,9 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
             self.basis(query.device)
             limits = self._max_num_seqs, query.device, 16 * self._sharing
             reserve_scratch(self.geometry, tuning.choose, *limits)
-            allocate_at_most(key, output)
+            allocate_at_most(key, output, self.window)
             return output.fill_(0)
-        cache = CodedCache(kv_cache, self.basis(query.device), self.form)
+        cache = self.coded(kv_cache)
         self.write(key, value, cache, attn_metadata)
         self.read((query, key, value), cache, attn_metadata, output)
         return output
@@ -196,32 +271,34 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
     def write(
         self, key: torch.Tensor, value: torch.Tensor, cache: CodedCache, batch: DotCacheMetadata
     ) -> None:
-        slots = batch.slot_mapping[: batch.num_actual_tokens]
-        encode(key, value, cache, slots, batch.plan.get().positions)
+        slots, plan = batch.slot_mapping[: batch.num_actual_tokens], batch.plan.get()
+        shifts = plan.shifts if cache.shifted else None
+        encode(key, value, cache, slots, plan.positions, shifts=shifts, tails=plan.tails)
 
     def read(
         self, qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor], cache: CodedCache,
         batch: DotCacheMetadata, out: torch.Tensor,
     ) -> None:  # fmt: skip
         (query, key, _), plan = qkv, batch.plan.get()
-        self.warm_up(query, key, cache, batch)
-        if plan.prefill is not None:
+        self.warm_up(qkv, cache, batch)
+        if prefill := plan.prefills.get(self.window):
             if self.observer is not None:
-                tokens = plan.prefill.queries.tokens
+                tokens = prefill.queries.tokens
                 self.observer(query[tokens], key[tokens], plan.positions[tokens])
-            plan.prefill.attend(qkv, cache, out, self._flash, self.sinks)
-        if plan.decode is not None:
+            prefill.attend(qkv, cache, out, self._flash, self.sinks, plan.positions)
+        if decodes := plan.decodes.get(self.window):
             decode.attend(
-                query, cache, batch.block_table, plan.decode, self.scale, out,
-                soft_cap=self.soft_cap, sinks=self.sinks,
+                query, cache, batch.block_table, decodes, self.scale, out,
+                soft_cap=self.soft_cap, sinks=self.sinks, tails=plan.tails,
             )  # fmt: skip
 
     @warm_up.once
     def warm_up(
-        self, query: torch.Tensor, key: torch.Tensor, cache: CodedCache, batch: DotCacheMetadata
-    ) -> None:
-        table, schedule = batch.block_table, batch.extend_schedule
-        compile_context_kernels(query, key, cache, table, schedule, self.soft_cap)
+        self, qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor], cache: CodedCache,
+        batch: DotCacheMetadata,
+    ) -> None:  # fmt: skip
+        query, schedule = qkv[0], batch.extend_schedules[self.window]
+        compile_context_kernels(qkv, cache, batch.block_table, schedule, self.soft_cap)
         if self._flash.version == 4:
             limits = self._max_num_seqs, self._max_num_tokens
             flash.compile_variants(self.geometry, *limits, self.soft_cap, query.dtype, query.device)
@@ -270,7 +347,7 @@ class DotCacheBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
-        return True  # One that no sequence can outgrow; the layer refuses others.
+        return True
 
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:

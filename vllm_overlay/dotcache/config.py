@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_overlay.common import connectors
 from vllm_overlay.dotcache.dtypes import is_on
-from vllm_overlay.dotcache.ops.format import FORMATS, HEAD_SIZES
+from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, FORMATS, HEAD_SIZES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -36,6 +36,7 @@ _METHODS = (
     *EXACT_DRAFTERS,
 )
 _MAX_DRAFTS = 15
+_MAX_TAIL = 128
 
 
 @dataclass(frozen=True)
@@ -45,21 +46,24 @@ class Options:
     calibration: Path | None = None
     shadow: bool = False
     calibration_sha256: str | None = None
+    tail: int = DEFAULT_TAIL  # A request's newest tokens that decodes read exactly.
 
     @classmethod
     def of(cls, vllm_config: "VllmConfig") -> Self:
         extra = getattr(vllm_config, "additional_config", {})  # Upstream's tests may leave it out.
         given = extra.get("dotcache", {}) if isinstance(extra, dict) else {}
-        types = {"calibration": str, "shadow": bool, "calibration_sha256": str}
+        types = {"calibration": str, "shadow": bool, "calibration_sha256": str, "tail": int}
         if not (isinstance(given, dict) and all(type(v) is types.get(k) for k, v in given.items())):
             raise ValueError(
                 f'--additional-config gives "dotcache" the value {given!r}. It takes an object '
-                'with "calibration" (a path), "calibration_sha256" and "shadow" (true or false), '
-                "all optional."
+                'with "calibration" (a path), "calibration_sha256", "shadow" (true or false) and '
+                '"tail" (tokens), all optional.'
             )
+        if not 0 <= (tail := given.get("tail", DEFAULT_TAIL)) <= _MAX_TAIL:
+            raise ValueError(f'DotCache\'s "tail" is {tail}. Give 0 to {_MAX_TAIL} tokens.')
         path = given.get("calibration")
         file = None if path is None else Path(path).expanduser()
-        return cls(file, given.get("shadow", False), given.get("calibration_sha256"))
+        return cls(file, given.get("shadow", False), given.get("calibration_sha256"), tail)
 
     def file_digest(self) -> str:
         assert self.calibration is not None
@@ -88,11 +92,32 @@ def max_decode_len(vllm_config: "VllmConfig") -> int:
     return max_decode_query_len(vllm_config)
 
 
+def images_only_in_windows(vllm_config: "VllmConfig") -> bool:
+    """Whether only the layers with a window attend both ways in an image, as in Gemma 4."""
+    text = vllm_config.model_config.hf_text_config
+    return getattr(text, "use_bidirectional_attention", None) == "vision"
+
+
 def images_are_two_way(vllm_config: "VllmConfig") -> bool:
-    """Whether DotCache's layers mask images. Gemma 4 does only in its windows, which stay exact."""
+    """Whether any of DotCache's layers masks images."""
+    exact_windows = "sliding_window" in vllm_config.cache_config.kv_cache_dtype_skip_layers
+    only_exact = exact_windows and images_only_in_windows(vllm_config)
+    return vllm_config.model_config.is_mm_prefix_lm and not only_exact
+
+
+def shifts_means(vllm_config: "VllmConfig") -> bool:
+    """Whether a page may follow an image under M-RoPE: here, or at a connector's other end.
+
+    Not with a window, which may have freed the token whose shift a reader takes.
+    """
     model = vllm_config.model_config
-    in_windows = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
-    return model.is_mm_prefix_lm and not in_windows
+    if not model.uses_mrope or 0 < (model.get_sliding_window() or 0) < model.max_model_len:
+        return False
+    return model.supports_multimodal_inputs or vllm_config.kv_transfer_config is not None
+
+
+def is_gemma4(vllm_config: "VllmConfig") -> bool:
+    return getattr(vllm_config.model_config.hf_text_config, "model_type", "").startswith("gemma4")
 
 
 def choose_backend(
@@ -165,10 +190,12 @@ def _check_engine(
 ) -> None:
     parallel, speculation = vllm_config.parallel_config, vllm_config.speculative_config
     skips = vllm_config.cache_config.kv_cache_dtype_skip_layers
+    # Where FlashAttention 4 does not run, vLLM itself names a backend for Gemma 4.
+    may_name = bool(skips) or is_gemma4(vllm_config)
     needs = {
         "an NVIDIA GPU": current_platform.is_cuda(),
         "a model that generates text": vllm_config.model_config.runner_type != "pooling",
-        "no --attention-backend, unless layers stay exact": named is None or bool(skips),
+        "no --attention-backend, unless layers stay exact": named is None or may_name,
         "context parallelism off": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size == 1
         ),

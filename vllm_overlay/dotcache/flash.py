@@ -26,6 +26,7 @@ class Options(NamedTuple):
     scale: float
     soft_cap: float
     version: int | None
+    window: int = 0  # The tokens up to its own that a query sees; 0 for all.
 
 
 def version_for(head_size: int, vllm_config: VllmConfig) -> int | None:
@@ -33,6 +34,10 @@ def version_for(head_size: int, vllm_config: VllmConfig) -> int | None:
     if head_size > _MAX_HEAD_SIZE and vllm_config.attention_config.flash_attn_version != 4:
         return None
     return fa_utils.get_flash_attn_version(head_size=head_size)
+
+
+def takes_windows(head_size: int) -> bool:
+    return head_size <= _MAX_HEAD_SIZE
 
 
 def fits_graphs(head_size: int) -> bool:
@@ -45,7 +50,7 @@ def attend(
     keys: Varlen, options: Options, causal: bool,
 ) -> torch.Tensor:  # fmt: skip
     """Write `out`, and return the lse [heads, tokens]."""
-    scale, soft_cap, version = options
+    scale, soft_cap, version, window = options
     if q.shape[2] > _MAX_HEAD_SIZE and version != 4:
         offsets = queries.offsets, keys.offsets
         return dense.attend(q, k, v, out, *offsets, scale, causal=causal, soft_cap=soft_cap)
@@ -53,8 +58,9 @@ def attend(
     _, lse = fa_utils.flash_attn_varlen_func(
         q=q, k=k, v=v, out=out, cu_seqlens_q=queries.offsets, max_seqlen_q=queries.max_len,
         cu_seqlens_k=keys.offsets, max_seqlen_k=keys.max_len, return_softmax_lse=True,
-        num_splits=int(causal or version == 4), causal=causal, softmax_scale=scale,
+        num_splits=int(causal or version == 4 or window > 0), causal=causal, softmax_scale=scale,
         softcap=soft_cap, fa_version=version,
+        window_size=[window - 1, 0 if causal else -1] if window else None,
     )  # fmt: skip
     return lse
 
@@ -81,7 +87,7 @@ def compile_variants(
         for heads in (geometry.heads, geometry.kv_heads, geometry.heads)
     )
     offsets = torch.arange(max_num_seqs + 1, dtype=torch.int32, device=device).clamp_max(1)
-    options = Options(1.0, soft_cap, 4)
+    options = Options(1.0, soft_cap, 4, geometry.sliding_window)
     for num_reqs, n, max_len in warm_up_shapes(max_num_seqs, max_num_tokens):
         batch = Varlen(slice(n), offsets[: num_reqs + 1], max_len)
         for causal in (True, False):

@@ -72,6 +72,16 @@ def exact_cache_dtype(cache_dtype: str) -> str:
     return "auto" if cache_dtype in FORMATS else cache_dtype
 
 
+def make_room_for_tails(worker: "Worker") -> None:
+    """Take the exact tails' memory from what profiling has left for the cache."""
+    if is_on(worker.vllm_config):
+        from vllm_overlay.dotcache import tails
+
+        size = tails.bytes_within(worker, worker.available_kv_cache_memory_bytes)
+        worker.available_kv_cache_memory_bytes -= size
+        worker.total_consumed += size
+
+
 def calibrate_keys(worker: "Worker") -> None:
     """Set the key statistics before any request's page is written. They then follow the weights."""
     if is_on(worker.vllm_config):

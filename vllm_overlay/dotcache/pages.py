@@ -57,9 +57,9 @@ class PageCodec:
 
     def score_page(self, query: torch.Tensor, page: Page) -> torch.Tensor:
         """Dot products [heads, tokens] of a query [heads, D] with the keys, taken on the codes."""
-        keys, _ = self._codes(page)
+        keys, values = self._codes(page)
         query = rotate(self._grouped(query, self.form.head_size) / self.basis.key_gain[:, None])
-        means = reference.means_from(self.basis, page.start, page.tokens)
+        means = reference.means_from(self.basis, page.start, values.shifts)
         dots = torch.einsum("hgd,nhd->nhg", query, keys.codes) - keys.zero * query.sum(-1)
         scores = keys.scale * dots + keys.share * torch.einsum("hgd,nhd->nhg", query, means)
         return scores.flatten(1).T

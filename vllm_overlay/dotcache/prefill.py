@@ -1,7 +1,8 @@
 """Prefill: FlashAttention on the new tokens as they are, and then their cached context.
 
 Short prefills, called extends, read the quantized context directly. Long ones dequantize it in
-chunks for FlashAttention. A graph dequantizes one chunk, and reads the rest as extends do.
+chunks for FlashAttention. A graph dequantizes one chunk, and reads the rest as extends do. So does a
+layer with a sliding window, since there a chunk must lie right in front of the new tokens.
 """
 
 from dataclasses import dataclass, field
@@ -44,13 +45,14 @@ class Extends:
 
 @dataclass(frozen=True)
 class Ends:
-    """A graph's chunk: the long prefills' latest context, each in front of its new tokens.
+    """The long prefills' latest context, each in front of its new tokens.
 
-    Without any context it is still needed, to keep a graph's padding away from FlashAttention.
+    A graph needs it even without context, to keep its padding away from FlashAttention.
     """
 
     keys: Varlen  # In the buffer.
     seq_lens: torch.Tensor
+    block_table: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,16 @@ class Prefill:
         if tokens > MAX_EXTEND_LEN:
             query_lens = offsets.diff()
             contexts = (seq_lens - query_lens).clamp_min(0) * (query_lens > MAX_EXTEND_LEN)
-            taken = contexts.cumsum(0, dtype=torch.int32).clamp_max(GRAPH_DEQUANT_TOKENS)
-            taken, room = torch.nn.functional.pad(taken, (1, 0)), tokens + GRAPH_DEQUANT_TOKENS
+            most = GRAPH_DEQUANT_TOKENS
+            if schedule.window:
+                contexts = contexts.clamp_max(schedule.window - 1)
+                most = min(most, (schedule.window - 1) * (tokens // (MAX_EXTEND_LEN + 1)))
+            taken = contexts.cumsum(0, dtype=torch.int32).clamp_max(most)
+            taken, room = torch.nn.functional.pad(taken, (1, 0)), tokens + most
             keys, left = Varlen(slice(0, room), offsets + taken, room), seq_lens - taken.diff()
-        schedule.refresh(offsets, left, table, tokens, tokens)
-        return cls(queries, table, Extends(queries.tokens, schedule), ends=Ends(keys, seq_lens))
+        schedule.refresh(offsets, left, table, tokens, tokens, seq_lens)
+        ends = Ends(keys, seq_lens, table)
+        return cls(queries, table, Extends(queries.tokens, schedule), ends=ends)
 
     @classmethod
     def of(
@@ -96,40 +103,56 @@ class Prefill:
         bounds = batch.seq_lens_cpu_upper_bound  # They are exact for prefills.
         lengths = zip((batch.seq_lens if bounds is None else bounds).tolist(), query_lens)  # noqa: B905
         contexts = [(n - count) * (count > max_decode_len) for n, count in lengths]
-
-        extends, passes, images = None, [], []
-        if short := [r for r in prefills if contexts[r] and query_lens[r] <= MAX_EXTEND_LEN]:
-            tokens = offsets[short[-1] + 1] - first_token
-            starts = [min(max(n - first_token, 0), tokens) for n in offsets[: batch.num_reqs + 1]]
-            seq_lens = batch.seq_lens[: batch.num_reqs]
-            schedule.refresh(_on(device, starts), seq_lens, table, tokens, MAX_EXTEND_LEN)
-            extends = Extends(slice(0, tokens), schedule)
         long = [n * (count > MAX_EXTEND_LEN) for n, count in zip(contexts, query_lens, strict=True)]
-        for chunk in cut_into_chunks(long, DEQUANT_CHUNK_TOKENS):
-            first, last = chunk.first_req, chunk.first_req + len(chunk.starts)
-            queries = _varlen([n - first_token for n in offsets[first : last + 1]], device)
-            keys = _varlen([0, *accumulate(chunk.lengths)], device)
-            passes.append(ContextPass(queries, keys, table[first:last], _on(device, chunk.starts)))
+        seq_lens, own = batch.seq_lens[: batch.num_reqs], slice(prefills[0], prefills[-1] + 1)
+
+        extends, passes, images, ends = None, [], [], None
+        taken = [0] * (len(long) + 1)  # Tokens of context in `ends`, before each request's.
+        if window := schedule.window:
+            seen = accumulate((min(n, window - 1) for n in long), initial=0)
+            taken = [min(total, DEQUANT_CHUNK_TOKENS) for total in seen]
+            coded = [r for r in prefills if min(contexts[r], window - 1) > taken[r + 1] - taken[r]]
+        else:
+            coded = [req for req in prefills if contexts[req] and not long[req]]
+            for chunk in cut_into_chunks(long, DEQUANT_CHUNK_TOKENS):
+                first, last = chunk.first_req, chunk.first_req + len(chunk.starts)
+                queries = _varlen([n - first_token for n in offsets[first : last + 1]], device)
+                keys = _varlen([0, *accumulate(chunk.lengths)], device)
+                starts = _on(device, chunk.starts)
+                passes.append(ContextPass(queries, keys, table[first:last], starts))
+        places = [n - first_token + before for n, before in zip(offsets, taken)]  # noqa: B905
+        if taken[-1]:
+            keys = _varlen(places[own.start : own.stop + 1], device)
+            ends = Ends(keys, seq_lens[own], table[own])
+        if coded:
+            tokens = offsets[coded[-1] + 1] - first_token
+            firsts = [min(max(n - first_token, 0), tokens) for n in offsets[: batch.num_reqs + 1]]
+            left = seq_lens - _on(device, taken).diff() if ends else seq_lens
+            widest = tokens if window else MAX_EXTEND_LEN
+            schedule.refresh(_on(device, firsts), left, table, tokens, widest, seq_lens)
+            extends = Extends(slice(0, tokens), schedule)
         for req in prefills if batch.mm_req_doc_ranges else ():
             first = offsets[req] - first_token
             for low, high in batch.mm_req_doc_ranges.get(req, ()):  # Positions, both included.
                 start = first + max(low - contexts[req], 0)
                 end = first + min(high + 1 - contexts[req], query_lens[req])
                 if end - start > 1:
-                    images.append((_varlen([start, end], device), _varlen([first, end], device)))
-        queries = _varlen(offsets[prefills[0] : prefills[-1] + 2], device)
-        return cls(queries, table, extends, passes, images)
+                    keys = _varlen([places[req], end + taken[req + 1]], device)
+                    images.append((_varlen([start, end], device), keys))
+        queries = _varlen(offsets[own.start : own.stop + 1], device)
+        return cls(queries, table, extends, passes, images, ends)
 
     def attend(
         self, qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor], cache: CodedCache,
         out: torch.Tensor, options: flash.Options, sinks: torch.Tensor | None = None,
+        positions: torch.Tensor | None = None,  # Of the batch's tokens, for a window.
     ) -> None:  # fmt: skip
         query, key, value, out = (tensor[self.queries.tokens] for tensor in (*qkv, out))
         keys = self.queries
         if ends := self.ends:
-            keys, buffer = ends.keys, key.new_empty(2, ends.keys.max_len, *key.shape[1:])
+            keys, buffer = ends.keys, key.new_empty(2, ends.keys.tokens.stop, *key.shape[1:])
             dequantize_ends(
-                cache, self.block_table, ends.seq_lens, self.queries.offsets, keys.offsets,
+                cache, ends.block_table, ends.seq_lens, self.queries.offsets, keys.offsets,
                 (key, value), buffer,
             )  # fmt: skip
             key, value = buffer
@@ -144,6 +167,7 @@ class Prefill:
             add_context(
                 query[own], cache, self.block_table, extends.schedule, options.scale, out[own],
                 lse[:, own], soft_cap=options.soft_cap,
+                positions=None if positions is None else positions[self.queries.tokens],
             )  # fmt: skip
         if sinks is not None:  # Last, since a sink counts once for all passes.
             out *= (lse - sinks[:, None]).sigmoid_().T[:, :, None]
@@ -168,22 +192,31 @@ def _allocate_buffers(key: torch.Tensor, out: torch.Tensor) -> tuple[torch.Tenso
     return key.new_empty(2, DEQUANT_CHUNK_TOKENS, *key.shape[1:]), torch.empty_like(out)
 
 
-def allocate_at_most(key: torch.Tensor, out: torch.Tensor) -> None:
+def allocate_at_most(key: torch.Tensor, out: torch.Tensor, window: int = 0) -> None:
     """Allocate, for the profiling run, what a prefill of this many tokens may hold at one time."""
-    _allocate_buffers(key, out)
+    if window:
+        _held = key.new_empty(2, len(key) + DEQUANT_CHUNK_TOKENS, *key.shape[1:])
+    else:
+        _allocate_buffers(key, out)
     ExtendScratch.allocate(out)
 
 
 def compile_context_kernels(
-    query: torch.Tensor, key: torch.Tensor, cache: CodedCache, table: torch.Tensor,
+    qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor], cache: CodedCache, table: torch.Tensor,
     schedule: StreamKSchedule, soft_cap: float,
 ) -> None:  # fmt: skip
     """Launch them with no tokens. vLLM's warm-up has no prefill over cached context."""
+    query, key, value = qkv
     offsets, buffer = table.new_zeros(2), key.new_empty(2, 1, *key.shape[1:])
-    dequantize(cache, table, offsets[:1], offsets, 0, buffer)
+    if schedule.window:
+        dequantize_ends(cache, table, offsets[:1], offsets, offsets, (key, value), buffer[:, :0])
+    else:
+        dequantize(cache, table, offsets[:1], offsets, 0, buffer)
     lse = query.new_empty(query.shape[1], 1, dtype=torch.float32)
     out = query.new_empty(1, *query.shape[1:])
-    add_context(query[:0], cache, table, schedule, 1.0, out, lse, soft_cap=soft_cap)
+    add_context(
+        query[:0], cache, table, schedule, 1.0, out, lse, soft_cap=soft_cap, positions=offsets
+    )
 
 
 def _varlen(offsets: list[int], device: torch.device) -> Varlen:

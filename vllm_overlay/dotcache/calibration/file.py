@@ -100,6 +100,15 @@ class Calibration:
                 f"{path} is not a usable DotCache calibration: {error}. {REMAKE}"
             ) from None
 
+    @staticmethod
+    def layer_names(path: Path) -> set[str]:
+        """From the header alone. A file that `load` would refuse may have none."""
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                return {key.removesuffix("/turns") for key in file.keys() if "/turns" in key}  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError):
+            return set()
+
     def fits(self, name: str, signature: torch.Tensor) -> bool:
         """Whether the weights match, with room for a load in another precision."""
         ours = self.signatures[name]

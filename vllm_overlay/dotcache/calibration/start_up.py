@@ -7,7 +7,7 @@ from vllm.logger import init_logger
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_overlay.common import weights
-from vllm_overlay.dotcache import metrics
+from vllm_overlay.dotcache import metrics, tails
 from vllm_overlay.dotcache.calibration.calibrator import Calibrator
 from vllm_overlay.dotcache.calibration.layers import CodedLayer, layers_of
 from vllm_overlay.dotcache.config import Options, must_agree, refuse_layer
@@ -22,6 +22,8 @@ def set_up(worker: Worker) -> None:
     if getattr(worker, "dotcache_is_set_up", False):
         return  # A later warm-up, with pages alive.
     parallel, layers = worker.vllm_config.parallel_config, check_layers(worker)
+    tails.allocate(worker)
+    _follow_rotary_positions(worker, layers)
     calibrator = Calibrator(worker.vllm_config, layers)
     _follow_weights(calibrator, worker)
     if not must_agree(worker.vllm_config):
@@ -45,6 +47,15 @@ def check_layers(worker: Worker) -> list[CodedLayer]:
         if (owner := getattr(other, "kv_sharing_target_layer_name", None)) in names:
             refuse_layer({f"a cache that another layer reads ({owner}, by {name})": True})
     return layers
+
+
+def _follow_rotary_positions(worker: Worker, layers: list[CodedLayer]) -> None:
+    """A drafter and a microbatch have positions of their own, and go by the index."""
+    state = getattr(worker.model_runner.model_state, "rope_state", None)
+    if state is not None and not worker.vllm_config.parallel_config.use_ubatching:
+        for layer in layers:
+            if not layer.drafts:
+                layer.impl.rotary = state.positions[-1]  # In text, all dimensions agree.
 
 
 def _follow_weights(calibrator: Calibrator, worker: Worker) -> None:

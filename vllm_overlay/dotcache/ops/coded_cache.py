@@ -6,6 +6,7 @@ import torch
 
 from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.format import GROUP_TOKENS, PageFormat
+from vllm_overlay.dotcache.ops.tail import TailPool
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,8 @@ class CodedCache:
     pages: torch.Tensor  # Bytes [blocks, KV heads, block size, token bytes]; a page is contiguous.
     basis: Basis
     form: PageFormat
+    tail: TailPool | None = None
+    shifted: bool = False  # Whether headers may shift the mean key; see `positions`.
 
     def __post_init__(self) -> None:
         assert self.pages.stride()[2:] == (self.form.token_bytes, 1)

@@ -81,8 +81,10 @@ def _dequantize_tokens(
     target = ((place * HEADS + head) * D)[:, None] + tl.arange(0, D)[None, :]
 
     header = tl.load(header_ptrs, mask=mask, other=0)
+    value_header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
     _, _, share = quarters.read_header(header, KEY_BITS)
-    share, span = share[None, :], tl.minimum(position // MEAN_SPAN, spans - 1)
+    span = tl.maximum(position // MEAN_SPAN - (value_header & 255), 0)
+    share, span = share[None, :], tl.minimum(span, spans - 1)
     x0, x1, x2, x3 = _load_vectors(key_ptrs, header, mask, Q, KEY_BITS)
     m0, m1, m2, m3 = quarters.load(key_means_ptr + (span * HEADS + head) * D, mask, Q)
     x0, x1, x2, x3 = quarters.rotate_back(
@@ -95,8 +97,7 @@ def _dequantize_tokens(
         mask=mask[:, None],
     )
 
-    header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
-    x0, x1, x2, x3 = _load_vectors(value_ptrs, header, mask, Q, 4)
+    x0, x1, x2, x3 = _load_vectors(value_ptrs, value_header, mask, Q, 4)
     x0, x1, x2, x3 = quarters.rotate_back(x0, x1, x2, x3)
     tl.store(
         values_ptr + target,

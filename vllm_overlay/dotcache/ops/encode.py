@@ -5,16 +5,19 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch, gpu
-from vllm_overlay.dotcache.ops import quarters, reference
+from vllm_overlay.dotcache.ops import quarters, reference, tail
 from vllm_overlay.dotcache.ops.basis import FEEDBACK_STEPS
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN, SHARE_STEPS, SHARE_ZERO
+from vllm_overlay.dotcache.ops.tail import Tails
 
 (_KEY_CLIP,) = map(tl.constexpr, reference.KEY_CLIPS)
 _MIN_VALUE_CLIP, _MAX_VALUE_CLIP = map(tl.constexpr, reference.VALUE_CLIPS)
 _STEPS = tl.constexpr(len(FEEDBACK_STEPS))
 # In a sum with this, fp32 keeps no fraction, and the whole number stands in the lowest bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
+# Larger tails would have left the L2 cache again before attention reads them.
+_MAX_PREFETCHED_BYTES = 12 * 2**20
 
 
 @triton.jit
@@ -34,10 +37,11 @@ def _error(wanted: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_rotated(x_ptrs: tl.tensor, mask: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _rotate_exactly(
+    x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """As `quarters.rotate`. But 16-bit numbers are exact as they are, so one product will do."""
-    x0, x1, x2, x3 = quarters.load(x_ptrs, mask, Q)
-    DTYPE: tl.constexpr = x_ptrs.dtype.element_ty
+    Q: tl.constexpr = x0.shape[0]
     if DTYPE.is_fp32():
         return quarters.rotate(x0, x1, x2, x3)
     else:
@@ -108,8 +112,8 @@ def _round_and_store(
     word_ptrs: tl.tensor, header_ptrs: tl.tensor, mask: tl.tensor, x0: tl.tensor, x1: tl.tensor,
     x2: tl.tensor, x3: tl.tensor, share_byte: tl.tensor, feedback_ptr: tl.tensor | None,
     BITS: tl.constexpr, MIN_CLIP: tl.constexpr, MAX_CLIP: tl.constexpr,
-) -> None:  # fmt: skip
-    """As the reference's `Codes.round`: x = scale * (codes - zero)."""
+) -> tl.tensor:  # fmt: skip
+    """As the reference's `Codes.round`: x = scale * (codes - zero). Returns the headers."""
     TOP: tl.constexpr = 2**BITS - 1
     scale, zero_byte = _best_range(x0, x1, x2, x3, TOP, MIN_CLIP, MAX_CLIP)
     inverse, zero = (1 / scale)[None, :], (zero_byte * (TOP / 255))[None, :]
@@ -140,9 +144,10 @@ def _round_and_store(
         tl.store(word_ptrs, words, mask=mask[None, :])
         word_ptrs, words = word_ptrs + x0.shape[0], (c1 | c3 << 8).to(tl.int16)
     tl.store(word_ptrs, words, mask=mask[None, :])
+    return header
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "places", "prefetch"])
 def _encode_kernel(
     keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, slots_ptr: tl.tensor,
     positions_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor,
@@ -150,9 +155,14 @@ def _encode_kernel(
     keys_row_stride: tl.tensor, values_row_stride: tl.tensor, cache_block_stride: tl.tensor,
     cache_head_stride: tl.tensor,
     HEADS: tl.constexpr, D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    TILE: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr, shifts_ptr: tl.tensor | None,
+    vectors_ptr: tl.tensor | None = None, headers_ptr: tl.tensor | None = None,
+    lengths_ptr: tl.tensor | None = None, entries_ptr: tl.tensor | None = None,
+    tail_slots_ptr: tl.tensor | None = None, targets_ptr: tl.tensor | None = None,
+    places: tl.tensor = 0, prefetch: tl.tensor = 0, WIDTH: tl.constexpr = 0,
+    ON_GPU: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """The grid is (tiles of tokens, KV heads, keys and values)."""
+    """The grid is (tiles of tokens and then of the tails' places, KV heads, keys and values)."""
     Q: tl.constexpr = D // 4
     CLIP: tl.constexpr = _KEY_CLIP if KEY_BITS == 4 else 0.0
     token = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
@@ -162,6 +172,19 @@ def _encode_kernel(
         if PDL and tl.program_id(0) == 0:
             _prefetch(feedback_ptr, Q)
     dependent_launch.wait(PDL)
+    if WIDTH:
+        first_place = (tl.program_id(0) - tl.cdiv(tokens, TILE)) * tail.CHECKED
+        if first_place >= 0:
+            tail.check(
+                tail.Tail(vectors_ptr, lengths_ptr, entries_ptr, WIDTH, HEADS), headers_ptr,
+                tail_slots_ptr, first_place, places, head, tl.program_id(2),
+                cache_ptr + head * cache_head_stride, cache_block_stride, prefetch != 0,
+                D, KEY_BITS, BLOCK_SIZE, ON_GPU,
+            )  # fmt: skip
+            return
+        entry = tl.load(targets_ptr + token, mask=token < tokens, other=-1)
+        vector = (entry * HEADS + head) * 2 + tl.program_id(2)
+    shift = 0 if shifts_ptr is None else tl.load(shifts_ptr + token, mask=token < tokens, other=0)
     slot_ptrs = slots_ptr + token
     slot = tl.load(slot_ptrs, mask=token < tokens, other=-1).to(tl.int64)
     mask = slot >= 0
@@ -171,28 +194,35 @@ def _encode_kernel(
     if tl.program_id(2) == 0:
         # No load waits for the slots, so padding's position, which may be anything, is read too.
         span = tl.load(positions_ptr + token, mask=token < tokens, other=0) // MEAN_SPAN
-        span = tl.minimum(tl.maximum(span, 0), spans - 1)
+        span = tl.minimum(tl.maximum(span - shift, 0), spans - 1)
         x_ptrs = keys_ptr + token * keys_row_stride + head * D
         x0, x1, x2, x3 = quarters.load(x_ptrs, token < tokens, Q)
         m0, m1, m2, m3 = quarters.load(key_means_ptr + (span * HEADS + head) * D, token < tokens, Q)
         g0, g1, g2, g3 = quarters.load_one(key_gain_ptr + head * D, Q)
+        if WIDTH:
+            quarters.store(vectors_ptr + vector * D, mask & (entry >= 0), x0, x1, x2, x3)
         x0, x1, x2, x3 = quarters.rotate(x0 * g0, x1 * g1, x2 * g2, x3 * g3)
         share = tl.sum(x0 * m0 + x1 * m1 + x2 * m2 + x3 * m3, axis=0)
         share /= tl.maximum(tl.sum(m0 * m0 + m1 * m1 + m2 * m2 + m3 * m3, axis=0), 1e-20)
         share_byte = _nearest(share * SHARE_STEPS + SHARE_ZERO, 255)
         share = ((share_byte - SHARE_ZERO) * (1 / SHARE_STEPS))[None, :]
         x0, x1, x2, x3 = x0 - share * m0, x1 - share * m1, x2 - share * m2, x3 - share * m3
-        _round_and_store(
+        header = _round_and_store(
             key_ptrs, header_ptrs, mask, x0, x1, x2, x3, _whole(share_byte, 255), feedback_ptr,
             KEY_BITS, CLIP, CLIP,
         )  # fmt: skip
     else:
         x_ptrs = values_ptr + token * values_row_stride + head * D
-        x0, x1, x2, x3 = _load_rotated(x_ptrs, token < tokens, Q)
-        _round_and_store(
-            value_ptrs, header_ptrs + GROUP_TOKENS, mask, x0, x1, x2, x3, 0, None, 4,
+        x0, x1, x2, x3 = quarters.load(x_ptrs, token < tokens, Q)
+        if WIDTH:
+            quarters.store(vectors_ptr + vector * D, mask & (entry >= 0), x0, x1, x2, x3)
+        x0, x1, x2, x3 = _rotate_exactly(x0, x1, x2, x3, values_ptr.dtype.element_ty)
+        header = _round_and_store(
+            value_ptrs, header_ptrs + GROUP_TOKENS, mask, x0, x1, x2, x3, shift, None, 4,
             _MIN_VALUE_CLIP, _MAX_VALUE_CLIP,
         )  # fmt: skip
+    if WIDTH:
+        tl.store(headers_ptr + vector, header, mask=mask & (entry >= 0))
 
 
 def encode(
@@ -201,37 +231,34 @@ def encode(
     cache: CodedCache,
     slots: torch.Tensor,  # [tokens]; -1 for padding
     positions: torch.Tensor,  # [tokens], within their sequences
+    *,
+    shifts: torch.Tensor | None = None,  # [tokens], for a cache that is `shifted`
+    tails: Tails | None = None,
 ) -> None:
+    """With `tails`, it also writes the new tokens' entries, and checks the others."""
+    assert cache.shifted == (shifts is not None)
     (_, heads, size), pdl = keys.shape, dependent_launch.is_available()
     # Hopper multiplies larger heads by warpgroups, which fault on fewer tokens.
     tile, warps = (16, size // 64) if size > 128 else (8, 1)
     tile = tile if gpu.capability() else 256  # The interpreter's time goes by the program.
     tokens = min(len(slots), len(keys))
     assert keys.stride()[1:] == values.stride()[1:] == (size, 1) or heads == 1
-    _encode_kernel[triton.cdiv(tokens, tile), heads, 2](
+    programs, arguments = triton.cdiv(tokens, tile), cache.arguments
+    if tails is not None:
+        pool, places = cache.tail, tails.entries.numel()
+        assert pool is not None
+        programs += triton.cdiv(places, tail.CHECKED.value)
+        entry_bytes = pool.vectors.stride(0) * pool.vectors.itemsize
+        arguments |= {
+            "vectors_ptr": pool.vectors, "headers_ptr": pool.headers, "lengths_ptr": tails.lengths,
+            "entries_ptr": tails.entries, "tail_slots_ptr": tails.slots,
+            "targets_ptr": tails.targets, "places": places, "WIDTH": tails.entries.shape[1],
+            "prefetch": int(min(places, len(pool.vectors)) * entry_bytes <= _MAX_PREFETCHED_BYTES),
+            "ON_GPU": gpu.capability() > 0,
+        }  # fmt: skip
+    _encode_kernel[programs, heads, 2](
         keys_ptr=keys, values_ptr=values, slots_ptr=slots, positions_ptr=positions,
         feedback_ptr=cache.basis.key_feedback if cache.form.key_bits == 4 else None, tokens=tokens,
-        keys_row_stride=keys.stride(0), values_row_stride=values.stride(0), **cache.arguments,
-        TILE=tile, PDL=pdl, launch_pdl=pdl, num_warps=warps,
+        keys_row_stride=keys.stride(0), values_row_stride=values.stride(0), shifts_ptr=shifts,
+        **arguments, TILE=tile, PDL=pdl, launch_pdl=pdl, num_warps=warps,
     )  # fmt: skip
-
-
-@triton.jit
-def _positions_kernel(
-    query_start_loc_ptr: tl.tensor, seq_lens_ptr: tl.tensor, positions_ptr: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    req = tl.program_id(0)
-    first, last = tl.load(query_start_loc_ptr + req), tl.load(query_start_loc_ptr + req + 1)
-    shift = tl.load(seq_lens_ptr + req) - last
-    for start in range(first, last, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        position_ptrs, position = positions_ptr + token, tl.maximum(token + shift, 0)
-        tl.store(position_ptrs, position, mask=token < last)
-
-
-def find_positions(
-    query_start_loc: torch.Tensor, seq_lens: torch.Tensor, positions: torch.Tensor
-) -> None:
-    """Each new token's place in its sequence. The model's own positions differ around images."""
-    _positions_kernel[(len(seq_lens),)](query_start_loc, seq_lens, positions, BLOCK=256)

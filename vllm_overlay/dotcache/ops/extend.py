@@ -192,12 +192,18 @@ def _attend_to_range(
     query: tl.tensor, m_i: tl.tensor, divisor: tl.tensor, kv: tl.tuple,
     KV_HEADS: tl.constexpr, TILE: tl.constexpr, CHANNELS: tl.constexpr, KEY_BITS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, SOFT_CAP: tl.constexpr, STAGES: tl.constexpr, ON_GPU: tl.constexpr,
-    ONLINE: tl.constexpr,
+    SHIFTED: tl.constexpr, ONLINE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The softmax's three results, and the smallest divisor that these keys need."""
+    """The softmax's three results, and the smallest divisor that these keys need.
+
+    With a window, `window_starts` has each row's first token. Those before all may be freed.
+    """
     D: tl.constexpr = query.shape[1]
     WORDS: tl.constexpr = CHANNELS // 4
-    start, end, table_ptr, head_ptr, block_stride, means_ptr, spans, scale = kv
+    start, end, table_ptr, head_ptr, block_stride, means_ptr, spans, scale, window_starts = kv
+    if window_starts is not None:
+        earliest, latest = tl.min(window_starts), tl.max(window_starts)
+        start = tl.maximum(start, earliest // TILE * TILE)
     l_i, max_scale = tl.zeros_like(m_i), tl.zeros([TILE], tl.float32)
     output = tl.zeros([query.shape[0], CHANNELS], tl.float32)
     blocks = load_blocks(table_ptr, start, end, TILE, BLOCK_SIZE)
@@ -209,9 +215,16 @@ def _attend_to_range(
         )
         blocks = load_blocks(table_ptr, position + TILE, end, TILE, BLOCK_SIZE)
         mask = position + tl.arange(0, TILE) < end  # With a scale of 0, any codes will do.
+        masked, unseen = position + TILE > end, None
+        if window_starts is not None:
+            mask &= position + tl.arange(0, TILE) >= earliest
+            masked, unseen = masked | (position < latest), window_starts[:, None] - position
         key_header = tl.load(header_ptrs, mask=mask, other=0)
         value_header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
-        mean_ptr = means_ptr + tl.minimum(position // MEAN_SPAN, spans - 1) * (KV_HEADS * D)
+        span = position // MEAN_SPAN
+        if SHIFTED:
+            span = tl.maximum(span - tl.max(value_header & 255), 0)
+        mean_ptr = means_ptr + tl.minimum(span, spans - 1) * (KV_HEADS * D)
         keys, key_scale = _dequantize_keys(
             key_ptrs, key_header, mean_ptr, 1 / divisor, D // 4, KEY_BITS, ON_GPU
         )
@@ -220,23 +233,27 @@ def _attend_to_range(
             value_ptrs + tl.program_id(1) * WORDS, value_header, WORDS, ON_GPU
         )
         m_i, l_i, output = add_tile(
-            tl.dot(query, tl.trans(keys)), scale * _SHRINK * divisor, end - position,
-            position + TILE > end, values, m_i, l_i, output, SOFT_CAP, ONLINE,
+            tl.dot(query, tl.trans(keys)), scale * _SHRINK * divisor, end - position, masked,
+            values, m_i, l_i, output, SOFT_CAP, ONLINE, unseen,
         )  # fmt: skip
     return m_i, l_i, output, tl.max(max_scale) * 2.0 ** (KEY_BITS - 14)
 
 
-@triton.jit(do_not_specialize=["tokens", "spans", "block_table_row_stride", "lse_stride"])
+@triton.jit(
+    do_not_specialize=["tokens", "spans", "block_table_row_stride", "lse_stride"],
+    do_not_specialize_on_alignment=["positions_ptr"],
+)
 def _extend_kernel(
     rotated_ptr: tl.tensor, partials_ptr: tl.tensor, partial_lse_ptr: tl.tensor,
     cache_ptr: tl.tensor, block_table_ptr: tl.tensor, key_means_ptr: tl.tensor,
     segments_ptr: tl.tensor, totals_ptr: tl.tensor, listed_ptr: tl.tensor, scale: tl.tensor,
     tokens: tl.tensor, spans: tl.tensor, cache_block_stride: tl.tensor,
     cache_head_stride: tl.tensor, block_table_row_stride: tl.tensor, lse_ptr: tl.tensor,
-    lse_stride: tl.tensor,
+    lse_stride: tl.tensor, positions_ptr: tl.tensor | None,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr, TILE: tl.constexpr,
     D: tl.constexpr, CHANNELS: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    SOFT_CAP: tl.constexpr, STAGES: tl.constexpr, ON_GPU: tl.constexpr,
+    SOFT_CAP: tl.constexpr, STAGES: tl.constexpr, ON_GPU: tl.constexpr, WINDOW: tl.constexpr,
+    SHIFTED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (shares of the work, slices of the value's channels).
 
@@ -274,21 +291,27 @@ def _extend_kernel(
         channel = _channels(D // 4, D // 4)[None, :]
         query = tl.load(query_ptrs[:, None] + channel, mask=live[:, None], other=0.0)
         new_lse = tl.load(lse_ptr + head * lse_stride + token, mask=live, other=0.0)
+        window_starts = None
+        if WINDOW:
+            # Dead rows follow the last live one, so that they make no tile masked.
+            window_starts = tl.load(positions_ptr + token, mask=live, other=0) + 1 - WINDOW
+            window_starts = tl.where(live, window_starts, tl.max(window_starts))
 
         kv = (
             start, end, table_ptr, cache_ptr + kv_head * cache_head_stride, cache_block_stride,
-            key_means_ptr + kv_head * D, spans, scale,
+            key_means_ptr + kv_head * D, spans, scale, window_starts,
         )  # fmt: skip
         m_i, l_i, output, divisor = _attend_to_range(
             query, new_lse * LOG2_E, _KEY_DIVISOR, kv,
-            KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, STAGES, ON_GPU, False,
+            KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, STAGES, ON_GPU, SHIFTED,
+            False,
         )  # fmt: skip
         fits = (l_i < 1e30) & (tl.abs(tl.sum(output, axis=1)) < float("inf"))
         if (tl.min(fits.to(tl.int32)) == 0) | (divisor > _KEY_DIVISOR):
             m_i, l_i, output, divisor = _attend_to_range(
                 query, tl.full([BLOCK_Q], LOWEST, tl.float32), tl.maximum(divisor, _KEY_DIVISOR),
                 kv,
-                KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, 1, ON_GPU, True,
+                KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, 1, ON_GPU, SHIFTED, True,
             )  # fmt: skip
 
         spare = 2 * tokens * HEADS + tl.program_id(0) * BLOCK_Q + tl.arange(0, BLOCK_Q)
@@ -370,6 +393,7 @@ def add_context(
     lse: torch.Tensor,  # [heads, tokens], natural
     *,
     soft_cap: float = 0.0,
+    positions: torch.Tensor | None = None,  # [tokens], if the schedule has a window
 ) -> None:
     """Add the cached tokens to `out` and `lse`, which hold attention on the new ones."""
     (tokens, heads, size), pages, basis = query.shape, cache.pages, cache.basis
@@ -387,7 +411,9 @@ def add_context(
         scratch.queries, scratch.partials, scratch.lse, pages, block_table, basis.key_means,
         schedule.segments, schedule.totals, schedule.listed, scale * LOG2_E.value, tokens,
         len(basis.key_means), pages.stride(0), pages.stride(1), block_table.stride(0), lse,
-        lse.stride(0), **schedule.constants, TILE=tuning.tile, D=size, CHANNELS=tuning.channels,
+        lse.stride(0), positions if schedule.window else None, **schedule.constants,
+        WINDOW=schedule.window, SHIFTED=cache.shifted, TILE=tuning.tile, D=size,
+        CHANNELS=tuning.channels,
         KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2], SOFT_CAP=soft_cap * LOG2_E.value,
         STAGES=tuning.stages, ON_GPU=on_gpu, num_warps=tuning.warps,
     )  # fmt: skip

@@ -6,7 +6,8 @@ plus `share` times the mean key at its position.
 A page is a run of groups of 16 tokens: their codes, K then V for each token; a header for each key;
 and one for each value. Codes fill 16-bit words so that one mask yields a run of channels: with n
 codes a word, field i of word w is channel i * D / n + w. A header is 32 bits: from the lowest, the
-share (8 bits; 0 for a value), the zero (8 bits, in 255ths of the top code) and the scale (bf16).
+share (8 bits), the zero (8 bits, in 255ths of the top code) and the scale (bf16). A value has no
+share. That byte shifts the key's mean by so many spans towards the start, alike for a whole span.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ GROUP_TOKENS = 16
 VALUE_BITS = 4
 # Positions that share a mean key.
 MEAN_SPAN = 256
+# A request's newest tokens that decodes read from an exact copy, and not from the pages.
+DEFAULT_TAIL = 16
 # share = (stored byte - SHARE_ZERO) / SHARE_STEPS
 SHARE_ZERO, SHARE_STEPS = 32, 128
 

@@ -85,6 +85,18 @@ def load(x_ptrs: tl.tensor, mask: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor
 
 
 @triton.jit
+def store(
+    x_ptrs: tl.tensor, mask: tl.tensor, x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor
+) -> None:
+    Q: tl.constexpr = x0.shape[0]
+    x_ptrs, mask = x_ptrs[None, :] + tl.arange(0, Q)[:, None], mask[None, :]
+    tl.store(x_ptrs, x0, mask=mask)
+    tl.store(x_ptrs + Q, x1, mask=mask)
+    tl.store(x_ptrs + 2 * Q, x2, mask=mask)
+    tl.store(x_ptrs + 3 * Q, x3, mask=mask)
+
+
+@triton.jit
 def load_one(x_ptr: tl.tensor, Q: tl.constexpr) -> tuple[tl.tensor, ...]:
     x_ptrs = x_ptr + tl.arange(0, Q)[:, None]
     return tl.load(x_ptrs), tl.load(x_ptrs + Q), tl.load(x_ptrs + 2 * Q), tl.load(x_ptrs + 3 * Q)

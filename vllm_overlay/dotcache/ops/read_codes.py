@@ -35,6 +35,8 @@ class Pages(NamedTuple):
     SOFT_CAP: tl.constexpr
     WARPS: tl.constexpr
     ON_GPU: tl.constexpr
+    WINDOW: tl.constexpr
+    SHIFTED: tl.constexpr
 
 
 @triton.jit
@@ -110,7 +112,8 @@ def attend(
     out = rotate_back(sum over tokens of weight * v_scale * (v_codes - v_zero))
 
     The logarithm of v_scale joins the score, so weight * v_scale fits fp16 at any size of value.
-    Row i sees `seen + (first_row + i) // GROUP` tokens. Whole tiles are read, whatever they hold.
+    Row i sees `seen + (first_row + i) // GROUP` tokens, or the last WINDOW of them, but none from
+    `kv.end` on. Whole tiles are read, whatever they hold: before a window, freed blocks.
     """
     head_ptr, gain_ptr, means_ptr = head
     table_row_ptr, start, end = kv.table_row_ptr, kv.start, kv.end
@@ -141,9 +144,16 @@ def attend(
         key_ptrs, value_ptrs, header_ptrs = tiles.locate(
             head_ptr, pages.block_stride, blocks, position, D, KEY_BITS, BLOCK_SIZE
         )
+        if pages.SHIFTED:
+            shifts = tl.load(header_ptrs + GROUP_TOKENS) & 255
         if (position == start) | (tl.cast(position, tl.uint32) % MEAN_SPAN == 0):
+            rotary = position
+            if pages.SHIFTED:
+                shift = tl.max(tl.where(index == 0, shifts, 0))
+                rotary = tl.maximum(position - shift * MEAN_SPAN, 0)
+                mean_ptr = _mean_at(pages, means_ptr, rotary)
             mean_dots = _fold(_mean_dots(mean_ptr, q, ODD), WARPS) * (scale / FOLDED)
-            mean_ptr = _mean_at(pages, means_ptr, position + MEAN_SPAN)
+            mean_ptr = _mean_at(pages, means_ptr, rotary + MEAN_SPAN)
 
         k = tl.load(key_ptrs[:, None] + words[None, :])
         more = tl.load(key_ptrs[:, None] + Q + words[None, :]) if KEY_BITS == 8 else k
@@ -162,9 +172,16 @@ def attend(
 
         # A maximum for each row crosses the warps, so most tiles only check that none is due.
         excess = scores - m_i[None, :]
-        if (tl.max(excess.to(tl.int32, bitcast=True)) > _HEADROOM) | (position + TILE > seen):
+        masked = position + TILE > tl.minimum(seen, end)
+        if pages.WINDOW:
+            masked |= position + pages.WINDOW < kv.seq_len
+        if (tl.max(excess.to(tl.int32, bitcast=True)) > _HEADROOM) | masked:
             first_to_see = (position + index + 1 - seen) * GROUP - first_row
-            visible = first_to_see[:, None] <= tl.arange(0, BLOCK_M)[None, :]
+            first_to_see = tl.where(position + index < end, first_to_see, BLOCK_M)[:, None]
+            row = tl.arange(0, BLOCK_M)[None, :]
+            visible = first_to_see <= row
+            if pages.WINDOW:
+                visible &= row < first_to_see + pages.WINDOW * GROUP
             scores = tl.where(visible, scores, float("-inf"))
             m_new = tl.maximum(m_i, tl.max(scores, axis=0))
             alpha, m_i = tl.exp2(m_i - m_new)[None, :], m_new

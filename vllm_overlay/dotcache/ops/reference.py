@@ -1,7 +1,7 @@
 """What the kernels compute, in plain PyTorch. Vectors are [tokens, KV heads, D]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
@@ -71,6 +71,11 @@ class Codes:
     def share(self) -> torch.Tensor:
         return (self.share_byte - SHARE_ZERO) / SHARE_STEPS
 
+    @property
+    def shifts(self) -> torch.Tensor:
+        """Of the mean keys, [tokens], which values hold in place of a share."""
+        return self.share_byte[:, 0, 0]
+
     def dequantize(self) -> torch.Tensor:
         return self.scale * (self.codes - self.zero)
 
@@ -108,28 +113,43 @@ def _codes_for(wanted: torch.Tensor, top: int, feedback: torch.Tensor | None) ->
     return _nearest(torch.cat(quarters, -1), top)
 
 
-def means_from(basis: Basis, start: int, count: int) -> torch.Tensor:
-    positions = torch.arange(start, start + count, device=basis.key_means.device)
-    return basis.key_means[positions // MEAN_SPAN].float()
+def means_from(basis: Basis, start: int, shifts: torch.Tensor) -> torch.Tensor:
+    """The mean keys of consecutive tokens, from their shifts [tokens]."""
+    positions = torch.arange(start, start + len(shifts), device=basis.key_means.device)
+    return basis.key_means[(positions // MEAN_SPAN - shifts.long()).clamp_min(0)].float()
+
+
+def shifts_for(rotary: torch.Tensor) -> torch.Tensor:
+    """The shift of each token of a sequence, from its rotary positions."""
+    spans = torch.arange(len(rotary), device=rotary.device) // MEAN_SPAN
+    return (spans - (rotary[spans * MEAN_SPAN] + MEAN_SPAN // 2) // MEAN_SPAN).clamp(0, 255)
 
 
 def encode(
-    keys: torch.Tensor, values: torch.Tensor, basis: Basis, form: PageFormat, start: int = 0
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    basis: Basis,
+    form: PageFormat,
+    start: int = 0,
+    shifts: torch.Tensor | None = None,
 ) -> tuple[Codes, Codes]:
     """Encode tokens at consecutive positions from `start`."""
-    means = means_from(basis, start, len(keys))
+    shifts = keys.new_zeros(len(keys)) if shifts is None else shifts
+    means = means_from(basis, start, shifts)
     keys, values = rotate(keys.float() * basis.key_gain), rotate(values.float())
     if form.key_bits == 4:
         key_codes = Codes.round(keys, 4, means, clips=KEY_CLIPS, feedback=basis.key_feedback)
     else:  # A bf16 scale is too coarse to improve on 8-bit codes.
         key_codes = Codes.round(keys, form.key_bits, means)
-    return key_codes, Codes.round(values, VALUE_BITS, clips=VALUE_CLIPS)
+    value_codes = Codes.round(values, VALUE_BITS, clips=VALUE_CLIPS)
+    shift_bytes = value_codes.share_byte + shifts[:, None, None]
+    return key_codes, replace(value_codes, share_byte=shift_bytes)
 
 
 def decode(
     keys: Codes, values: Codes, basis: Basis, start: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    rotated = keys.dequantize() + keys.share * means_from(basis, start, len(keys.codes))
+    rotated = keys.dequantize() + keys.share * means_from(basis, start, values.shifts)
     return rotate_back(rotated) / basis.key_gain, rotate_back(values.dequantize())
 
 

@@ -41,7 +41,8 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     crowded = 8 * num_reqs >= items * (7 if tall else 5)
     min_split_len = 512 if tall and crowded else 256 if crowded else 128
     sharing = prefix = None
-    if block_size and (members := prefix_block_q // geometry.query_rows) > 1:
+    members = prefix_block_q // geometry.query_rows
+    if block_size and members > 1 and not geometry.sliding_window:
         saved = _MIN_SAVED_TOKENS * min(max(num_reqs, 8), 64) // geometry.kv_heads
         sharing = SharingRule(block_size, members, items, 256, min_saved_tokens=saved)
         prefix = PrefixTuning(prefix_block_q, _TILE, _STAGES)

@@ -119,7 +119,7 @@ class ShadowImpl(DotCacheImpl):
             self.scale,
             self.num_kv_heads,
             None,
-            None,
+            self.window or None,
             "auto",
             self.soft_cap,
             sinks=self.sinks,
@@ -141,9 +141,8 @@ class ShadowImpl(DotCacheImpl):
         ours = torch.empty_like(output)
         if not isinstance(attn_metadata, ShadowMetadata):
             return super().forward(layer, query, key, value, kv_cache, None, output)
-        pages, dense = self.split(kv_cache, key.dtype)
-        compressed = CodedCache(pages, self.basis(key.device), self.form)
-        decodes_only = attn_metadata.plan.get().prefill is None
+        compressed, (_, dense) = self.coded(kv_cache), self.split(kv_cache, key.dtype)
+        decodes_only = not attn_metadata.plan.get().prefills
         self._dense.do_kv_cache_update(layer, key, value, dense, attn_metadata.slot_mapping)
         self._dense.forward(layer, query, key, value, dense, attn_metadata.dense, output)
 
@@ -163,6 +162,9 @@ class ShadowImpl(DotCacheImpl):
             exact, ours = (tensor[:tokens].where(is_real, 0) for tensor in (output, ours))
             self.measurements.add(exact, ours, events)
         return output
+
+    def coded(self, kv_cache: torch.Tensor) -> CodedCache:
+        return super().coded(self.split(kv_cache, self.dtype)[0])
 
     def split(
         self, kv_cache: torch.Tensor, dtype: torch.dtype

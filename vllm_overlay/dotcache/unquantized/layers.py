@@ -1,17 +1,21 @@
 """The layers that have to stay exact. They join --kv-cache-dtype-skip-layers, from the config."""
 
-import sys
+from itertools import chain
 
 from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv, next_power_of_2
 
-from vllm_overlay.dotcache.config import EXACT_DRAFTERS, refuse_model
+from vllm_overlay.dotcache.config import (
+    EXACT_DRAFTERS,
+    Options,
+    images_only_in_windows,
+    is_gemma4,
+    refuse_model,
+)
 from vllm_overlay.dotcache.ops.format import FORMATS, HEAD_SIZES, PageFormat
 
 logger = init_logger(f"vllm.{__name__}")
-
-_WINDOW = "a sliding window"
 
 
 def keep_exact(vllm_config: VllmConfig) -> None:
@@ -19,32 +23,53 @@ def keep_exact(vllm_config: VllmConfig) -> None:
     refuse_model({"MLA": model.use_mla})
     size = model.get_head_size()  # The largest, by which vLLM sizes every page.
     refuse_model({f"head size {size} (only {HEAD_SIZES})": size and size not in HEAD_SIZES})
-    layers = _needing_exactness(model, model.max_model_len)
-    kept = {index for indices in layers.values() for index in indices}
-    if len(kept) == model.get_total_num_hidden_layers():
-        window = model.get_sliding_window() if _WINDOW in layers else None
-        advice = f"Set --max-model-len to {window} or less, or use" if window else "Use"
+    layers = _needing_exactness(model)
+    skips = {str(index) for indices in layers.values() for index in indices}
+    if windows := _exact_windows(vllm_config):
+        layers |= windows
+        skips.add("sliding_window")
+    if len(set().union(*layers.values())) == model.get_total_num_hidden_layers():
         raise ValueError(
             f"No layer of this model can use DotCache: each has {' or '.join(layers)}. "
-            f"{advice} another cache type."
+            "Use another cache type."
         )
-    skips = {str(i) for reason, indices in layers.items() if reason != _WINDOW for i in indices}
-    if _WINDOW in layers:
-        skips.add("sliding_window")
     if speculation is not None and speculation.method in EXACT_DRAFTERS:
         _keep_drafter_exact(speculation)
     if drafter_is_exact(vllm_config):
         _make_room_for_drafter(vllm_config)
-    # An index would name the target's layer too, so only a drafter's windows are kept.
-    drafter = speculation.draft_model_config if speculation else None
-    if drafter not in (None, model) and _WINDOW in _needing_exactness(drafter, model.max_model_len):
-        skips.add("sliding_window")
-        logger.info("DotCache keeps the drafter's layers with %s exact.", _WINDOW)
     for reason, indices in layers.items():
         logger.info("DotCache keeps layers %s exact: they have %s.", indices, reason)
     cache = vllm_config.cache_config
     if skips:
         cache.kv_cache_dtype_skip_layers = sorted(skips.union(cache.kv_cache_dtype_skip_layers))
+
+
+def _exact_windows(vllm_config: VllmConfig) -> dict[str, list[int]]:
+    """The layers with a sliding window, by the reason, if they cannot be coded in this engine."""
+    model, options = vllm_config.model_config, Options.of(vllm_config)
+    skips, speculation = (
+        vllm_config.cache_config.kv_cache_dtype_skip_layers,
+        vllm_config.speculative_config,
+    )
+    windows = _of_type(model, "sliding_attention") if model.get_sliding_window() else []
+    if not windows or "sliding_window" in skips:
+        return {}
+    images = model.is_mm_prefix_lm and images_only_in_windows(vllm_config)
+    if images and (options.shadow or speculation is not None):
+        return {"a window with two-way images, beside speculation or shadow mode": windows}
+    if is_gemma4(vllm_config) and speculation is not None and speculation.method == "mtp":
+        return {"a window that the drafter reads": windows}
+    if options.calibration is not None and options.calibration.is_file():
+        from vllm.model_executor.models.utils import extract_layer_index
+
+        from vllm_overlay.dotcache.calibration.file import Calibration
+
+        # Keeping them exact also keeps the pages that were stored under that file.
+        known = set(map(extract_layer_index, Calibration.layer_names(options.calibration)))
+        exact = set(chain(*_needing_exactness(model).values()))
+        if known and any(i not in known | exact and str(i) not in skips for i in windows):
+            return {f"a window that {options.calibration} lacks; a new file codes them": windows}
+    return {}
 
 
 def drafter_is_exact(vllm_config: VllmConfig) -> bool:
@@ -78,23 +103,23 @@ def _keep_drafter_exact(speculation: SpeculativeConfig) -> None:
         logger.info("DotCache keeps the %s drafter's layers exact.", speculation.method)
 
 
-def _needing_exactness(model: ModelConfig, max_model_len: int) -> dict[str, list[int]]:
-    """The layers, by reason. A window or a chunk that no sequence can outgrow is none."""
-    text, count = model.hf_text_config, model.get_total_num_hidden_layers()
-    types = getattr(text, "layer_types", None) or ["sliding_attention"] * count
-    found = {}
-    if getattr(text, "model_type", "").startswith("gemma4"):
-        max_model_len = (
-            sys.maxsize
-        )  # Its windows alone mask images, and vLLM may name their backend.
-    for reason, layer_type, size in (
-        (_WINDOW, "sliding_attention", model.get_sliding_window()),
-        ("chunked attention", "chunked_attention", getattr(text, "attention_chunk_size", None)),
-    ):
-        if size and size < max_model_len:
-            found[reason] = [index for index, kind in enumerate(types) if kind == layer_type]
+def _of_type(model: ModelConfig, layer_type: str) -> list[int]:
+    return [index for index, kind in enumerate(_types(model)) if kind == layer_type]
+
+
+def _types(model: ModelConfig) -> list[str]:
+    types = getattr(model.hf_text_config, "layer_types", None)
+    return types or ["sliding_attention"] * model.get_total_num_hidden_layers()
+
+
+def _needing_exactness(model: ModelConfig) -> dict[str, list[int]]:
+    """The layers, by reason. A chunk that no sequence can outgrow is none."""
+    text, types, found = model.hf_text_config, _types(model), {}
+    if 0 < (getattr(text, "attention_chunk_size", None) or 0) < model.max_model_len:
+        found["chunked attention"] = _of_type(model, "chunked_attention")
     if borrowers := getattr(text, "num_kv_shared_layers", 0):
         # Each of the last layers reads the cache of the last earlier one of its type.
         owners = {kind: index for index, kind in enumerate(types[:-borrowers])}
-        found["a shared cache"] = [*sorted(owners.values()), *range(count - borrowers, count)]
+        last = range(len(types) - borrowers, len(types))
+        found["a shared cache"] = [*sorted(owners.values()), *last]
     return {reason: indices for reason, indices in found.items() if indices}

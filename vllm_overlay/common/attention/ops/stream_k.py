@@ -67,11 +67,12 @@ def _add_segments(
 
 @triton.jit(do_not_specialize=["num_reqs", "tokens", "max_query_len", "programs"])
 def _segments_kernel(
-    offsets_ptr: tl.tensor, seq_lens_ptr: tl.tensor, links_ptr: tl.tensor | None,
+    offsets_ptr: tl.tensor, seq_lens_ptr: tl.tensor, whole_lens_ptr: tl.tensor,
+    links_ptr: tl.tensor | None,
     segments_ptr: tl.tensor, by_req_ptr: tl.tensor, totals_ptr: tl.tensor, num_reqs: tl.tensor,
     tokens: tl.tensor, max_query_len: tl.tensor, programs: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr, TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
     req = tl.arange(0, BLOCK)
     first_token = tl.load(offsets_ptr + req, mask=req < num_reqs, other=0)
@@ -96,8 +97,13 @@ def _segments_kernel(
             KV_HEADS, GROUP, BLOCK_Q, TILE,
         )  # fmt: skip
         shared, place = tl.gather(shared, leader, 0), place + tl.gather(first_place, leader, 0)
+    own_start = shared_end
+    if WINDOW:
+        whole = tl.load(whole_lens_ptr + req, mask=query_len > 0, other=0)
+        own_start = tl.maximum(whole - query_len + 1 - WINDOW, 0)
+        own_start = tl.where(own_start < context, own_start // TILE * TILE, context)
     own, count, work = _add_segments(
-        segments_ptr, count, work, first_token, query_len, shared_end, context,
+        segments_ptr, count, work, first_token, query_len, own_start, context,
         KV_HEADS, GROUP, BLOCK_Q, TILE,
     )  # fmt: skip
     tl.store(by_req_ptr + req * 3, own, mask=req < num_reqs)
@@ -133,7 +139,9 @@ class StreamKSchedule:
         self, geometry: Geometry, block_q: int, tile: int, programs: int, max_num_seqs: int,
         max_num_tokens: int, device: torch.device, block_size: int,
     ) -> None:  # fmt: skip
-        """The block size is 0 if requests never share blocks."""
+        """The block size is 0 if requests never share blocks. Windows share nothing either."""
+        self.window = geometry.sliding_window
+        block_size = 0 if self.window else block_size
         max_num_seqs = max(max_num_seqs, 2)  # For `warm_up`.
         self.programs, self._tile, self._block_size = programs, tile, block_size
         self.constants = {
@@ -166,6 +174,7 @@ class StreamKSchedule:
         block_table: torch.Tensor,
         tokens: int,  # With any padding.
         max_query_len: int,  # A request with more query tokens is left out.
+        whole_lens: torch.Tensor | None = None,  # For a window, if `seq_lens` leave context out.
     ) -> None:
         """Follow the lengths, on the device. A graph may capture this."""
         num_reqs, tile = len(seq_lens), self._tile
@@ -177,8 +186,9 @@ class StreamKSchedule:
             )  # fmt: skip
         block = max(32, triton.next_power_of_2(len(self._by_req)))
         _segments_kernel[(1,)](
-            offsets, seq_lens, self._links, self.segments, self._by_req, self.totals, num_reqs,
-            tokens, max_query_len, self.programs, **self.constants, TILE=tile, BLOCK=block,
+            offsets, seq_lens, seq_lens if whole_lens is None else whole_lens, self._links,
+            self.segments, self._by_req, self.totals, num_reqs, tokens, max_query_len,
+            self.programs, **self.constants, TILE=tile, BLOCK=block, WINDOW=self.window,
             num_warps=min(block // 32, 8),
         )  # fmt: skip
         _places_kernel[(triton.cdiv(tokens, 128),)](
