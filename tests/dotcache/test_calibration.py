@@ -72,9 +72,11 @@ def worker_of(config, seed=0, drafter=False):
     model, draft = model_of(config, 0), model_of(config, 1) if drafter else None
     for module in filter(None, (model, draft)):
         load(module, seed)
+    cache = types.SimpleNamespace(kv_cache_tensors=[types.SimpleNamespace(size=2**24)])
     return types.SimpleNamespace(
-        vllm_config=config, device=CPU, get_model=lambda: model, get_draft_model=lambda: draft
-    )
+        vllm_config=config, device=CPU, get_model=lambda: model, get_draft_model=lambda: draft,
+        model_runner=types.SimpleNamespace(kv_cache_config=cache, model_state=None),
+    )  # fmt: skip
 
 
 def load(model, seed):

@@ -50,7 +50,7 @@ def record_kernels(capability, sms):
     return kernels
 
 
-def prefills(draw):
+def prefills(draw, window):
     """Of a random step: inside a graph, and outside."""
     rows = round(ROWS ** draw.random())
     widest = max(2, round((TOKENS // rows) ** draw.random()))
@@ -60,8 +60,8 @@ def prefills(draw):
     lengths = [width + draw.choice([0, round(30000 ** draw.random())]) for width in widths]
     batch = batch_of(widths, lengths, torch.zeros(rows, 1, dtype=torch.int32))
     view = Mock(query_start_loc=batch.query_start_loc)
-    in_a_graph = prefill.Prefill.for_graph(batch, view, Mock())
-    return sum(widths), [in_a_graph, prefill.Prefill.of(batch, 1, Mock())]
+    in_a_graph = prefill.Prefill.for_graph(batch, view, Mock(window=window))
+    return sum(widths), [in_a_graph, prefill.Prefill.of(batch, 1, Mock(window=window))]
 
 
 def kernels_of_start_up_and_of_steps(capability, sms, geometry):
@@ -73,28 +73,29 @@ def kernels_of_start_up_and_of_steps(capability, sms, geometry):
     kernels.clear()
     heads = [geometry.heads, geometry.kv_heads, geometry.kv_heads]
     for _ in range(150):
-        tokens, both = prefills(draw)
+        tokens, both = prefills(draw, geometry.sliding_window)
         qkv = torch.empty(tokens, sum(heads), size, dtype=torch.bfloat16, device=meta).split(
             heads, 1
         )
         out = qkv[0].new_empty(qkv[0].shape)
         for each in both:
-            each.attend(qkv, None, out, flash.Options(0.1, 0.0, 4))
+            each.attend(qkv, None, out, flash.Options(0.1, 0.0, 4, geometry.sliding_window))
     return start_up, set(map(repr, kernels))
 
 
 @pytest.mark.parametrize(
     ("capability", "sms", "shape"),
     [
-        (90, 132, (32, 4, 512)),
-        pytest.param(100, 148, (32, 8, 128), marks=pytest.mark.slow),
-        pytest.param(100, 148, (16, 2, 256), marks=pytest.mark.slow),
-        pytest.param(100, 148, (64, 8, 64), marks=pytest.mark.slow),
+        (90, 132, (32, 4, 512, 1)),
+        pytest.param(90, 132, (32, 16, 256, 1, 1024), marks=pytest.mark.slow),
+        pytest.param(100, 148, (32, 8, 128, 1), marks=pytest.mark.slow),
+        pytest.param(100, 148, (16, 2, 256, 1), marks=pytest.mark.slow),
+        pytest.param(100, 148, (64, 8, 64, 1), marks=pytest.mark.slow),
     ],
 )
 def test_no_step_needs_another_kernel(capability, sms, shape):
     with ProcessPoolExecutor(1, get_context("fork")) as child:
-        work = child.submit(kernels_of_start_up_and_of_steps, capability, sms, Geometry(*shape, 1))
+        work = child.submit(kernels_of_start_up_and_of_steps, capability, sms, Geometry(*shape))
         start_up, steps = work.result()
-    assert len(steps) >= 2  # A causal one, and one for the cached context.
+    assert len(steps) >= (1 if shape[4:] else 2)  # A causal one, and one for the cached context.
     assert steps <= start_up

@@ -21,7 +21,12 @@ from harness import MODELS, model_folder
 from support.cache_sizes import cache_of, tokens_held, tokens_that_fit
 from support.configs import batch_of, one_rank, vllm_config
 from support.drafters import drafter
+from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.reference import attend
+from vllm_overlay.dotcache.calibration.file import Calibration
+from vllm_overlay.dotcache.config import page_format
+from vllm_overlay.dotcache.ops.basis import Statistics
+from vllm_overlay.dotcache.ops.extend import make_schedule
 from vllm_overlay.dotcache.prefill import Prefill
 from vllm_overlay.dotcache.shadow.report import shadow_report
 
@@ -70,7 +75,9 @@ def test_an_exact_first_layer_does_not_set_the_page_size(configure):
     ("arguments", "layer", "words"),
     [
         ({}, {"head_size": 96}, "head size 96"),
-        ({}, {"per_layer_sliding_window": 64}, "sliding window.*skip-layers"),
+        ({}, {"per_layer_sliding_window": 64, "head_size": 512}, "window at head size 512"),
+        ({"options": {"tail": 129}}, {}, "0 to 128"),
+        ({"options": {"tail": True}}, {}, ".tail. .tokens."),
         ({}, {"alibi_slopes": [0.5] * 4}, "ALiBi. Use another"),
         ({}, {"attn_type": "encoder_only"}, "non-causal"),
         ({"attention_backend": "TRITON_ATTN"}, {}, "no --attention-backend"),
@@ -176,16 +183,16 @@ def test_chunked_attention_is_refused_if_a_sequence_can_cross_a_chunk(configure,
 @pytest.mark.parametrize(
     ("model", "changes", "length", "skips", "words"),
     [
-        ("gemma3", {}, 1024, ["sliding_window"], "[0, 1, 2, 3, 4] exact: they have a sliding"),
-        ("gemma3", {}, 512, [], ""),
-        ("gemma4", {}, 512, ["sliding_window"], "[0, 1, 2, 3, 4] exact: they have a sliding"),
-        ("gpt_oss", {}, 1024, ["sliding_window"], "[0, 2] exact"),
+        ("gemma3", {}, 1024, [], ""),
+        ("gemma4", {}, 1024, [], ""),
+        ("gpt_oss", {}, 1024, [], ""),
+        ("llama", {"sliding_window": 128}, 1024, [], ""),
         (
             "gemma4",
             {"global_head_dim": 256, "num_kv_shared_layers": 2}
             | {"layer_types": ["sliding_attention", "full_attention"] * 3},
             1024,
-            ["2", "3", "4", "5", "sliding_window"],
+            ["2", "3", "4", "5"],
             "[2, 3, 4, 5] exact: they have a shared cache",
         ),
     ],
@@ -205,7 +212,6 @@ def test_layers_that_must_stay_exact_are_kept_so(
     [
         ("mla", {}, {}, "MLA. Use another"),
         ("llama", {"head_dim": 96}, {}, "head size 96.* Use another"),
-        ("llama", {"sliding_window": 128}, {}, "No layer.*--max-model-len to 128 or less"),
     ],
 )
 def test_models_that_exact_layers_cannot_help(tmp_path, model, changes, arguments, words):
@@ -215,10 +221,45 @@ def test_models_that_exact_layers_cannot_help(tmp_path, model, changes, argument
 
 
 @pytest.mark.usefixtures("configure")
-@pytest.mark.parametrize("model", ["gemma3", "gemma4", "gpt_oss"])
-def test_long_contexts_gain(model):
-    dense, ours = (tokens_held(model, dtype, 131072) for dtype in ("auto", "dotcache_k4v4"))
-    assert ours > 3 * dense
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("gemma3", {}),
+        ("gemma4", {}),
+        ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+        ("gpt_oss", {}),
+    ],
+)
+def test_windows_gain_at_ordinary_lengths(tmp_path, model, changes):
+    folder = model_folder(tmp_path, model, **changes)
+    dense, ours = (tokens_held(folder, d, 4096, size=2**30) for d in ("auto", "dotcache_k4v4"))
+    assert ours > 3.4 * dense
+
+
+@pytest.mark.usefixtures("configure")
+def test_chunks_take_fp8_and_so_hold_more_than_an_fp8_cache():
+    config, _ = cache_of("gpt_oss", "dotcache_k4v4", 4096, chunk=1024, skips=[2])
+    layers = config.compilation_config.static_forward_context.values()
+    assert [layer.kv_cache_dtype[:4] for layer in layers] == ["fp8", "dotc", "auto", "dotc"]
+    fp8, ours = (tokens_that_fit("gpt_oss", d, 4096, chunk=2048) for d in ("fp8", "dotcache_k4v4"))
+    assert ours > 1.1 * fp8
+
+
+def test_a_file_without_the_window_layers_keeps_them_exact_and_its_pages_name(tmp_path, logged):
+    def config_with(indices, **arguments):
+        names, ones = [f"model.layers.{index}.attn" for index in indices], torch.ones(4, 256)
+        layers = dict.fromkeys(names, Statistics(ones, ones, False))
+        Calibration({}, layers, dict.fromkeys(names, ones)).save(file := tmp_path / "file")
+        options = {"additional_config": {"dotcache": {"calibration": str(file)}}, **arguments}
+        config = vllm_config("gemma3", kv_cache_dtype="dotcache_k4v4", max_model_len=999, **options)
+        name = page_format(config).removeprefix(hashlib.sha256(file.read_bytes()).hexdigest())
+        return config.cache_config.kv_cache_dtype_skip_layers, name
+
+    assert config_with(range(6)) == ([], " shadow=False windows=coded")
+    assert config_with(range(1, 6), kv_cache_dtype_skip_layers=["0"])[0] == ["0"]
+    assert "a new file" not in logged.text
+    assert config_with([5]) == (["sliding_window"], " shadow=False")
+    assert "[0, 1, 2, 3, 4] exact" in logged.text and "a new file codes them" in logged.text
 
 
 @pytest.mark.usefixtures("configure")
@@ -235,13 +276,20 @@ def test_an_exact_layer_without_a_window_does_not_pad_our_pages(options, gain):
 @pytest.mark.usefixtures("configure")
 @pytest.mark.parametrize(
     ("model", "options"),
-    [("gemma3", {}), ("gpt_oss", {"skips": [1]}), ("gpt_oss", {"skips": [0, 2], "chunk": 256})],
+    [
+        ("gemma3", {"skips": ["sliding_window"]}),
+        ("gemma4", {}),
+        ("gpt_oss", {"skips": [1]}),
+        ("gpt_oss", {"skips": [0, 2], "chunk": 256}),
+        ("gpt_oss", {"chunk": 256}),
+    ],
 )
 def test_prefixes_are_found_across_blocks_of_several_sizes(model, options):
     _, cache = cache_of(model, "dotcache_k4v4", 2048, **options)
     sizes = [group.block_size for group in cache.kv_cache_groups]
-    assert min(sizes) < max(sizes) == 64
-    manager = KVCacheManager(cache, 2048, scheduler_block_size=64, hash_block_size=min(sizes))
+    step = max(sizes)
+    assert min(sizes) < step == (128 if model == "gemma4" else 64)
+    manager = KVCacheManager(cache, 2048, scheduler_block_size=step, hash_block_size=min(sizes))
     kv_cache_utils.init_none_hash(sha256)
     hasher = kv_cache_utils.get_request_block_hasher(min(sizes), sha256)
     for length in (256, 300, 700):
@@ -252,7 +300,7 @@ def test_prefixes_are_found_across_blocks_of_several_sizes(model, options):
         assert manager.get_computed_blocks(first)[1] == 0
         manager.allocate_slots(first, length)
         found, hit, *_ = manager.get_computed_blocks(second)
-        assert hit == length // 64 * 64
+        assert hit == length // step * step
         assert [len(blocks) for blocks in found.blocks] == [hit // size for size in sizes]
 
 
@@ -326,7 +374,8 @@ def test_a_verify_step_through_the_real_layer(configure):
 def test_a_prefill_covers_the_long_requests_and_their_context(monkeypatch):
     monkeypatch.setattr("vllm_overlay.dotcache.prefill.MAX_EXTEND_LEN", 20)
     table = torch.zeros(5, 1, dtype=torch.int32)
-    prefill = Prefill.of(batch_of([1, 30, 2, 40, 1], [900, 9030, 900, 140, 900], table), 2, None)
+    batch = batch_of([1, 30, 2, 40, 1], [900, 9030, 900, 140, 900], table)
+    prefill = Prefill.of(batch, 2, make_schedule(Geometry(1, 1, 64, 2), 5, 74, CPU, 0))
     assert (prefill.queries.tokens, prefill.queries.offsets.tolist()) == (
         slice(1, 73),
         [0, 30, 32, 72],

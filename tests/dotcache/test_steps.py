@@ -175,7 +175,7 @@ def test_whole_steps_are_captured_unless_the_user_chose(configure, arguments, mo
         (2, 128, None, "UNIFORM_BATCH"),
         (2, 512, None, "ALWAYS"),
         (3, 128, True, "UNIFORM_BATCH"),
-        (3, 512, "vision", "ALWAYS"),
+        (3, 512, "vision", "UNIFORM_BATCH"),
     ],
 )
 def test_which_prefills_a_graph_can_hold(

@@ -23,6 +23,7 @@ from harness.server import Server, as_flags
 from support.compilations import late_kernels, our_kernels
 from support.drafters import drafter
 from vllm_overlay.dotcache.calibration.file import Calibration
+from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL
 
 pytestmark = pytest.mark.gpu
 
@@ -47,6 +48,9 @@ CASES = {
     "k4v4": ("qwen3", K4 | DEFAULT_GRAPHS | WARM | {"max_model_len": 24576}),
     "k8v4": ("qwen3", K8 | {"num_gpu_blocks_override": 170}),
     "fa4": ("qwen3", K4 | DEFAULT_GRAPHS | FA4),
+    "no tail": ("qwen3", K4 | {"additional_config": {"dotcache": {"tail": 0}}}),
+    "windows": ("gemma3", K4 | DEFAULT_GRAPHS | WARM),
+    "windows, two head sizes": ("gemma4", K4 | DEFAULT_GRAPHS),
     "first layer exact": ("qwen3", K4 | DEFAULT_GRAPHS | {"kv_cache_dtype_skip_layers": ["0"]}),
     "hybrid, mtp": ("qwen3_5", K4 | DEFAULT_GRAPHS | FEW_WARM_UPS | {"speculative_config": MTP}),
     "hybrid, dflash": ("qwen3_5", K4 | {"speculative_config": MTP | DFLASH}),
@@ -150,7 +154,7 @@ def test_stays_near_the_dense_cache(engines, name):
     assert gap.largest < 12 * FORMAT_GAP
 
 
-@pytest.mark.parametrize("name", ["k4v4", "fa4"])
+@pytest.mark.parametrize("name", ["k4v4", "fa4", "windows"])
 def test_turns_on_shared_histories_run_in_graphs(engines, name):
     engine = engines[name]
     system, *own = random_prompts([3200, 64, 192, 0, 832, 128, 320], seed=4)
@@ -167,6 +171,51 @@ def test_turns_on_shared_histories_run_in_graphs(engines, name):
     engine.call(forget)
     print(f"from dense {gap}; from dequantized {dequantized}; without the context {blind}")
     assert dequantized.mean < FORMAT_GAP / 3 and gap.mean < FORMAT_GAP < blind.mean
+
+
+def tails_seen(llm, prompts, tokens):
+    """For each step, the lengths of its first group's tails, as its last layer left them."""
+    engine, seen = llm.llm_engine, []
+    step = engine.step
+
+    def lengths(worker):
+        builders = (g.get_metadata_builder() for e in worker.model_runner.attn_groups for g in e)
+        tails = next(each._tails for each in builders if hasattr(each, "_tails"))
+        return tails.lengths[: len(prompts)].tolist()
+
+    def watched():
+        outputs = step()
+        seen.extend(llm.collective_rpc(lengths))
+        return outputs
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine, "step", watched)
+        generate(llm, prompts, tokens)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["k4v4", "windows", "hybrid, mtp"])
+def test_tails_stay_whole_in_graphs(engines, name):
+    drafts = CASES[name][1].get("speculative_config", {}).get("num_speculative_tokens", 0)
+    seen = engines[name].call(tails_seen, random_prompts([40, 700, 130], seed=13), 90)
+    assert len(seen) > 25 and seen[4:20] == [[DEFAULT_TAIL + drafts] * 3] * 16
+
+
+@needs("k4v4", "no tail", "qwen3")
+def test_a_short_sequence_is_all_tail(engines):
+    prompts = random_prompts([2, 3, 4, 5] * 3, seed=14)
+    ours, coded = (
+        gap_to_dense(engines, name, prompts, engines[name].call(generate, prompts, 10)).mean
+        for name in ("k4v4", "no tail")
+    )
+    print(ours, coded)
+    assert ours < coded / 3
+
+
+@needs("windows")
+def test_no_windows_kernel_compiles_after_start_up(engines):
+    engines["windows"].call(generate, random_prompts([1, 2500, 70, 1300], seed=8), 4)
+    assert not late_kernels(engines["windows"].log) & our_kernels()
 
 
 @needs("k4v4", "qwen3")

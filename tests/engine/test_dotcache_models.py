@@ -22,7 +22,9 @@ pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.slow
 
 # Mean logprob gap from float32 that the format and bf16 explain on these weights.
 FORMAT_GAP = 0.06
-PROMPTS, TOKENS = (random_prompts([5, 70, 300, 700]), 32) if ON_GPU else (random_prompts([70]), 8)
+PROMPTS, TOKENS = (
+    (random_prompts([5, 70, 300, 700, 1500]), 32) if ON_GPU else (random_prompts([70]), 8)
+)
 QWEN2 = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 CALIBRATION = random_prompts([1024], seed=9)
 
@@ -116,7 +118,7 @@ def test_every_rank_follows_the_weights(start, tmp_path, split):
 
 
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
-WINDOWS["sliding_window"] = 512 if ON_GPU else 32
+WINDOWS["sliding_window"] = 200 if ON_GPU else 32
 WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 CHUNKS = {"attention_chunk_size": 256 if ON_GPU else 64, "no_rope_layers": [1, 0], "moe_layers": []}
 # As Gemma 3n's: the last two layers read the caches of the two before them.
@@ -124,16 +126,17 @@ SHARED = {"num_kv_shared_layers": 2, "global_head_dim": 512, "vocab_size_per_lay
 SHARED |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
 # The config's changes, and the layers that DotCache takes.
 FAMILIES = {
-    "gemma3_text": (WINDOWS | (WIDE if ON_GPU else {"query_pre_attn_scalar": 64}), 2),
+    "gemma3_text": (WINDOWS | (WIDE if ON_GPU else {"query_pre_attn_scalar": 64}), 4),
     "gemma2": (
         WINDOWS
         | {"attn_logit_softcapping": 1.0, "tie_word_embeddings": True, "query_pre_attn_scalar": 64},
-        2,
+        4,
     ),
-    "gemma4_text": (WINDOWS | SHARED, 1),
-    "gpt_oss": (WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}, 2),
+    "gemma4_text": (WINDOWS | SHARED, 2),
+    "gpt_oss": (WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}, 4),
     "llama4_text": (CHUNKS | {"intermediate_size_mlp": 256, "interleave_moe_layer_step": 3}, 1),
-    "mistral": ({"sliding_window": 4096}, 2),
+    "mistral": ({"sliding_window": WINDOWS["sliding_window"]}, 2),
+    "olmo3": (WINDOWS, 4),
 }
 
 
@@ -143,7 +146,7 @@ def test_the_one_flag_is_enough(start, tmp_path, family):
         pytest.skip("its experts need a CUDA GPU")
     changes, layers = FAMILIES[family]
     model = Checkpoint(tmp_path, family, **changes)
-    arguments = {"max_num_batched_tokens": 256 if ON_GPU else 48}
+    arguments = {"max_num_batched_tokens": 640 if ON_GPU else 48}
     if family == "gemma4_text" and ON_GPU and not find_spec("cutlass"):
         arguments["attention_backend"] = "TRITON_ATTN"  # FlashAttention 4 needs that package.
     with start(model.path, **arguments) as engine:
@@ -164,8 +167,7 @@ def describe(llm, prompt, picture):
 
 
 def test_an_images_tokens_see_each_other(start, tmp_path):
-    # In the CPU engine no backend for exact layers knows of images.
-    layers = WINDOWS if ON_GPU else {"layer_types": ["full_attention"] * 2}
+    layers = WINDOWS | {"sliding_window": 72}
     model = ImageCheckpoint(tmp_path, query_pre_attn_scalar=64, tie_word_embeddings=True, **layers)
     with start(model.path, skip_tokenizer_init=False, max_num_batched_tokens=96) as engine:
         # The picture does not fit the first chunk, so it also attends to cached context.

@@ -13,12 +13,14 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from support.configs import one_rank, vllm_config
 
 
-def cache_of(model, dtype, length, *, chunk=None, skips=()):
-    """8 GiB, by vLLM's own sizing of the model's attention layers. Windows may become chunks."""
+def cache_of(model, dtype, length, *, chunk=None, skips=(), size=2**33):
+    """By vLLM's own sizing of the model's attention layers. Windows may become chunks."""
     arguments = {"max_model_len": length, "max_num_batched_tokens": 2048, "block_size": 64}
     config = vllm_config(model, kv_cache_dtype=dtype, **arguments)
     text, scheduler = config.model_config.hf_text_config, config.scheduler_config
     scheduler.disable_hybrid_kv_cache_manager, scheduler.async_scheduling = False, True  # A GPU's.
+    if chunk:
+        text.attention_chunk_size = chunk
     if dtype != "auto":
         config.cache_config.kv_cache_dtype_skip_layers += map(str, skips)
     with one_rank(config):
@@ -26,7 +28,7 @@ def cache_of(model, dtype, length, *, chunk=None, skips=()):
             local, shape = kind == "sliding_attention", config.model_config.model_arch_config[index]
             heads = text.num_attention_heads, shape.head_size, 1.0
             options = {"cache_config": config.cache_config, "prefix": f"layers.{index}.attn"}
-            options["num_kv_heads"] = text.num_key_value_heads
+            options["num_kv_heads"] = shape.total_num_kv_heads
             if local and chunk:
                 ChunkedLocalAttention(*heads, chunk, **options)
             else:
@@ -37,7 +39,7 @@ def cache_of(model, dtype, length, *, chunk=None, skips=()):
         layers = [GPUModelRunner.get_kv_cache_layer_configs(runner)]
         config.cache_config.kv_cache_layout = "LBHNC"
         groups = kv_cache_planning.get_global_kv_cache_groups(config, layers)
-        _, (cache,) = kv_cache_planning.plan_kv_cache(config, layers, [2**33], groups)
+        _, (cache,) = kv_cache_planning.plan_kv_cache(config, layers, [size], groups)
     return config, cache
 
 
@@ -46,9 +48,9 @@ def tokens_that_fit(*arguments, **options):
     return kv_cache_utils.get_kv_cache_capacity(*cache_of(*arguments, **options))[0]
 
 
-def tokens_held(model, dtype, length):
+def tokens_held(model, dtype, length, **options):
     """By requests of that length, which vLLM's cache manager takes a chunk at a time until full."""
-    config, cache = cache_of(model, dtype, length)
+    config, cache = cache_of(model, dtype, length, **options)
     sizes = [group.block_size for group in cache.kv_cache_groups]
     manager = KVCacheManager(
         cache, length, scheduler_block_size=max(sizes), hash_block_size=min(sizes),

@@ -22,10 +22,12 @@ def select_as_on_cuda(monkeypatch):
     from vllm.v1.attention import selector
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    cuda = types.SimpleNamespace(is_cuda=lambda: True)
+    cuda = types.SimpleNamespace(is_cuda=lambda: True, supports_fp8=lambda: True)
     monkeypatch.setattr("vllm_overlay.dotcache.config.current_platform", cuda)
     monkeypatch.setattr(current_platform, "opaque_attention_op", lambda: False)
     monkeypatch.setattr("vllm_overlay.common.metrics._sources", [])
+    supported = "vllm.v1.attention.backends.flash_attn.flash_attn_supports_kv_cache_dtype"
+    monkeypatch.setattr(supported, lambda *_, **__: True)
     flash = AttentionBackendEnum.FLASH_ATTN
     monkeypatch.setattr(
         selector, "_cached_get_attn_backend", lambda backend, **_: (backend or flash).get_class()

@@ -15,7 +15,7 @@ from vllm_overlay.dotcache.dtypes import is_on
 from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, FORMATS, HEAD_SIZES
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -70,8 +70,33 @@ class Options:
         return hashlib.sha256(self.calibration.read_bytes()).hexdigest()
 
     def page_format(self) -> str:
-        """A name that engines must share to read each other's pages."""
+        """The options' part of `page_format`."""
         return f"{self.file_digest()} shadow={self.shadow}"
+
+
+def page_format(vllm_config: "VllmConfig") -> str:
+    """A name that engines must share to read each other's blocks."""
+    model, cache = vllm_config.model_config, vllm_config.cache_config
+    windows = has_window(model) and "sliding_window" not in cache.kv_cache_dtype_skip_layers
+    changes = " windows=coded" * windows + " chunks=fp8" * chunks_take_fp8(vllm_config)
+    return Options.of(vllm_config).page_format() + changes
+
+
+def has_window(model: "ModelConfig") -> bool:
+    """Whether it has a sliding window that a sequence can outgrow."""
+    return 0 < (model.get_sliding_window() or 0) < model.max_model_len
+
+
+def has_chunks(model: "ModelConfig") -> bool:
+    """The same for chunked attention."""
+    size = getattr(model.hf_text_config, "attention_chunk_size", None)
+    return 0 < (size or 0) < model.max_model_len
+
+
+def chunks_take_fp8(vllm_config: "VllmConfig") -> bool:
+    """They cannot be coded. In shadow mode, the answers are to be those of a dense cache."""
+    wanted = has_chunks(vllm_config.model_config) and not Options.of(vllm_config).shadow
+    return wanted and current_platform.supports_fp8()
 
 
 def must_agree(vllm_config: "VllmConfig") -> bool:
@@ -111,7 +136,7 @@ def shifts_means(vllm_config: "VllmConfig") -> bool:
     Not with a window, which may have freed the token whose shift a reader takes.
     """
     model = vllm_config.model_config
-    if not model.uses_mrope or 0 < (model.get_sliding_window() or 0) < model.max_model_len:
+    if not model.uses_mrope or has_window(model):
         return False
     return model.supports_multimodal_inputs or vllm_config.kv_transfer_config is not None
 
@@ -191,7 +216,7 @@ def _check_engine(
     parallel, speculation = vllm_config.parallel_config, vllm_config.speculative_config
     skips = vllm_config.cache_config.kv_cache_dtype_skip_layers
     # Where FlashAttention 4 does not run, vLLM itself names a backend for Gemma 4.
-    may_name = bool(skips) or is_gemma4(vllm_config)
+    may_name = bool(skips) or is_gemma4(vllm_config) or has_chunks(vllm_config.model_config)
     needs = {
         "an NVIDIA GPU": current_platform.is_cuda(),
         "a model that generates text": vllm_config.model_config.runner_type != "pooling",

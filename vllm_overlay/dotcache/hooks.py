@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backend import AttentionBackend
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
-    from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig
     from vllm.v1.worker.gpu_worker import Worker
 
 
@@ -42,6 +42,15 @@ def fit_exact_pages(vllm_config: "VllmConfig", layers: "dict[str, KVCacheLayerCo
         layers.update(pages.fitted(vllm_config, layers))
 
 
+def chunks_cache_config(cache_config: "CacheConfig | None", name: str) -> "CacheConfig | None":
+    """What a layer with chunked attention is to take for the engine's cache config."""
+    if cache_config is None or layer_cache_dtype(cache_config, name) not in FORMATS:
+        return cache_config
+    from vllm_overlay.dotcache.unquantized import layers
+
+    return layers.for_chunks(cache_config)
+
+
 def layer_cache_dtype(cache_config: "CacheConfig", layer_name: str) -> str:
     """The cache type of a layer that chooses its backend itself."""
     if cache_config.cache_dtype in FORMATS and cache_config.kv_cache_dtype_skip_layers:
@@ -67,9 +76,11 @@ def ours_first(backends: "list[type[AttentionBackend]]") -> "list[type[Attention
     return sorted(backends, key=lambda backend: "DOTCACHE" not in backend.get_name())
 
 
-def exact_cache_dtype(cache_dtype: str) -> str:
+def exact_cache_dtype(cache_dtype: str, spec: "AttentionSpec") -> str:
     """The type of the layers that another backend serves, given the engine's."""
-    return "auto" if cache_dtype in FORMATS else cache_dtype
+    if cache_dtype not in FORMATS:
+        return cache_dtype
+    return "fp8" if spec.dtype.itemsize == 1 else "auto"
 
 
 def make_room_for_tails(worker: "Worker") -> None:
@@ -92,8 +103,8 @@ def calibrate_keys(worker: "Worker") -> None:
 
 def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
     """What NIXL peers compare, so that those with other statistics or layouts refuse each other."""
-    from vllm_overlay.dotcache.config import Options
+    from vllm_overlay.dotcache.config import page_format
 
     if not is_on(vllm_config):
         return {}
-    return {"dotcache": Options.of(vllm_config).page_format()}  # NIXL without a file was refused.
+    return {"dotcache": page_format(vllm_config)}  # NIXL without a file was refused.

@@ -1,8 +1,8 @@
 """Prefill: FlashAttention on the new tokens as they are, and then their cached context.
 
 Short prefills, called extends, read the quantized context directly. Long ones dequantize it in
-chunks for FlashAttention. A graph dequantizes one chunk, and reads the rest as extends do. So does a
-layer with a sliding window, since there a chunk must lie right in front of the new tokens.
+chunks for FlashAttention. A graph dequantizes one chunk, and reads the rest as extends do. So does
+a layer with a sliding window, since there a chunk must lie right in front of the new tokens.
 """
 
 from dataclasses import dataclass, field

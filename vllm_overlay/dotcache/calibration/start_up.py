@@ -10,7 +10,7 @@ from vllm_overlay.common import weights
 from vllm_overlay.dotcache import metrics, tails
 from vllm_overlay.dotcache.calibration.calibrator import Calibrator
 from vllm_overlay.dotcache.calibration.layers import CodedLayer, layers_of
-from vllm_overlay.dotcache.config import Options, must_agree, refuse_layer
+from vllm_overlay.dotcache.config import must_agree, page_format, refuse_layer
 from vllm_overlay.dotcache.shadow.backend import Measurements, ShadowImpl
 
 logger = init_logger(f"vllm.{__name__}")
@@ -31,7 +31,7 @@ def set_up(worker: Worker) -> None:
     elif not parallel.enable_elastic_ep:  # Its workers come and go, and all keep the file's.
         weights.check_with(worker, lambda worker: calibrator.check(worker, layers_of(worker)))
     if worker.vllm_config.kv_transfer_config and must_agree(worker.vllm_config):
-        weights.set_page_format(worker, Options.of(worker.vllm_config).page_format())
+        weights.set_page_format(worker, page_format(worker.vllm_config))
     worker.dotcache_is_set_up = True
     if layers:
         metrics.export([layer.attention for layer in layers])

@@ -188,8 +188,21 @@ def _dequantize_values(
 
 
 @triton.jit
+def _load_shift(
+    kv: tl.tuple, position: tl.tensor,
+    D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    _, end, table_ptr, head_ptr, block_stride, _, _, _ = kv
+    block = tl.load(table_ptr + position // BLOCK_SIZE, mask=position < end, other=0)
+    page_ptr = head_ptr + block.to(tl.int64) * block_stride
+    _, _, header_ptr = quarters.locate(page_ptr, position % BLOCK_SIZE, D, KEY_BITS)
+    return tl.load(header_ptr + GROUP_TOKENS) & 255
+
+
+@triton.jit
 def _attend_to_range(
     query: tl.tensor, m_i: tl.tensor, divisor: tl.tensor, kv: tl.tuple,
+    window_starts: tl.tensor | None,
     KV_HEADS: tl.constexpr, TILE: tl.constexpr, CHANNELS: tl.constexpr, KEY_BITS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, SOFT_CAP: tl.constexpr, STAGES: tl.constexpr, ON_GPU: tl.constexpr,
     SHIFTED: tl.constexpr, ONLINE: tl.constexpr,
@@ -200,13 +213,14 @@ def _attend_to_range(
     """
     D: tl.constexpr = query.shape[1]
     WORDS: tl.constexpr = CHANNELS // 4
-    start, end, table_ptr, head_ptr, block_stride, means_ptr, spans, scale, window_starts = kv
+    start, end, table_ptr, head_ptr, block_stride, means_ptr, spans, scale = kv
     if window_starts is not None:
         earliest, latest = tl.min(window_starts), tl.max(window_starts)
         start = tl.maximum(start, earliest // TILE * TILE)
     l_i, max_scale = tl.zeros_like(m_i), tl.zeros([TILE], tl.float32)
     output = tl.zeros([query.shape[0], CHANNELS], tl.float32)
     blocks = load_blocks(table_ptr, start, end, TILE, BLOCK_SIZE)
+    shift = _load_shift(kv, start, D, KEY_BITS, BLOCK_SIZE) if SHIFTED else 0
     for position in tl.range(start, end, TILE, num_stages=STAGES):
         # Tiles of whole blocks all have the same slots, which the compiler does not find.
         slots = slots_in_block(position if TILE % BLOCK_SIZE else 0 * start, TILE, BLOCK_SIZE)
@@ -223,7 +237,8 @@ def _attend_to_range(
         value_header = tl.load(header_ptrs + GROUP_TOKENS, mask=mask, other=0)
         span = position // MEAN_SPAN
         if SHIFTED:
-            span = tl.maximum(span - tl.max(value_header & 255), 0)
+            span = tl.maximum(span - shift, 0)
+            shift = _load_shift(kv, position + TILE, D, KEY_BITS, BLOCK_SIZE)
         mean_ptr = means_ptr + tl.minimum(span, spans - 1) * (KV_HEADS * D)
         keys, key_scale = _dequantize_keys(
             key_ptrs, key_header, mean_ptr, 1 / divisor, D // 4, KEY_BITS, ON_GPU
@@ -299,10 +314,10 @@ def _extend_kernel(
 
         kv = (
             start, end, table_ptr, cache_ptr + kv_head * cache_head_stride, cache_block_stride,
-            key_means_ptr + kv_head * D, spans, scale, window_starts,
+            key_means_ptr + kv_head * D, spans, scale,
         )  # fmt: skip
         m_i, l_i, output, divisor = _attend_to_range(
-            query, new_lse * LOG2_E, _KEY_DIVISOR, kv,
+            query, new_lse * LOG2_E, _KEY_DIVISOR, kv, window_starts,
             KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, STAGES, ON_GPU, SHIFTED,
             False,
         )  # fmt: skip
@@ -310,7 +325,7 @@ def _extend_kernel(
         if (tl.min(fits.to(tl.int32)) == 0) | (divisor > _KEY_DIVISOR):
             m_i, l_i, output, divisor = _attend_to_range(
                 query, tl.full([BLOCK_Q], LOWEST, tl.float32), tl.maximum(divisor, _KEY_DIVISOR),
-                kv,
+                kv, window_starts,
                 KV_HEADS, TILE, CHANNELS, KEY_BITS, BLOCK_SIZE, SOFT_CAP, 1, ON_GPU, SHIFTED, True,
             )  # fmt: skip
 

@@ -1,14 +1,23 @@
-"""The layers that have to stay exact. They join --kv-cache-dtype-skip-layers, from the config."""
+"""The layers that cannot be coded. They take FP8, or join --kv-cache-dtype-skip-layers."""
 
+from copy import copy
 from itertools import chain
 
-from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+from vllm.config import (
+    CacheConfig,
+    ModelConfig,
+    SpeculativeConfig,
+    VllmConfig,
+    get_current_vllm_config,
+)
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv, next_power_of_2
 
 from vllm_overlay.dotcache.config import (
     EXACT_DRAFTERS,
     Options,
+    chunks_take_fp8,
+    has_chunks,
     images_only_in_windows,
     is_gemma4,
     refuse_model,
@@ -17,6 +26,8 @@ from vllm_overlay.dotcache.ops.format import FORMATS, HEAD_SIZES, PageFormat
 
 logger = init_logger(f"vllm.{__name__}")
 
+_CHUNKS = "chunked attention"
+
 
 def keep_exact(vllm_config: VllmConfig) -> None:
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
@@ -24,7 +35,8 @@ def keep_exact(vllm_config: VllmConfig) -> None:
     size = model.get_head_size()  # The largest, by which vLLM sizes every page.
     refuse_model({f"head size {size} (only {HEAD_SIZES})": size and size not in HEAD_SIZES})
     layers = _needing_exactness(model)
-    skips = {str(index) for indices in layers.values() for index in indices}
+    fp8 = layers.get(_CHUNKS, []) if chunks_take_fp8(vllm_config) else []
+    skips = {str(index) for indices in layers.values() for index in indices if index not in fp8}
     if windows := _exact_windows(vllm_config):
         layers |= windows
         skips.add("sliding_window")
@@ -38,10 +50,19 @@ def keep_exact(vllm_config: VllmConfig) -> None:
     if drafter_is_exact(vllm_config):
         _make_room_for_drafter(vllm_config)
     for reason, indices in layers.items():
-        logger.info("DotCache keeps layers %s exact: they have %s.", indices, reason)
+        kind = "in FP8" if indices == fp8 else "exact"
+        logger.info("DotCache keeps layers %s %s: they have %s.", indices, kind, reason)
     cache = vllm_config.cache_config
     if skips:
         cache.kv_cache_dtype_skip_layers = sorted(skips.union(cache.kv_cache_dtype_skip_layers))
+
+
+def for_chunks(cache_config: CacheConfig) -> CacheConfig:
+    """The config for a layer with chunks. vLLM has no setting for the type of those alone."""
+    if chunks_take_fp8(get_current_vllm_config()):
+        cache_config = copy(cache_config)
+        cache_config.cache_dtype = "fp8"
+    return cache_config
 
 
 def _exact_windows(vllm_config: VllmConfig) -> dict[str, list[int]]:
@@ -115,8 +136,8 @@ def _types(model: ModelConfig) -> list[str]:
 def _needing_exactness(model: ModelConfig) -> dict[str, list[int]]:
     """The layers, by reason. A chunk that no sequence can outgrow is none."""
     text, types, found = model.hf_text_config, _types(model), {}
-    if 0 < (getattr(text, "attention_chunk_size", None) or 0) < model.max_model_len:
-        found["chunked attention"] = _of_type(model, "chunked_attention")
+    if has_chunks(model):
+        found[_CHUNKS] = _of_type(model, "chunked_attention")
     if borrowers := getattr(text, "num_kv_shared_layers", 0):
         # Each of the last layers reads the cache of the last earlier one of its type.
         owners = {kind: index for index, kind in enumerate(types[:-borrowers])}
