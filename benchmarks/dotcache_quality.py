@@ -2,7 +2,8 @@
 
     python benchmarks/dotcache_quality.py [--chart] [MODEL ...]
 
-Every attended key and value, the current token's too, is read back through the format.
+Every attended key and value is read back through the format, as in a decode step. DotCache reads
+each query's newest tokens exactly.
 DotCache's statistics come from vLLM's engine: on a GPU if there is one, else the tests' CPU engine.
 """
 
@@ -11,8 +12,9 @@ import copy
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
@@ -24,7 +26,7 @@ from quality_texts import LONGEST, Window
 from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS
 from vllm_overlay.dotcache.ops import reference
 from vllm_overlay.dotcache.ops.basis import Basis, rotate, rotate_back
-from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, PageFormat
 
 if TYPE_CHECKING:
     from transformers.models.llama.modeling_llama import LlamaAttention
@@ -32,10 +34,19 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-# The whole context is slow, so only these read it.
+# Only these read the further texts, of which the whole context is slow.
 COMPARED = ("fp8", "dotcache_k4v4")
 Pair = tuple[torch.Tensor, torch.Tensor]
 Format = Callable[[int, int, torch.Tensor, torch.Tensor], Pair]  # Layer, start, keys, values.
+_QUERIES = 256  # That attend at one time.
+# As in Gemma 3, five layers in six get it. The first token stays in sight and exact: this model was
+# trained without a window, and needs its sink.
+SLIDING_WINDOW = 256
+
+
+class Cache(NamedTuple):
+    through: Format
+    tail: int = 0
 
 
 def fp8(layer: int, start: int, keys: torch.Tensor, values: torch.Tensor) -> Pair:
@@ -101,9 +112,9 @@ class Model:
         options = {"dtype": torch.float32, "attn_implementation": "through_format"}
         self.model = AutoModelForCausalLM.from_pretrained(name, **options)
 
-    def states(self, window: Window, through: Format | None = None) -> torch.Tensor:
+    def states(self, window: Window, cache: Cache | None = None) -> torch.Tensor:
         """Those from which each token but the first is predicted."""
-        self._through, self._start = through, window.start
+        self._cache, self._window = cache, window
         tokens = torch.tensor([window.tokens])
         positions = window.start + torch.arange(tokens.shape[1])[None]
         output = self.model.model(tokens, position_ids=positions, use_cache=False)
@@ -124,14 +135,30 @@ class Model:
     def _attend(
         self, module: "LlamaAttention", *tensors: torch.Tensor, scaling: float, **_: object
     ) -> tuple[torch.Tensor, None]:
-        queries, keys, values = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
-        if self._through:
-            keys, values = self._through(module.layer_idx, self._start, keys, values)
-        q, k, v = (t.transpose(0, 1).contiguous()[None] for t in (queries, keys, values))
-        attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True).transpose(
-            1, 2
-        ), None
+        queries, exact, cache = tensors[0], torch.stack(tensors[1:3]), self._cache
+        stored, tail = exact, cache.tail if cache else 0
+        if cache:
+            pair = cache.through(module.layer_idx, self._window.start, *exact[:, 0].transpose(1, 2))
+            stored = torch.stack(pair).transpose(1, 2)[:, None].contiguous()
+        length, outputs = queries.shape[2], []
+        sink = int(self._window.sliding and module.layer_idx % 6 < 5)
+        reach = SLIDING_WINDOW if sink else length
+        for first in range(0, length, _QUERIES):
+            end, seen, masks = min(first + _QUERIES, length), [], []
+            for vectors, youngest, too_old in ((exact, 0, tail), (stored, tail, reach)):
+                start = max(first - too_old, sink)
+                ages = torch.arange(first, end)[:, None] - torch.arange(start, end)
+                seen.append(vectors[..., start:end, :])
+                masks.append((youngest <= ages) & (ages < too_old))
+            seen.append(exact[..., :sink, :])
+            masks.append(torch.ones(end - first, sink, dtype=torch.bool))
+            outputs.append(
+                torch.nn.functional.scaled_dot_product_attention(
+                    queries[:, :, first:end], *torch.cat(seen, 3), torch.cat(masks, 1),
+                    scale=scaling, enable_gqa=True,
+                )
+            )  # fmt: skip
+        return torch.cat(outputs, 2).transpose(1, 2), None
 
 
 def measure(name: str) -> dict[str, Any]:
@@ -141,21 +168,27 @@ def measure(name: str) -> dict[str, Any]:
 
     size = automatic[0].key_gain.shape[1]
     k4v4, k8v4 = PageFormat(size, 4), PageFormat(size, 8)
-    formats: dict[str, tuple[int, Format | None]] = {
+    formats: dict[str, tuple[int, Cache | None]] = {
         "exact": (4 * size, None),
-        "fp8": (2 * size, fp8),
-        "int4_per_token_head": (size + 8, int4),
-        "dotcache_k8v4": (k8v4.token_bytes, dotcache(automatic, k8v4)),
-        "dotcache_k4v4": (k4v4.token_bytes, dotcache(automatic, k4v4)),
-        "dotcache_k4v4, calibration file": (k4v4.token_bytes, dotcache(from_text, k4v4)),
+        "fp8": (2 * size, Cache(fp8)),
+        "int4_per_token_head": (size + 8, Cache(int4)),
+        "dotcache_k8v4": (k8v4.token_bytes, Cache(dotcache(automatic, k8v4), DEFAULT_TAIL)),
+        "dotcache_k4v4": (k4v4.token_bytes, Cache(dotcache(automatic, k4v4), DEFAULT_TAIL)),
+        "dotcache_k4v4, calibration file": (
+            k4v4.token_bytes,
+            Cache(dotcache(from_text, k4v4), DEFAULT_TAIL),
+        ),
+        "dotcache_k4v4, no tail": (k4v4.token_bytes, Cache(dotcache(automatic, k4v4))),
     }
-    windows, whole = quality_texts.windows(tokenizer), quality_texts.whole_context(tokenizer)
+    windows = quality_texts.windows(tokenizer)
+    sliding = replace(windows[0], kind="prose, sliding window", sliding=True)
+    further = sliding, quality_texts.whole_context(tokenizer)
     scores: dict[str, dict[str, torch.Tensor]] = {label: {} for label in formats}
-    for window in (*windows, whole):
+    for window in (*windows, *further):
         exact = model.states(window)
-        for label in COMPARED if window is whole else formats:
-            through = formats[label][1]
-            ours = model.states(window, through) if through else exact
+        for label in COMPARED if window in further else formats:
+            cache = formats[label][1]
+            ours = model.states(window, cache) if cache else exact
             scores[label][window.kind] = found = model.compare(window, exact, ours)
             print(name, window.kind, label, found.mean(0).tolist(), flush=True)
 
@@ -169,7 +202,7 @@ def measure(name: str) -> dict[str, Any]:
             "perplexity": round(loss.exp().item(), 3),
             "kl_by_text": {kind: round(s[:, 0].mean().item(), 5) for kind, s in by_kind.items()},
         }
-    spans = {w.kind: [w.start, w.start + len(w.tokens) - 1] for w in (*windows, whole)}
+    spans = {w.kind: [w.start, w.start + len(w.tokens) - 1] for w in (*windows, *further)}
     return {"python": sys.version.split()[0], "positions": spans, "formats": rows}
 
 
@@ -180,7 +213,7 @@ def draw(data: dict[str, Any]) -> None:
         1, len(data), figsize=(9, 3.4), layout="constrained", squeeze=False
     )
     for axes, (name, model) in zip(panels[0], data.items(), strict=True):
-        for marker, (label, row) in zip(".s^oDx", model["formats"].items(), strict=True):
+        for marker, (label, row) in zip(".s^oDx+", model["formats"].items(), strict=True):
             if label != "exact":
                 axes.scatter(row["bytes_a_token"], row["kl"], label=label, marker=marker)
         axes.set(title=name.rpartition("/")[2], xlabel="bytes a token and KV head", ylim=0)

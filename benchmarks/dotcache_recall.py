@@ -7,9 +7,7 @@ order. Only the repeated items are scored, each after its label and with the tru
 """
 
 import argparse
-import random
-import string
-from dataclasses import dataclass
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -17,59 +15,21 @@ import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 import quality_texts
-from dotcache_quality import MODELS, Format, Model, Pair, dotcache, engine_bases, fp8
+from dotcache_quality import MODELS, Cache, Format, Model, Pair, dotcache, engine_bases, fp8
 from harness.results import RESULTS, load, write
 from quality_texts import Window
+from vllm_overlay.cli.compare.recall import KINDS, RecallText
 from vllm_overlay.dotcache.calibration.sample import CALIBRATION_TOKENS
-from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, PageFormat
 
-ENTRIES, PROSE_TOKENS = 32, 1500
-_PLACES = ("north", "south", "east", "west")
-_ROOMS = ("kitchen", "library", "garage", "office", "garden", "cellar", "studio", "tower")
-
-
-@dataclass(frozen=True)
-class Item:
-    kind: str
-    rows: slice  # Of the predictions.
+# Each kind of text's entries, its tokens of prose, and how many such texts are drawn.
+TEXTS = {"far recall": (32, 1500, 1), "near recall": (4, 50, 8)}
 
 
-def _draw(kind: str, draw: random.Random) -> str:
-    if kind == "name":
-        return "".join(
-            draw.choice("bdfgklmnprstvz") + draw.choice("aeiou") for _ in range(3)
-        ).title()
-    alphabet = string.digits if kind == "number" else string.ascii_uppercase + string.digits
-    return "".join(draw.choices(alphabet, k=6))
-
-
-def recall_text(tokenizer: PreTrainedTokenizerBase) -> tuple[Window, list[Item]]:
-    draw, kinds = random.Random(0), ("name", "number", "code")
-    rooms = [f"{place} {room}" for place in _PLACES for room in _ROOMS][:ENTRIES]
-    entries = [(room, {kind: _draw(kind, draw) for kind in kinds}) for room in rooms]
-    tokens: list[int] = []
-
-    def add(text: str) -> slice:
-        first = len(tokens)
-        tokens.extend(tokenizer.encode(text, add_special_tokens=False))
-        return slice(first - 1, len(tokens) - 1)
-
-    def add_list() -> list[Item]:
-        items = []
-        for room, values in entries:
-            add(f"\nThe {room} has")
-            for kind, value in values.items():
-                add(f" the {kind}")
-                items.append(Item(kind, add(f" {value}")))
-        return items
-
-    add("The register:")
-    add_list()
-    tokens += tokenizer.encode("\n\n" + topics["formatstrings"])[:PROSE_TOKENS]
-    draw.shuffle(entries)
-    add("\n\nThe register again:")
-    items = add_list()
-    return Window("recall", tokens), items
+def recall_texts(tokenizer: PreTrainedTokenizerBase, kind: str) -> list[RecallText]:
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    (entries, length, count), prose = TEXTS[kind], encode(topics["formatstrings"][:12000])
+    return [RecallText.of(encode, [], prose[:length], entries, seed) for seed in range(count)]
 
 
 def _only(part: int, through: Format) -> Format:
@@ -86,26 +46,44 @@ def measure(name: str) -> dict[str, Any]:
     model, tokenizer = Model(name), AutoTokenizer.from_pretrained(name)
     bases, _ = engine_bases(name, quality_texts.for_calibration(tokenizer, CALIBRATION_TOKENS))
     k4v4, k8v4 = (dotcache(bases, PageFormat(bases[0].key_gain.shape[1], bits)) for bits in (4, 8))
-    formats = {"exact": None, "fp8": fp8, "dotcache_k8v4": k8v4, "dotcache_k4v4": k4v4}
-    formats |= {"4-bit keys alone": _only(0, k4v4), "4-bit values alone": _only(1, k4v4)}
-    window, items = recall_text(tokenizer)
-    exact, targets, rows = model.states(window), torch.tensor(window.tokens[1:]), {}
-    for label, through in formats.items():
-        states = model.states(window, through) if through else exact
-        kl = model.compare(window, exact, states)[:, 0]
-        recalled = dict.fromkeys((item.kind for item in items), 0)
-        for item in items:
-            likeliest = model.model.lm_head(states[item.rows]).argmax(-1)
-            recalled[item.kind] += likeliest.equal(targets[item.rows])
-        mean = torch.cat([kl[item.rows] for item in items]).mean().item()
-        rows[label] = {"kl": round(mean, 5), "recalled": recalled}
-        print(name, label, rows[label], flush=True)
-    return {"tokens": len(window.tokens), "entries": ENTRIES, "formats": rows}
+    caches = {"exact": None, "fp8": Cache(fp8), "dotcache_k8v4": Cache(k8v4, DEFAULT_TAIL)}
+    caches |= {"dotcache_k4v4": Cache(k4v4, DEFAULT_TAIL), "dotcache_k4v4, no tail": Cache(k4v4)}
+    for part, label in enumerate(("4-bit keys alone", "4-bit values alone")):
+        caches[label] = Cache(_only(part, k4v4), DEFAULT_TAIL)
+    results = {}
+    for kind in TEXTS:
+        texts = recall_texts(tokenizer, kind)
+        exact = [_predictions(model, text, None) for text in texts]
+        rows = {}
+        for label, cache in caches.items():
+            ours = [_predictions(model, text, cache) for text in texts] if cache else exact
+            rows[label] = _figures(texts, torch.cat(exact), torch.cat(ours))
+            print(name, kind, label, rows[label], flush=True)
+        results[kind] = {"tokens": len(texts[0].tokens), "formats": rows}
+    return results
+
+
+def _predictions(model: Model, text: RecallText, cache: Cache | None) -> torch.Tensor:
+    """The logprobs for each token of each item."""
+    states = model.states(Window("recall", text.tokens), cache)
+    rows = [place - 1 for item in text.items for place in item.places]
+    return model.model.lm_head(states[rows]).log_softmax(-1)
+
+
+def _figures(texts: list[RecallText], exact: torch.Tensor, ours: torch.Tensor) -> dict[str, Any]:
+    items = [(item, text.tokens) for text in texts for item in text.items]
+    likeliest = ours.argmax(-1).split([len(item.places) for item, _ in items])
+    recalled = dict.fromkeys(KINDS, 0.0)
+    for (item, tokens), found in zip(items, likeliest, strict=True):
+        is_right = found.tolist() == [tokens[place] for place in item.places]
+        recalled[item.kind] += is_right * len(KINDS) / len(items)
+    kl = (exact.exp() * (exact - ours)).sum(-1).mean().item()
+    return {"kl": round(kl, 5), "recalled": recalled}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS[:1], metavar="MODEL")
+    parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
     path = RESULTS / "dotcache_recall.json"
     for name in parser.parse_args().models:
         with torch.inference_mode():

@@ -33,13 +33,29 @@ def dotcache_quality_by_text() -> str:
 
 def dotcache_recall() -> str:
     rows = []
-    for model, result in load(RESULTS / "dotcache_recall.json").items():
-        for index, (name, row) in enumerate(result["formats"].items()):
-            shares = (f"{count / result['entries']:.0%}" for count in row["recalled"].values())
-            rows.append(
-                [model.rpartition("/")[2] * (index == 0), name, f"{row['kl']:.4f}", *shares]
-            )
-    return table(["Model", "Cache", "KL", "Names recalled", "Numbers", "Codes"], rows)
+    for model, texts in load(RESULTS / "dotcache_recall.json").items():
+        for text, result in texts.items():
+            title = f"{model.rpartition('/')[2]}, {text}"
+            for index, (name, row) in enumerate(result["formats"].items()):
+                ratio = row["kl"] / result["formats"]["fp8"]["kl"]
+                shares = (f"{share:.0%}" for share in row["recalled"].values())
+                rows.append(
+                    [title * (index == 0), name, f"{row['kl']:.4f}", f"{ratio:.2f}", *shares]
+                )
+    return table(["Text", "Cache", "KL", "Over FP8's", "Names recalled", "Numbers", "Codes"], rows)
+
+
+def worst_text() -> tuple[float, str]:
+    """`k4v4`'s largest KL over FP8's, on any model and kind of text, and that kind."""
+    ratios = []
+    for result in load(RESULTS / "dotcache_quality.json").values():
+        fp8, ours = (result["formats"][name]["kl_by_text"] for name in ("fp8", "dotcache_k4v4"))
+        ratios += [(kl / fp8[text], text) for text, kl in ours.items()]
+    for texts in load(RESULTS / "dotcache_recall.json").values():
+        for text, result in texts.items():
+            caches = result["formats"]
+            ratios.append((caches["dotcache_k4v4"]["kl"] / caches["fp8"]["kl"], text))
+    return max(ratios)
 
 
 BLOCKS = (dotcache_quality, dotcache_quality_by_text, dotcache_recall)

@@ -53,6 +53,7 @@ class Window:
     kind: str
     tokens: list[int]
     start: int = 0  # RoPE is relative, so a late start changes only how the keys are turned.
+    sliding: bool = False  # Whether the model reads it with sliding windows.
 
 
 def windows(tokenizer: PreTrainedTokenizerBase) -> list[Window]:

@@ -416,15 +416,17 @@ def more(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ["A100-80GB", "H200", "B200"])
-def test_dotcache_beside_windows_whose_backend_has_only_large_blocks(tmp_path, card):
+@pytest.mark.parametrize("skips", ["", "--kv-cache-dtype-skip-layers sliding_window"])
+def test_dotcache_beside_windows_whose_backend_has_only_large_blocks(tmp_path, card, skips):
     """Gemma 4 31B's heads. With images, a B200's backend has no block of under 64 tokens."""
     text = {"num_attention_heads": 32, "num_key_value_heads": 16, "num_hidden_layers": 6}
     text |= {"num_global_key_value_heads": 4, "attention_k_eq_v": True}
     text |= {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
     settings = {"text_config": text, "vision_config": {"num_hidden_layers": 1}}
     model = Family("gemma4", "Gemma4ForConditionalGeneration", settings).save(tmp_path)
-    (plan,) = planned(card, plan=ask(model, "--max-model-len 32768", offers=True)).values()
-    assert names(assessment(plan, "DotCache k4v4").takes) == [5]
+    flags = f"--max-model-len 32768 {skips}"
+    (plan,) = planned(card, plan=ask(model, flags, offers=True)).values()
+    assert names(assessment(plan, "DotCache k4v4").takes) == ([5] if skips else [*range(6)])
 
 
 @pytest.mark.slow
@@ -444,7 +446,7 @@ def test_real_models_whose_lines_need_more(tmp_path):
     assert plans["streams"].chosen.outcome.capacity.tokens > 2**20
     assert plans["ring"].stock.replays and plans["ring"].stock is plans["ring"].chosen.outcome
     found = assessment(plans["windows"], "DotCache k4v4")
-    assert found.verdict == "refused" and re.match(r"It holds only 0\.\d+x the tokens", found.why)
+    assert found.outcome.capacity.tokens > 1.7 * found.stock.capacity.tokens
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import torch
 
 from vllm_overlay.cli.compare import report
 from vllm_overlay.cli.compare.quality import kl_divergence, positions_in
+from vllm_overlay.cli.compare.recall import RecallText
 from vllm_overlay.cli.serving.server import errors_in
 
 
@@ -21,6 +22,21 @@ def test_the_kl_is_exact_over_all_tokens_and_a_lower_bound_over_the_likeliest():
     assert kl_divergence(top, top) == 0
     # All the probability has gone to tokens that are not listed.
     assert kl_divergence(top, dict.fromkeys(top, -12.0)) > 8
+
+
+def test_a_recall_text_fills_the_context_and_repeats_its_first_list():
+    def encode(text):
+        return list(text.encode())
+
+    assert RecallText.within(encode, [1], [0] * 9000, 600) is None
+    for context, entries in ((1000, 4), (8000, 32)):
+        text = RecallText.within(encode, [1], [0] * 9000, context)
+        assert len(text.tokens) == context and len(text.items) == 3 * entries
+        first_list = bytes(text.tokens[: text.tokens.index(0)])
+        values = [bytes(text.tokens[i] for i in item.places) for item in text.items]
+        assert all(len(value) == 7 and first_list.count(value) == 1 for value in values)
+        assert values != sorted(values, key=first_list.index)
+        assert text.items[0].places[0] - len(first_list) > context / 3
 
 
 def test_positions_cover_a_long_text_and_each_has_a_context():

@@ -20,7 +20,8 @@ from harness.server import Server, as_flags
 from harness.serving import with_tokenizer
 from support import cpu_plugin
 from support.dotcache_models import ON_GPU, Checkpoint
-from vllm_overlay.cli.compare.quality import StockAnswers, positions_in
+from vllm_overlay.cli.compare.quality import StockAnswers, StockRecall, positions_in
+from vllm_overlay.cli.compare.recall import KINDS, Item, RecallText
 
 pytestmark = pytest.mark.slow
 
@@ -200,11 +201,20 @@ def test_a_damaged_cache_moves_the_figures_but_not_a_prompts_logprobs(tmp_path, 
 
         reference = StockAnswers.of(server, positions_in(tokens, [], 64, 8))
         sound, of_prompt = reference.figures(server), prompt_logprobs()
+        # Items that the sound model recalls are those that it would write itself.
+        body = {"prompt": tokens[:40], "max_tokens": 3, "temperature": 0, "ignore_eos": True}
+        answer = server.post("/v1/completions", body | {"return_token_ids": True})
+        own = [*tokens[:40], *answer["choices"][0]["token_ids"], 7]
+        places = range(40, 41), range(41, 42), range(42, 44)
+        recall = StockRecall.of(server, RecallText(own, list(map(Item, KINDS, places))), 1)
+        sound |= recall.figures(server)
         damage.touch()
-        damaged = reference.figures(server)
+        damaged = reference.figures(server) | recall.figures(server)
         print(sound, damaged)
         assert prompt_logprobs() == of_prompt
     assert sound["kl"] < 0.01 and damaged["kl"] > 1
+    assert sound["recall_kl"] < 0.01 and damaged["recall_kl"] > 1
+    assert damaged["recalled"] < sound["recalled"] == pytest.approx(2 / 3)
     assert damaged["top1_agreement"] < sound["top1_agreement"] - 0.3
     assert damaged["same_greedy_tokens"] < sound["same_greedy_tokens"]
     assert damaged["perplexity"] != pytest.approx(sound["perplexity"], rel=0.01)

@@ -57,9 +57,6 @@ def other_cache(cause):
 
 GDN = ("qwen3_next", "qwen3_5_text")
 REFUSALS = {
-    ("mistral", "dotcache"): Advice(
-        ("sliding window", "--max-model-len to 56"), {"max_model_len": 56}, keeps_feature=True
-    ),
     ("deepseek_v3", "dotcache"): other_cache("MLA"),
     ("phi3", "dotcache"): other_cache("head size 96"),
     ("bloom", "dotcache"): other_cache("ALiBi"),

@@ -48,12 +48,12 @@ def tokens_that_fit(*arguments, **options):
     return kv_cache_utils.get_kv_cache_capacity(*cache_of(*arguments, **options))[0]
 
 
-def tokens_held(model, dtype, length, **options):
+def tokens_held(model, dtype, length, longest=None, **options):
     """By requests of that length, which vLLM's cache manager takes a chunk at a time until full."""
-    config, cache = cache_of(model, dtype, length, **options)
+    config, cache = cache_of(model, dtype, longest or length, **options)
     sizes = [group.block_size for group in cache.kv_cache_groups]
     manager = KVCacheManager(
-        cache, length, scheduler_block_size=max(sizes), hash_block_size=min(sizes),
+        cache, longest or length, scheduler_block_size=max(sizes), hash_block_size=min(sizes),
         enable_caching=False, max_in_flight_tokens=config.max_in_flight_tokens,
     )  # fmt: skip
     held, chunk = 0, config.scheduler_config.max_num_batched_tokens

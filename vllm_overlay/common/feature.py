@@ -53,6 +53,8 @@ class Feature:
     takes: Callable[[Any, Any], bool | str] | None = None
     # For `plan`: its start-up on a worker, and on a device that holds no data.
     dry_start: Callable[[Any, Any], None] = lambda worker, device: None
+    # For `plan`: the bytes that it sets aside on a worker, of the room that is left for the cache.
+    beside_cache: Callable[[Any, int], int] = lambda worker, room: 0
 
 
 @cache

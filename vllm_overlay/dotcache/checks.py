@@ -1,6 +1,8 @@
 """DotCache's kernels beside dense attention, for `vllm-graft verify` and the benchmark."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -23,7 +25,8 @@ from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.dequantize import dequantize
 from vllm_overlay.dotcache.ops.encode import encode
-from vllm_overlay.dotcache.ops.format import FORMATS, PageFormat
+from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, FORMATS, PageFormat
+from vllm_overlay.dotcache.ops.tail import TailIndex, TailPool, Tails
 
 GEMMA4: dict[str, Any] = {"heads": 32, "kv_heads": 4, "head_size": 512}  # The 31B's full layers.
 FLASH_HEAD_SIZE = 256  # The largest that FlashAttention 2 and 3 take.
@@ -46,15 +49,34 @@ class Decode(Trial):
         self.cache = CodedCache(pages, self.basis, self.form)
         keys, values, slots = batch.new_tokens()
         encode(keys, values, self.cache, slots, slots.int() % MAX_LENGTH)
+        self._write_tails()
         planner = batch.planner(tuning.for_codes(shape.geometry), tuning.choose)
         # The plan fits all tables, which share alike.
         self.plan = planner.plan(batch.query_start_loc, batch.seq_lens, batch.tables[0])
+
+    def _write_tails(self) -> None:
+        """Write each request's last tokens again, as a step that gives them exact entries."""
+        batch, shape, device = self.batch, self.batch.shape, self.batch.device
+        length = DEFAULT_TAIL + shape.queries - 1
+        ends = [torch.arange(max(n - length, 0), n, device=device) for n in shape.lengths]
+        counts, table = [len(end) for end in ends], batch.tables[0]
+        blocks = torch.cat([table[row, end // BLOCK_SIZE] for row, end in enumerate(ends)])
+        positions, sizes = torch.cat(ends), (sum(counts), shape.kv_heads, shape.head_size)
+        slots, new = blocks * BLOCK_SIZE + positions % BLOCK_SIZE, batch.query.new_empty(2, *sizes)
+        self.exact = new.normal_().split(counts, 1)
+        self.cache = replace(self.cache, tail=TailPool.allocate(*sizes, new.dtype, device))
+        self.tails = TailIndex(len(slots), device).plan(
+            (table.new_tensor([0, *accumulate(counts)]), batch.seq_lens, slots), table,
+            Tails.allocate(len(ends), length, len(slots), device), block_size=BLOCK_SIZE,
+            capacity=len(slots), length=length, max_decode_len=length,
+        )  # fmt: skip
+        encode(new[0], new[1], self.cache, slots, positions.int(), tails=self.tails)
 
     def attend(self, table: torch.Tensor) -> None:
         batch = self.batch
         decode.attend(
             batch.query, self.cache, table, self.plan, batch.shape.scale, batch.out,
-            soft_cap=batch.shape.soft_cap, sinks=batch.sinks,
+            soft_cap=batch.shape.soft_cap, sinks=batch.sinks, tails=self.tails,
         )  # fmt: skip
 
     def compare(self) -> list[Gap]:
@@ -120,8 +142,10 @@ class Decode(Trial):
         layer = partial(attention_reference.attend, soft_cap=shape.soft_cap, sinks=batch.sinks)
         wanted = []
         for row, query in enumerate(batch.query.float().split(shape.queries)):
-            keys, values = self._stored(row)
-            wanted.append(layer(query, keys, values, shape.scale))
+            seen, count = self._stored(row), int(self.tails.lengths[row])
+            if count:
+                seen[:, -count:] = self.exact[row][:, -count:]
+            wanted.append(layer(query, seen[0], seen[1], shape.scale))
         return Gap.between("outputs", batch.out, torch.cat(wanted), 2e-2)
 
 

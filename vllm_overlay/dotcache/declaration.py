@@ -34,6 +34,14 @@ def _dry_start(worker: Any, device: Any) -> None:
             layer.impl.basis(device)  # The profiling run would make it.
 
 
+def _tail_bytes(worker: Any, room: int) -> int:
+    if worker.cache_config.cache_dtype not in _TYPES:
+        return 0
+    from vllm_overlay.dotcache import tails
+
+    return tails.bytes_within(worker, room)
+
+
 FEATURE = Feature(
     "DotCache",
     "attention",
@@ -43,4 +51,5 @@ FEATURE = Feature(
     options_key="dotcache",
     remedies=_REMEDIES,
     dry_start=_dry_start,
+    beside_cache=_tail_bytes,
 )

@@ -10,15 +10,18 @@ import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from itertools import chain, islice
+from typing import Any, NamedTuple, Self, TypeVar
 
 import requests
 
+from vllm_overlay.cli.compare.recall import KINDS, RecallText
 from vllm_overlay.cli.serving.server import LocalServer
 
 TOP_LOGPROBS = 20  # The most logprobs that a server gives by default.
 ANSWER_TOKENS = 64
 _POSITIONS_AN_ANSWER = 16
+_POSITIONS_AN_ITEM = 8  # An item to recall has about five tokens, each of which is scored.
 _AT_ONCE = 16
 _SMALLEST = 1e-6  # Of a probability that is found by subtraction from 1, in float32.
 Logprobs = dict[int, float]
@@ -74,26 +77,16 @@ class StockAnswers:
         return cls(positions, likeliest, prompts, answers)
 
     def figures(self, server: LocalServer) -> dict[str, float]:
-        def score(pair: tuple[Position, Logprobs]) -> tuple[float, bool, float]:
-            position, wanted = pair
-            found = _logprobs(server, position, sorted({*wanted, position.token}))
-            # Another token can be the likeliest only if enough probability is left for it.
-            is_open = _rest(found) >= math.exp(max(found.values()))
-            best = _best(_logprobs(server, position) if is_open else found)
-            return kl_divergence(wanted, found), best == _best(wanted), found[position.token]
-
-        pairs = list(zip(self.positions, self.likeliest, strict=True))
-        divergences, agreements, logprobs = zip(
-            *_each(score, pairs, "scoring", server), strict=True
-        )
-        length = len(self.answers[0])
+        scores = _scores(server, self.positions, self.likeliest, "scoring")
+        divergences = [score.kl for score in scores]
+        loss, length = -statistics.fmean(score.logprob for score in scores), len(self.answers[0])
         answers = _each(lambda p: _greedy(server, p, length), self.prompts, "answering", server)
         return {
             "kl": statistics.fmean(divergences),
-            "kl_error": statistics.pstdev(divergences) / math.sqrt(len(pairs)),
+            "kl_error": statistics.pstdev(divergences) / math.sqrt(len(scores)),
             "kl_largest": max(divergences),
-            "top1_agreement": statistics.fmean(agreements),
-            "perplexity": math.exp(min(-statistics.fmean(logprobs), 700)),  # Or it overflows.
+            "top1_agreement": statistics.fmean(score.agrees for score in scores),
+            "perplexity": math.exp(min(loss, 700)),  # Or it overflows.
             "same_greedy_tokens": statistics.fmean(map(_same_start, self.answers, answers)),
         }
 
@@ -108,6 +101,56 @@ class StockAnswers:
             "answers": len(self.answers),
             "answer_tokens": len(self.answers[0]),
         }
+
+
+@dataclass(frozen=True)
+class StockRecall:
+    """The same for the items of a text of far recall. Each has the true text before it."""
+
+    items: Sequence[Sequence[Position]]
+    likeliest: Sequence[Logprobs]
+
+    @classmethod
+    def of(cls, server: LocalServer, text: RecallText, positions: int) -> Self:
+        # Whole entries, so that the kinds stay in balance.
+        entries = [text.items[at : at + len(KINDS)] for at in range(0, len(text.items), len(KINDS))]
+        chosen = _spread(entries, math.ceil(positions / _POSITIONS_AN_ITEM / len(KINDS)))
+        items = [[Position(text.tokens, i) for i in item.places] for item in chain(*chosen)]
+        return cls(items, _each(lambda p: _logprobs(server, p), [*chain(*items)], "recall", server))
+
+    def figures(self, server: LocalServer) -> dict[str, float]:
+        scores = _scores(server, [*chain(*self.items)], self.likeliest, "recalling")
+        right = (score.is_right for score in scores)
+        recalled = [sum(islice(right, len(item))) == len(item) for item in self.items]
+        return {
+            "recall_kl": statistics.fmean(score.kl for score in scores),
+            "recalled": statistics.fmean(recalled),
+        }
+
+    def describe(self) -> dict[str, int]:
+        return {"items": len(self.items), "context": len(self.items[0][0].sequence)}
+
+
+class _Score(NamedTuple):
+    kl: float
+    agrees: bool  # Whether the likeliest token is stock's.
+    is_right: bool  # And whether it is the text's.
+    logprob: float  # Of the text's token.
+
+
+def _scores(
+    server: LocalServer, positions: Sequence[Position], likeliest: Sequence[Logprobs], stage: str
+) -> list[_Score]:
+    def score(pair: tuple[Position, Logprobs]) -> _Score:
+        position, wanted = pair
+        found = _logprobs(server, position, sorted({*wanted, position.token}))
+        # Another token can be the likeliest only if enough probability is left for it.
+        is_open = _rest(found) >= math.exp(max(found.values()))
+        best = _best(_logprobs(server, position) if is_open else found)
+        kl = kl_divergence(wanted, found)
+        return _Score(kl, best == _best(wanted), best == position.token, found[position.token])
+
+    return _each(score, list(zip(positions, likeliest, strict=True)), stage, server)
 
 
 def kl_divergence(wanted: Logprobs, found: Logprobs) -> float:

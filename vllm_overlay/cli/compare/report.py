@@ -31,6 +31,8 @@ _ROWS = (
     Row("top1_agreement", "Top-1 agreement with stock", ".1%", ratio=False, charted=True),
     Row("perplexity", "Perplexity", ",.5g", charted=True),
     Row("same_greedy_tokens", "Greedy tokens until one differs", ".1f", ratio=False),
+    Row("recall_kl", "Recall: KL from stock", ".4f", ratio=False),
+    Row("recalled", "Recall: items recalled", ".0%", ratio=False),
 )
 _COLOURS = {"stock": "#9aa0a6", "ours": "#1f77b4"}
 _FEW_REQUESTS = 30
@@ -85,6 +87,12 @@ def _notes(results: dict[str, Any]) -> list[str]:
             "{likeliest} likeliest tokens ({covered:.0%} of the probability) and all others as "
             "one. A greedy answer has {answer_tokens} tokens. Stock's column is a second run of "
             "stock.".format(**quality)
+        )
+    if recall := results.get("recall"):
+        notes.append(
+            "Recall: {items} random names, numbers and codes, listed at the start of {context:,} "
+            "tokens and again at their end. An item is recalled if each of its tokens is the "
+            "likeliest.".format(**recall)
         )
     return notes
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.cli.compare import limits, report, workload
-from vllm_overlay.cli.compare.quality import StockAnswers, positions_in
+from vllm_overlay.cli.compare.quality import StockAnswers, StockRecall, positions_in
 from vllm_overlay.cli.compare.sides import ServerSpec, sides
 from vllm_overlay.cli.compare.text import Text, load_tokenizer, read_text
 from vllm_overlay.cli.flags.parsed import Flags
@@ -72,6 +72,7 @@ class _Run:
     traffic: Traffic | None
     results: dict[str, Any]
     reference: StockAnswers | None = None
+    recall: StockRecall | None = None
 
     def measure_side(self, name: str, side: ServerSpec) -> None:
         figures, log = self.results["servers"][name], self.out / f"{name}.log"
@@ -88,6 +89,7 @@ class _Run:
                     self._measure_speed(server, self.traffic, figures)
                 if self.args.only != "speed":
                     figures |= self._reference(server, context).figures(server)
+                    figures |= self.recall.figures(server) if self.recall else {}
         except ServerError as error:
             raise ServerError(f"{name}: {error}") from None
         except NeverSteadyError:
@@ -130,4 +132,7 @@ class _Run:
             )
             self.reference = StockAnswers.of(server, positions)
             self.results["quality"] = {"text": self.text.name, **self.reference.describe()}
+            if text := self.text.recall(context):
+                self.recall = StockRecall.of(server, text, self.args.positions)
+                self.results["recall"] = self.recall.describe()
         return self.reference

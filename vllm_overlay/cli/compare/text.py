@@ -1,7 +1,9 @@
 """The user's text or the built-in one, as tokens."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Self
@@ -9,6 +11,7 @@ from typing import Self
 from vllm.tokenizers import TokenizerLike, get_tokenizer
 
 from vllm_overlay.cli import text_file
+from vllm_overlay.cli.compare.recall import RecallText
 
 _BUILT_IN = Path(__file__).with_name("sample.txt")
 _MAX_CHARACTERS = 2**22  # A million tokens or so.
@@ -48,6 +51,7 @@ class Text:
     name: str
     tokens: list[int]
     start: list[int]  # What the model expects before any text.
+    encode: Callable[[str], list[int]] | None = None  # Only the built-in text has a part to recall.
 
     @classmethod
     def of(cls, path: Path | None, content: str, tokenizer: TokenizerLike) -> Self:
@@ -62,4 +66,10 @@ class Text:
                 "that the model's tokenizer knows."
             )
         start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-        return cls(name, tokens, start)
+        encode = None if path else partial(tokenizer.encode, add_special_tokens=False)
+        return cls(name, tokens, start, encode)
+
+    def recall(self, context: int) -> RecallText | None:
+        if self.encode is None:
+            return None
+        return RecallText.within(self.encode, self.start, self.tokens, context)

@@ -151,6 +151,10 @@ class MetaWorker(WorkerBase):
             )  # fmt: skip
         else:
             room = cache.kv_cache_memory_bytes or max(0, requested - held - peak)
+        beside = sum(feature.beside_cache(self, room) for feature in features().values())
+        counted, held = counted + beside, held + beside
+        if not (cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes):
+            room -= beside
         if room:
             room = reserve_mm_ipc_gpu_memory(room, self.model_config.multimodal_config)
         spare = TOTAL_BYTES - held - peak - runtime - room
