@@ -27,7 +27,7 @@ from vllm_overlay.dotcache.calibration.calibrator import Calibrator
 from vllm_overlay.dotcache.calibration.file import FORMAT, Calibration, LayerStatistics
 from vllm_overlay.dotcache.calibration.layers import find_layers, layers_of
 from vllm_overlay.dotcache.calibration.sample import random_tokens
-from vllm_overlay.dotcache.hooks import calibrate_keys, handshake_factors
+from vllm_overlay.dotcache.hooks import calibrate_keys, handshake_factors, make_room_for_tails
 from vllm_overlay.dotcache.ops.basis import Statistics, rotate
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
@@ -341,3 +341,17 @@ def test_the_command_reads_only_the_text_that_it_uses(tmp_path, capsys):
         arguments = ["calibrate", "m", "--out", f"{tmp_path}/f", "--text", str(text)]
         assert main(["dotcache", *arguments]) == 1
         assert f"{text} is not UTF-8 text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("room", "is_ample"), [(2**20, False), (2**30, True)])
+def test_the_tails_take_what_was_set_aside_and_under_3_percent(configure, room, is_ample):
+    worker = worker_of(configure())
+    worker.available_kv_cache_memory_bytes, worker.total_consumed = room, 0
+    make_room_for_tails(worker)
+    cache, aside = worker.available_kv_cache_memory_bytes, worker.total_consumed
+    worker.model_runner.kv_cache_config.kv_cache_tensors[0].size = cache
+    calibrate_keys(worker)
+    pools = [layer.impl.tail(CPU) for layer in layers_of(worker)]
+    assert sum(pool.vectors.nbytes + pool.headers.nbytes for pool in pools) == aside
+    assert cache + aside == room and 0 < aside < 0.03 * cache
+    assert (len(pools[0].vectors) == 2 * 8 * 16) == is_ample

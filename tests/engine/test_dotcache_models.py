@@ -17,6 +17,7 @@ from harness.decoding import Answer, counter, generate, random_prompts
 from harness.engine import EngineError
 from support import dotcache_models
 from support.dotcache_models import ON_GPU, Checkpoint, ImageCheckpoint
+from support.pair_models import HybridForImages
 
 pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.slow
 
@@ -156,10 +157,10 @@ def test_the_one_flag_is_enough(start, tmp_path, family):
         assert len(names) == layers and ("none" in names) == (family == "llama4_text")
 
 
-def describe(llm, prompt, picture):
+def describe(llm, prompt, picture, **more):
     from vllm import SamplingParams
 
-    options = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=8)
+    options = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=8, **more)
     inputs = {"prompt_token_ids": prompt, "multi_modal_data": {"image": picture}}
     (request,) = llm.generate(inputs, options, use_tqdm=False)
     output = request.outputs[0]
@@ -178,6 +179,25 @@ def test_an_images_tokens_see_each_other(start, tmp_path):
         model.two_way = False
         print(right, causal := model.gap(*described))
         assert right < FORMAT_GAP < causal
+
+
+def last_shift(llm):
+    def on(worker):
+        builders = (g.get_metadata_builder() for e in worker.model_runner.attn_groups for g in e)
+        return next(int(each._shifts[0]) for each in builders if hasattr(each, "_shifts"))
+
+    return llm.collective_rpc(on)[0]
+
+
+def test_text_after_an_image_takes_an_earlier_mean_key(start, tmp_path):
+    model = HybridForImages(tmp_path, side=144)  # 324 tokens, in 18 rotary positions.
+    with start(model.path, skip_tokenizer_init=False, max_num_batched_tokens=384) as engine:
+        text = list(range(2, 28))
+        described = engine.call(describe, [2, 29, 30, 31, 5], model.picture, allowed_token_ids=text)
+        print(gap := model.gap(*described))
+        assert gap < FORMAT_GAP and engine.call(last_shift) == 1
+        engine.call(generate, [text * 11], 2)
+        assert engine.call(last_shift) == 0
 
 
 @pytest.mark.parametrize("same", [True, False], ids=["itself", "other heads"])

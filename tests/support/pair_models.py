@@ -55,21 +55,30 @@ def for_text(folder, hybrid, seed=0, **changes):
     return checkpoint
 
 
-class _HybridForImages(Checkpoint):
+class HybridForImages(Checkpoint):
     AUTO = transformers.AutoModelForImageTextToText
 
-    def __init__(self, folder):
+    def __init__(self, folder, side=32):
+        """The picture has a token for every 8 by 8 pixels."""
         super().__init__(folder, "qwen3_5", **_HYBRID)
         _add_mtp(self)
         special = {"video_token": "<|video_pad|>", "vision_start_token": "<|vision_start|>"}
         special |= {"image_token": "<|image_pad|>", "vision_end_token": "<|vision_end|>"}
-        sizes = {"patch_size": 4, "size": {"shortest_edge": 2**10, "longest_edge": 2**10}}
+        sizes = {"patch_size": 4, "size": {"shortest_edge": side**2, "longest_edge": side**2}}
         transformers.Qwen3VLProcessor(
             image_processor=transformers.Qwen2VLImageProcessor(**sizes),
             tokenizer=_tokenizer([*_words()[:28], *special.values()], **special),
             video_processor=transformers.Qwen3VLVideoProcessor(**sizes),
         ).save_pretrained(self.path)
-        self.picture = Image.fromarray(torch.randint(256, (32, 32, 3), dtype=torch.uint8).numpy())
+        pixels = torch.randint(256, (side, side, 3), dtype=torch.uint8)
+        self.picture = Image.fromarray(pixels.numpy())
+        self._inputs = transformers.Qwen2VLImageProcessor(**sizes)(
+            self.picture, return_tensors="pt"
+        )
+
+    def logits(self, tokens):
+        tokens = torch.tensor([tokens])
+        return self.model(tokens, mm_token_type_ids=(tokens == 30).int(), **self._inputs).logits
 
     def configure(self, family, fields):
         vision = {"hidden_size": 256, "intermediate_size": 64, "depth": 1, "num_heads": 4}
@@ -89,7 +98,7 @@ class _HybridForImages(Checkpoint):
 def for_images(folder, hybrid):
     """The checkpoint, and the tokens that stand for its picture. Gemma's see each other."""
     if hybrid:
-        return _HybridForImages(folder), [29, 30, 31]
+        return HybridForImages(folder), [29, 30, 31]
     # In the CPU engine no backend for DotCache's exact layers knows of images.
     layers = ["sliding_attention" if ON_GPU else "full_attention", "full_attention"]
     changes = {"query_pre_attn_scalar": 64, "tie_word_embeddings": True, "sliding_window": 512}
