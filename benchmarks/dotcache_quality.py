@@ -152,10 +152,11 @@ class Model:
                 masks.append((youngest <= ages) & (ages < too_old))
             seen.append(exact[..., :sink, :])
             masks.append(torch.ones(end - first, sink, dtype=torch.bool))
+            keys, values = torch.cat(seen, 3)
             outputs.append(
                 torch.nn.functional.scaled_dot_product_attention(
-                    queries[:, :, first:end], *torch.cat(seen, 3), torch.cat(masks, 1),
-                    scale=scaling, enable_gqa=True,
+                    queries[:, :, first:end], keys, values, torch.cat(masks, 1), scale=scaling,
+                    enable_gqa=True,
                 )
             )  # fmt: skip
         return torch.cat(outputs, 2).transpose(1, 2), None

@@ -43,7 +43,9 @@ def adapt():
     from vllm_overlay.recoverssm import config as recoverssm
 
     gpu.H100 = gpu.GpuLimits(2, gpu.H100.shared_bytes)  # The time goes by the program.
-    dotcache.current_platform = types.SimpleNamespace(is_cuda=lambda: True)
+    dotcache.current_platform = types.SimpleNamespace(
+        is_cuda=lambda: True, supports_fp8=lambda: True
+    )
     recoverssm.current_platform = dotcache.current_platform
     CpuPlatform.get_attn_backend_cls = classmethod(
         lambda _, named, *__, **___: (named or AttentionBackendEnum.FLASH_ATTN).get_path()

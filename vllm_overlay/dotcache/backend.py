@@ -185,7 +185,8 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.max_model_len = vllm_config.model_config.max_model_len
         config.refuse_model({"ALiBi": alibi_slopes is not None})
         # One that no sequence can outgrow is none.
-        self.window = sliding_window if 0 < (sliding_window or 0) < self.max_model_len else 0
+        window = sliding_window or 0
+        self.window = window if window < self.max_model_len else 0
         config.refuse_layer(
             {
                 f"a sliding window at head size {head_size}": (
