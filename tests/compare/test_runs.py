@@ -5,6 +5,7 @@ import select
 import shlex
 import signal
 import socket
+import string
 import subprocess
 import sys
 import time
@@ -218,6 +219,19 @@ def test_a_damaged_cache_moves_the_figures_but_not_a_prompts_logprobs(tmp_path, 
     assert damaged["top1_agreement"] < sound["top1_agreement"] - 0.3
     assert damaged["same_greedy_tokens"] < sound["same_greedy_tokens"]
     assert damaged["perplexity"] != pytest.approx(sound["perplexity"], rel=0.01)
+
+
+def test_the_built_in_text_has_items_to_recall(start, tiny, tmp_path):
+    from tokenizers import Tokenizer, models
+
+    (tmp_path / "text.txt").unlink()
+    letters = {letter: index for index, letter in enumerate(string.printable.replace(" ", ""))}
+    Tokenizer(models.BPE(letters, [])).save(str(tiny / "tokenizer.json"))
+    process = start(tiny, "--only quality --positions 1 --context 896", max_model_len=900)
+    output, results = finish(process, tmp_path)
+    stock, ours = results["servers"].values()
+    assert results["recall"] == {"items": 3, "context": 896} and "items recalled" in output
+    assert stock["recall_kl"] < ours["recall_kl"] and stock["recalled"] == 0
 
 
 def test_a_trained_model(start, tmp_path):
