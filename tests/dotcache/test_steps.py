@@ -143,6 +143,21 @@ def test_outside_a_graph_only_long_prefills_dequantize_their_context(make_steps,
     assert [part.keys.offsets.tolist() for part in prefill.passes] == [[0, 270]]
 
 
+def test_a_drafters_builder_goes_on_with_the_tails_of_its_targets(configure):
+    """An MTP head's first step takes the target's metadata, and its later steps their own."""
+    config = configure()
+    (target, group), (head, own) = group_of(config, 0), group_of(config, 1)
+    head.impl.tail_index = None
+    group.layer_names.append(head.layer_name)
+    for each in (group, own):
+        each.create_metadata_builders(config, CPU)
+    table, lengths = torch.ones(1, 1, dtype=torch.int32), []
+    for length, each in enumerate((group, own, own, group), 1):
+        batch = batch_of([1], [length], table, slot_mapping=torch.tensor([63 + length]))
+        lengths += each.get_metadata_builder().build(0, batch).plan.get().tails.lengths.tolist()
+    assert lengths == [1, 2, 3, 4] and head.impl.tail_index is target.impl.tail_index
+
+
 def test_a_step_of_fresh_prompts_has_no_extends(make_steps):
     steps = make_steps()
     steps.check(metadata := steps.builder.build(0, steps.batch([(50, 1), (0, 20)])))

@@ -105,8 +105,11 @@ class DotCacheMetadataBuilder(SplitKVBuilder):
         self._tails: Tails | None = None
         if impl.tail_len:
             self._tails = Tails.allocate(self.max_num_seqs, impl.tail_len, tokens, device)
-            # The builders of a group's microbatches share it, as they do the pools.
-            impl.tail_index = impl.tail_index or TailIndex(impl.max_tail_entries, device)
+            # A pool needs one index, but microbatches and drafters have builders of their own.
+            made = next(filter(None, (layer.impl.tail_index for layer in layers)), None)
+            index = made or TailIndex(impl.max_tail_entries, device)
+            for layer in layers:
+                layer.impl.tail_index = index
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata,
