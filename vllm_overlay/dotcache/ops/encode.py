@@ -16,8 +16,6 @@ _MIN_VALUE_CLIP, _MAX_VALUE_CLIP = map(tl.constexpr, reference.VALUE_CLIPS)
 _STEPS = tl.constexpr(len(FEEDBACK_STEPS))
 # In a sum with this, fp32 keeps no fraction, and the whole number stands in the lowest bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
-# Larger tails would have left the L2 cache again before attention reads them.
-_MAX_PREFETCHED_BYTES = 12 * 2**20
 
 
 @triton.jit
@@ -147,7 +145,7 @@ def _round_and_store(
     return header
 
 
-@triton.jit(do_not_specialize=["tokens", "places", "prefetch"])
+@triton.jit(do_not_specialize=["tokens", "places"])
 def _encode_kernel(
     keys_ptr: tl.tensor, values_ptr: tl.tensor, cache_ptr: tl.tensor, slots_ptr: tl.tensor,
     positions_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor,
@@ -159,8 +157,7 @@ def _encode_kernel(
     vectors_ptr: tl.tensor | None = None, headers_ptr: tl.tensor | None = None,
     lengths_ptr: tl.tensor | None = None, entries_ptr: tl.tensor | None = None,
     tail_slots_ptr: tl.tensor | None = None, targets_ptr: tl.tensor | None = None,
-    places: tl.tensor = 0, prefetch: tl.tensor = 0, WIDTH: tl.constexpr = 0,
-    ON_GPU: tl.constexpr = False,
+    places: tl.tensor = 0, WIDTH: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """The grid is (tiles of tokens and then of the tails' places, KV heads, keys and values)."""
     Q: tl.constexpr = D // 4
@@ -178,8 +175,7 @@ def _encode_kernel(
             tail.check(
                 tail.Tail(vectors_ptr, lengths_ptr, entries_ptr, WIDTH, HEADS), headers_ptr,
                 tail_slots_ptr, first_place, places, head, tl.program_id(2),
-                cache_ptr + head * cache_head_stride, cache_block_stride, prefetch != 0,
-                D, KEY_BITS, BLOCK_SIZE, ON_GPU,
+                cache_ptr + head * cache_head_stride, cache_block_stride, D, KEY_BITS, BLOCK_SIZE,
             )  # fmt: skip
             return
         entry = tl.load(targets_ptr + token, mask=token < tokens, other=-1)
@@ -248,13 +244,10 @@ def encode(
         pool, places = cache.tail, tails.entries.numel()
         assert pool is not None
         programs += triton.cdiv(places, tail.CHECKED.value)
-        entry_bytes = pool.vectors.stride(0) * pool.vectors.itemsize
         arguments |= {
             "vectors_ptr": pool.vectors, "headers_ptr": pool.headers, "lengths_ptr": tails.lengths,
             "entries_ptr": tails.entries, "tail_slots_ptr": tails.slots,
             "targets_ptr": tails.targets, "places": places, "WIDTH": tails.entries.shape[1],
-            "prefetch": int(min(places, len(pool.vectors)) * entry_bytes <= _MAX_PREFETCHED_BYTES),
-            "ON_GPU": gpu.capability() > 0,
         }  # fmt: skip
     _encode_kernel[programs, heads, 2](
         keys_ptr=keys, values_ptr=values, slots_ptr=slots, positions_ptr=positions,

@@ -185,8 +185,7 @@ class Tail(NamedTuple):
 def check(
     tail: Tail, headers_ptr: tl.tensor, slots_ptr: tl.tensor, first: tl.tensor, places: tl.tensor,
     head: tl.tensor, part: tl.tensor, head_ptr: tl.tensor, block_stride: tl.tensor,
-    prefetch: tl.tensor,
-    D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr, ON_GPU: tl.constexpr,
+    D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """End each tail at an entry whose key (part 0) or value (1) is no longer the page's."""
     place = first + tl.arange(0, CHECKED)
@@ -197,13 +196,6 @@ def check(
     _, _, header_ptrs = quarters.locate(page_ptrs, slot % BLOCK_SIZE, D, KEY_BITS)
     in_page = tl.load(header_ptrs + part * GROUP_TOKENS, mask=slot >= 0, other=0)
     differs = in_page != tl.load(headers_ptr + vector, mask=slot >= 0, other=0)
-    if ON_GPU:  # noqa: SIM102 (decided at compile time)
-        if prefetch:  # The memory is idle now, and attention will wait for it.
-            line_ptrs = tail.vectors_ptr + (vector * D)[:, None] + 64 * tl.arange(0, D // 64)
-            tl.inline_asm_elementwise(
-                "{ prefetch.global.L2 [$1]; mov.b32 $0, 0; }", "=r,l", [line_ptrs], tl.int32,
-                is_pure=False, pack=1,
-            )  # fmt: skip
     back = (place % tail.WIDTH).to(tl.int32)
     tl.atomic_min(tail.lengths_ptr + place // tail.WIDTH, back, mask=differs, sem="relaxed")
 
