@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,12 @@ import torch
 import triton
 
 from support.aot import SHARED_MEMORY, compile_launches
-from support.coded_cache import Case
+from support.coded_cache import BF16, Case
 from support.paged import Ragged
 from support.sass import wgmma_addresses
 from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.dotcache.ops import decode
+from vllm_overlay.dotcache.ops.tail import TailPool, Tails
 
 # Head size, group and queries: every kind of program, with shared prefixes and without.
 LAYERS = [(64, 8, 1), (64, 8, 16), (128, 4, 1), (128, 4, 4), (128, 4, 16), (256, 8, 1)]
@@ -26,7 +29,10 @@ def launch(layer, key_bits, block_size, separate_merge):
         Geometry(2 * group, 2, size, queries), key_bits, Ragged([8], [1], block_size, "cpu")
     )
     case.batch.table = torch.zeros(1, 16, dtype=torch.int32)
-    case.attend(separate_merge=separate_merge, sharing=True)
+    cache = replace(case.coded, tail=TailPool.allocate(16, 2, size, BF16, "cpu"))
+    plan = case.plan(separate_merge=separate_merge, sharing=True)
+    out, tails = torch.empty_like(case.query), Tails.allocate(1, 15 + queries, 16, "cpu")
+    decode.attend(case.query, cache, case.batch.table, plan, 0.07, out, tails=tails)
 
 
 def machine_code(ptx):
