@@ -1,4 +1,4 @@
-"""Decode attention on vLLM's dense paged cache, for up to 8 query tokens a request."""
+"""Decode attention on vLLM's dense paged cache, for up to 16 query tokens a request."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,12 @@ import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
 from vllm_overlay.common.attention.ops import frame, merge, variants
-from vllm_overlay.common.attention.ops.geometry import QTiling
+from vllm_overlay.common.attention.ops.geometry import QTiling, padded, within
 from vllm_overlay.common.attention.ops.paging import load_blocks, slots_in_block
 from vllm_overlay.common.attention.ops.plan import DecodePlan
 from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.common.attention.ops.work_items import QueryRows
+from vllm_overlay.fish_kvcache.ops import many_rows
 
 
 class Fp8Scales(NamedTuple):
@@ -59,6 +60,19 @@ def _to_fp16(pairs: tl.tensor, HALF: tl.constexpr, ON_GPU: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _load(
+    ptrs: tl.tensor, channels: tl.tensor, mask: tl.tensor | None, SIZE: tl.constexpr
+) -> tl.tensor:
+    """Vectors of so many channels, padded with zeros."""
+    if mask is not None:
+        return tl.load(ptrs + channels, mask=within(mask, channels, SIZE), other=0.0)
+    elif SIZE < channels.numel:
+        return tl.load(ptrs + channels, mask=channels < SIZE, other=0.0)
+    else:
+        return tl.load(ptrs + channels)
+
+
+@triton.jit
 def _open_head(pages: _Pages, kv_head: tl.tensor) -> tuple[tl.tensor, ...]:
     """The head's first page, and the scales of its scores and its values."""
     head_ptr, scale, value_scale = pages.ptr + kv_head * pages.head_stride, pages.scale, 1.0
@@ -77,17 +91,17 @@ def _read_prefix(
     """The loop for many query rows. Scores lie as [rows, tokens], for a softmax within a warp."""
     TILE: tl.constexpr = pages.PREFIX_TILE
     head_ptr, scale, value_scale = head
-    channels = tl.arange(0, pages.D)
-    query = tl.load(query_ptrs[:, None] + channels[None, :], mask=rows.live[:, None], other=0.0)
+    channels, value_channels = tl.arange(0, padded(pages.D)), tl.arange(0, padded(pages.DV))
+    query = _load(query_ptrs[:, None], channels[None, :], rows.live[:, None], pages.D)
     blocks = load_blocks(kv.table_row_ptr, kv.start, kv.end, TILE, pages.BLOCK_SIZE)
     m_i = tl.full([query.shape[0]], LOWEST, tl.float32)
-    l_i, acc = tl.zeros_like(m_i), tl.zeros([query.shape[0], pages.DV], tl.float32)
+    l_i, acc = tl.zeros_like(m_i), tl.zeros([query.shape[0], padded(pages.DV)], tl.float32)
     for position in tl.range(kv.start, kv.end, TILE, num_stages=pages.PREFIX_STAGES):
         token_ptrs = head_ptr + blocks.to(tl.int64) * pages.block_stride
         token_ptrs += slots_in_block(position, TILE, pages.BLOCK_SIZE) * pages.SLOT_STRIDE
         blocks = load_blocks(kv.table_row_ptr, position + TILE, kv.end, TILE, pages.BLOCK_SIZE)
-        keys = tl.load(token_ptrs[None, :] + channels[:, None])
-        values = tl.load(token_ptrs[:, None] + pages.D + tl.arange(0, pages.DV)[None, :])
+        keys = _load(token_ptrs[None, :], channels[:, None], None, pages.D)
+        values = _load(token_ptrs[:, None] + pages.D, value_channels[None, :], None, pages.DV)
         if values.dtype.is_fp8():
             values = values.to(tl.float16)
 
@@ -110,15 +124,16 @@ def _read_request(
     TILE: tl.constexpr = pages.TILE
     ON_GPU: tl.constexpr = pages.ON_GPU
     BLOCK_M: tl.constexpr = query_ptrs.shape[0]
+    COLUMNS: tl.constexpr = pages.DV // 2 if FP8 else pages.DV
     head_ptr, scale, value_scale = head
-    channels, blocks = tl.arange(0, pages.D), kv.blocks
-    query = tl.load(query_ptrs[None, :] + channels[:, None], mask=rows.live[None, :], other=0.0)
+    channels, blocks = tl.arange(0, padded(pages.D)), kv.blocks
+    query = _load(query_ptrs[None, :], channels[:, None], rows.live[None, :], pages.D)
     visible = tl.minimum(kv.end, kv.seq_len - query_len + rows.offset + 1)
     window_start = kv.seq_len - query_len + 1 - pages.WINDOW  # The first query's.
 
     m_i = tl.full([BLOCK_M], LOWEST, tl.float32)
     sums = tl.zeros([TILE, BLOCK_M], tl.float32)  # Reduced once, after the loop.
-    acc = tl.zeros([pages.DV // 2 if FP8 else pages.DV, BLOCK_M], tl.float32)
+    acc = tl.zeros([padded(COLUMNS), BLOCK_M], tl.float32)
     acc_odd = tl.zeros_like(acc)
     for position in tl.range(kv.start, kv.end, TILE, num_stages=pages.STAGES):
         token_ptrs = head_ptr + blocks.to(tl.int64) * pages.block_stride
@@ -129,15 +144,13 @@ def _read_request(
         filled = positions < kv.end
         if pages.WINDOW:
             filled &= positions >= window_start  # Blocks before it are freed, and may hold NaN.
-        keys = tl.load(token_ptrs[:, None] + channels[None, :], mask=filled[:, None], other=0.0)
+        keys = _load(token_ptrs[:, None], channels[None, :], filled[:, None], pages.D)
+        value_ptrs = token_ptrs + pages.D
         if FP8:
             # The hardware transposes only 16-bit elements, so V is read two channels at a time.
-            pair_ptrs = (token_ptrs + pages.D).to(tl.pointer_type(tl.int16))[None, :]
-            pairs = tl.arange(0, pages.DV // 2)[:, None]
-            values = tl.load(pair_ptrs + pairs, mask=filled[None, :], other=0)
-        else:
-            value_ptrs = token_ptrs[None, :] + pages.D + tl.arange(0, pages.DV)[:, None]
-            values = tl.load(value_ptrs, mask=filled[None, :], other=0.0)
+            value_ptrs = value_ptrs.to(tl.pointer_type(tl.int16))
+        columns = tl.arange(0, padded(COLUMNS))[:, None]
+        values = _load(value_ptrs[None, :], columns, filled[None, :], COLUMNS)
 
         scores = variants.soft_cap(tl.dot(keys.to(query.dtype), query) * scale, pages.SOFT_CAP)
         if pages.WINDOW:
@@ -194,7 +207,7 @@ def _fish_decode_kernel(
         ),
         merge.Results(
             out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, arrivals_ptr,
-            SEPARATE_MERGE, 4096,
+            SEPARATE_MERGE, 4096, DV,
         ),
         QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q), PDL, FIRST_TILE=TILE, RELOAD=False,
         SKIP_EMPTY=False,
@@ -220,8 +233,9 @@ def attend(
     q_scale, k_scale, v_scale = fp8_scales or [None] * 3
     per_head = sum((s.numel() > 1) << bit for bit, s in enumerate(fp8_scales or ()))
     geometry = plan.planner.geometry
+    kernel = many_rows.KERNEL if geometry.warp_specialized else _fish_decode_kernel
     plan.launch(
-        _fish_decode_kernel, query, cache, block_table, out, lse, q_scale_ptr=q_scale,
+        kernel, query, cache, block_table, out, lse, q_scale_ptr=q_scale,
         k_scale_ptr=k_scale, v_scale_ptr=v_scale, sinks_ptr=sinks, scale=scale * LOG2_E.value,
         SLOT_STRIDE=cache.stride(2), SCALE_STRIDES=per_head, DV=geometry.value_size,
         WINDOW=geometry.sliding_window, SOFT_CAP=soft_cap * LOG2_E.value,

@@ -21,6 +21,20 @@ class QTiling(NamedTuple):
     BLOCK_Q: tl.constexpr
 
 
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The channels that a kernel holds for a head of this size. Those past it are zero."""
+    return 1 << (size - 1).bit_length()
+
+
+@triton.jit
+def within(mask: tl.tensor, channels: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A mask, less the channels that only pad a head."""
+    if SIZE < channels.numel:
+        mask &= channels < SIZE
+    return mask
+
+
 @dataclass(frozen=True)
 class Geometry:
     heads: int
@@ -31,6 +45,7 @@ class Geometry:
     head_size_v: int = 0  # 0 if values are as large as keys.
     element_size: int = 2  # Bytes, in a dense cache.
     max_block_q: int = 32  # A program's accumulator bounds it.
+    warp_specialized: bool = False  # The kernels of `hopper` run it, with q tiles of 64 or 128.
 
     @cached_property
     def value_size(self) -> int:
@@ -48,6 +63,8 @@ class Geometry:
 
     @cached_property
     def block_q(self) -> int:
+        if self.warp_specialized:
+            return 64 if self.query_rows <= 64 else 128
         limit = min(self.max_block_q, 32 if self.head_size <= 256 else 16)
         return min(triton.next_power_of_2(self.query_rows), limit)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.common.attention.ops.geometry import Geometry, QTiling
+from vllm_overlay.common.attention.ops.geometry import Geometry, QTiling, within
 from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.common.attention.ops.work_items import (
     QueryRows,
@@ -49,6 +49,7 @@ class Results(NamedTuple):
     arrivals_ptr: tl.tensor
     SEPARATE_MERGE: tl.constexpr
     MERGED_AT_ONCE: tl.constexpr  # Elements of partials that the last program loads together.
+    VALUE_SIZE: tl.constexpr = tl.constexpr(0)  # If outputs are padded to a power of two.
 
 
 @triton.jit
@@ -66,8 +67,9 @@ def _store_final(
     output: tl.tensor, lse: tl.tensor, results: Results, rows: QueryRows, channels: tl.tensor,
     tiling: QTiling,
 ) -> None:  # fmt: skip
-    row_ptrs = results.out_ptr + rows.token * results.out_token_stride + rows.head * output.shape[1]
-    tl.store(row_ptrs[:, None] + channels, output, mask=rows.live[:, None])
+    SIZE: tl.constexpr = results.VALUE_SIZE if results.VALUE_SIZE else output.shape[1]
+    row_ptrs = results.out_ptr + rows.token * results.out_token_stride + rows.head * SIZE
+    tl.store(row_ptrs[:, None] + channels, output, mask=within(rows.live[:, None], channels, SIZE))
     _store_lse(results.lse_ptr, lse, rows.token, rows.head, rows.live, tiling)
 
 
@@ -183,7 +185,7 @@ def _merge_kernel(
     out_ptr: tl.tensor, out_token_stride: tl.tensor, lse_ptr: tl.tensor | None,
     requests_ptr: tl.tensor, partials_ptr: tl.tensor, partial_lse_ptr: tl.tensor,
     D: tl.constexpr, GROUP: tl.constexpr, Q_TILES_PER_KV_HEAD: tl.constexpr, Q_TILES: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, PDL: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     head, offset = tl.program_id(0), tl.program_id(1)
     request = Request(*load_record(requests_ptr + tl.program_id(2) * 4))
@@ -206,8 +208,8 @@ def _merge_kernel(
         acc = acc * alpha + tl.sum(weight * partial, axis=0)
         l_i, m_i = l_i * alpha + tl.sum(weight), m_new
     token = request.first_token + offset
-    out_ptrs, l_i = out_ptr + token * out_token_stride + head * D + channels, tl.maximum(l_i, 1e-30)
-    tl.store(out_ptrs, acc / l_i)
+    out_ptrs, l_i = out_ptr + token * out_token_stride + head * SIZE, tl.maximum(l_i, 1e-30)
+    tl.store(out_ptrs + channels, acc / l_i, mask=None if SIZE == D else channels < SIZE)
     _store_lse(
         lse_ptr, m_i + tl.log2(l_i), token, head, None,
         QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q),
@@ -219,9 +221,10 @@ def merge_splits(
     scratch: Scratch, geometry: Geometry,
 ) -> None:  # fmt: skip
     """The separate launch, with a program for each query row."""
-    pdl, size = dependent_launch.is_available(), geometry.value_size
+    pdl, size = dependent_launch.is_available(), scratch.partials.shape[-1]
     # A thread holds four channels of every split, so the sum never crosses threads.
     _merge_kernel[geometry.heads, geometry.max_query_len, num_reqs](
         out, out.stride(0), lse, requests, scratch.partials, scratch.lse, D=size, BLOCK_S=16,
-        PDL=pdl, launch_pdl=pdl, num_warps=max(1, size // 128), **geometry.constants,
+        SIZE=geometry.value_size, PDL=pdl, launch_pdl=pdl, num_warps=max(1, size // 128),
+        **geometry.constants,
     )  # fmt: skip

@@ -7,7 +7,9 @@ from functools import cache
 import torch
 
 from vllm_overlay.common import dependent_launch, gpu, warm_up
-from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry, padded
+from vllm_overlay.common.attention.ops.hopper.merge import merge_rows
+from vllm_overlay.common.attention.ops.hopper.roles import Roles
 from vllm_overlay.common.attention.ops.merge import Scratch, merge_splits
 from vllm_overlay.common.attention.ops.split_kv import (
     Schedule,
@@ -39,6 +41,9 @@ class Tuning:
     warps: int = 4
     prefix: PrefixTuning | None = None  # Goes with a rule that shares.
     registers: int | None = None  # A thread's limit, which keeps more programs on an SM.
+    # Only for a warp-specialised kernel, which always merges in a second launch.
+    roles: Roles | None = None
+    many_splits: bool = False  # A request is expected to have more than four.
 
     @property
     def compile_key(self) -> "Tuning":
@@ -113,9 +118,19 @@ class DecodePlan:
             arguments = arguments | {
                 "members_ptr": schedule.members, "partial_idx_ptr": schedule.partial_idx,
                 "MEMBER_ROWS": geometry.query_rows, "PREFIX_BLOCK_Q": prefix.block_q,
-                "PREFIX_TILE": prefix.tile, "PREFIX_STAGES": prefix.stages,
             }  # fmt: skip
         items = tuning.rule.max_items(self.num_reqs) if self.num_reqs else 0
+        if roles := tuning.roles:
+            kernel[geometry.q_tiles, items](  # type: ignore[index]
+                out, out.stride(0), lse, schedule.items, scratch.partials, scratch.lse,
+                D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages, ROLES=roles,
+                PDL=pdl, launch_pdl=pdl, maxnreg=roles.registers, **geometry.constants, **arguments,
+            )  # fmt: skip
+            requests, many = schedule.requests, tuning.many_splits
+            merge_rows(out, lse, requests, self.num_reqs, scratch, geometry, many)
+            return
+        if prefix:
+            arguments |= {"PREFIX_TILE": prefix.tile, "PREFIX_STAGES": prefix.stages}
         kernel[geometry.q_tiles, items](  # type: ignore[index]
             out, out.stride(0), lse, schedule.items, scratch.partials, scratch.lse,
             scratch.arrivals, D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages,
@@ -140,7 +155,8 @@ def reserve_scratch(
     """The one scratch of all layers of a shape. Any block size but 0 gives the same."""
     device = torch.empty(0, device=device).device  # "cuda" gains its index.
     count = _max_partials(geometry, choose, max_num_seqs, gpu.gpu_limits(device), block_size)
-    return _scratch((count, geometry.q_tiles, geometry.block_q, geometry.value_size), device)
+    size = padded(geometry.value_size)
+    return _scratch((count, geometry.q_tiles, geometry.block_q, size), device)
 
 
 def _tunings(

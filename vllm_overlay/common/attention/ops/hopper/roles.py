@@ -1,0 +1,27 @@
+"""How a program's warps and registers are divided between its producer and its consumers."""
+
+from dataclasses import dataclass
+
+_REGISTERS_PER_SM = 2**16
+
+
+@dataclass(frozen=True)
+class Roles:
+    consumers: int  # Warp groups, each with 64 query rows.
+    producer_registers: int  # Of a thread. The consumers get the rest.
+    producer_warps: int = 4
+    programs_per_sm: int = 1
+    shared_queries: bool = False  # They lie in shared memory, and not in registers.
+    fetch_early: bool = True  # See `pipeline.produce`.
+    prefetch_tiles: int = 0  # How far ahead pages are asked into L2; 0 for not at all.
+
+    @property
+    def registers(self) -> int:
+        """Of a thread, at the launch."""
+        threads = 32 * (4 * self.consumers + self.producer_warps) * self.programs_per_sm
+        return min(_REGISTERS_PER_SM // threads, 255) // 8 * 8
+
+    @property
+    def consumer_registers(self) -> int:
+        spare = (self.registers - self.producer_registers) * self.producer_warps
+        return (self.registers + spare // (4 * self.consumers)) // 8 * 8

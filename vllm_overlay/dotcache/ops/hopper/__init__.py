@@ -1,0 +1,1 @@
+"""The warp-specialised kernels on coded pages. See `common.attention.ops.hopper`."""
