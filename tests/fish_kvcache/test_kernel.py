@@ -36,6 +36,10 @@ def seeded():
             (Geometry(3, 1, 512, 3), BF16, 64, "LBNH"),
             (Geometry(4, 2, 128, 2, head_size_v=64), BF16, 16, "LBNH"),
             (Geometry(4, 1, 64, 1, head_size_v=128), FP8, 64, "LBHN"),
+            (Geometry(2, 2, 96, 1), BF16, 16, "LBNH"),
+            (Geometry(2, 1, 96, 9), FP8, 64, "LBHN"),
+            (Geometry(4, 2, 192, 2, head_size_v=128), BF16, 64, "LBNH"),
+            (Geometry(4, 1, 192, 1), FP8, 48, "LBNH"),
         ]
     ),
     ids=str,

@@ -20,6 +20,8 @@ KINDS = [
     (Geometry(8, 1, 256, 4), BF16, 128, {}),
     (Geometry(4, 1, 512, 1), FP8, 64, {"query": BF16}),
     (Geometry(4, 1, 128, 1, head_size_v=64), BF16, 64, {}),
+    (Geometry(2, 2, 96, 2), BF16, 16, {}),
+    (Geometry(8, 1, 192, 1, head_size_v=128), FP8, 64, {}),
 ]
 
 

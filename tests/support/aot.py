@@ -32,6 +32,7 @@ class Compiled:
     shared_bytes: int
     ptx: str
     spills_in_loops: int  # Loads and stores of local memory.
+    overlaps_products: bool  # It waits for one wgmma while another runs. ptxas may undo that.
 
     @property
     def programs_per_sm(self):
@@ -85,14 +86,18 @@ def describe(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.check_output(command, text=True)
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        spills = _spills_in_loops(triton.knobs.nvidia.nvdisasm.path, cubin.name) if stack else 0
-    return kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"], spills
+        ptx, code = kernel.asm["ptx"], ""
+        if stack or "setmaxnreg" in ptx:
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
+            code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    spills = _spills_in_loops(code) if stack else 0
+    overlaps = "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+    return kernel.name, registers, stack, kernel.metadata.shared, ptx, spills, overlaps
 
 
-def _spills_in_loops(disassembler, cubin):
+def _spills_in_loops(code):
     """A loop runs from a label to a later branch back to it."""
-    code = subprocess.run([disassembler, "-c", cubin], capture_output=True, text=True, check=True)
-    loops = re.findall(r"(?ms)^(\.L_x_\d+):(?=(.*)BRA[^\n]*\(\1\))", code.stdout)
+    loops = re.findall(r"(?ms)^(\.L_x_\d+):(?=(.*)BRA[^\n]*\(\1\))", code)
     return sum(len(re.findall(r"\b(?:LDL|STL)\b", body)) for _, body in loops)
 
 

@@ -74,7 +74,7 @@ class Case:
         if items:
             rule = chosen.rule.sharing
             rule = rule and replace(rule, items=items, min_prefix_len=64, min_saved_tokens=0)
-            chosen = replace(chosen, rule=SplitRule(items, 64, 64, sharing=rule))
+            chosen = replace(chosen, rule=SplitRule(items, chosen.rule.tile, 64, sharing=rule))
         if separate_merge is not None:
             chosen = replace(chosen, separate_merge=separate_merge)
         return plan_with(self.geometry, chosen, self.batch, saved)

@@ -9,7 +9,7 @@ from support.plans import plan_with
 from vllm_overlay.common.attention.ops import reference
 from vllm_overlay.common.gpu import H100
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
-from vllm_overlay.fish_kvcache.ops.tuning import choose
+from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 # Orders of [layer, block, head, token] in memory: vLLM's six layouts.
@@ -29,7 +29,7 @@ def with_each_merge(cases):
 class Case:
     def __init__(self, geometry, dtype, batch, layout="LBNH", scales=1, query=None, **layer):
         self.layer = layer
-        self.geometry = replace(geometry, element_size=dtype.itemsize)
+        self.geometry = for_pages(replace(geometry, element_size=dtype.itemsize))
         self.batch, device = batch, batch.table.device
         sizes = {"L": 2, "B": batch.blocks, "H": geometry.kv_heads, "N": batch.block_size}
         shape = [*(sizes[axis] for axis in layout), geometry.head_size + geometry.value_size]

@@ -27,6 +27,13 @@ def gpu_limits(device: torch.device) -> GpuLimits:
     return GpuLimits(properties.multi_processor_count, shared_bytes, properties.major == 9)
 
 
+def runs_on_hopper() -> bool:
+    """Whether kernels run on such a GPU, and not in the interpreter."""
+    if triton.knobs.runtime.interpret or not torch.cuda.is_available():
+        return False
+    return torch.cuda.get_device_capability()[0] == 9
+
+
 @cache
 def capability() -> int:
     """Triton's target: 90 for Hopper, and 0 in the interpreter."""

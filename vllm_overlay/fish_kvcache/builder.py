@@ -21,7 +21,7 @@ from vllm_overlay.common.attention.ops.plan import DecodePlan
 from vllm_overlay.fish_kvcache.counters import counters
 from vllm_overlay.fish_kvcache.fallbacks import Reason
 from vllm_overlay.fish_kvcache.images import ImageRouting, graph_support
-from vllm_overlay.fish_kvcache.ops.tuning import choose
+from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 from vllm_overlay.fish_kvcache.selection import refuse_if_required
 
 logger = init_logger(f"vllm.{__name__}")
@@ -69,11 +69,12 @@ class FishBuilder(SplitKVBuilder):
         # Settings follow the widest decode and not each batch, so capture and replay agree.
         geometry = Geometry(
             self.num_heads_q, kv_cache_spec.num_kv_heads, kv_cache_spec.head_size,
-            max_decode_query_len(vllm_config), element_size=kv_cache_spec.dtype.itemsize,
+            max_decode_query_len(vllm_config), head_size_v=kv_cache_spec.head_size_v,
+            element_size=kv_cache_spec.dtype.itemsize,
         )  # fmt: skip
         # Without the hybrid cache manager, layers with and without a window are in one group.
         windows = set() if self.reason else {impl.window_tokens for impl in impls} or {0}
-        self.make_planners(geometry, choose, windows, self._counters.for_scheduler)
+        self.make_planners(for_pages(geometry), choose, windows, self._counters.for_scheduler)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata,
@@ -126,5 +127,5 @@ class FishBuilder(SplitKVBuilder):
         seq_lens = seq_lens[query_lens <= self.geometry.max_query_len]
         if 0 not in self.planners:
             seq_lens = seq_lens.clip(max=max(self.planners))
-        per_token = 2 * self.geometry.kv_heads * self.geometry.head_size
+        per_token = self.geometry.kv_heads * (self.geometry.head_size + self.geometry.value_size)
         return int(seq_lens.sum()) * per_token >= EAGER_MIN_ELEMENTS

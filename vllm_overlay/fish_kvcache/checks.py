@@ -19,14 +19,15 @@ from vllm_overlay.common.trials.attention import (
 from vllm_overlay.common.trials.timing import time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
-from vllm_overlay.fish_kvcache.ops.tuning import choose
+from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 
 
 class Decode(Trial):
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
         self.batch = batch = Batch(shape, dtype.itemsize, device)
         self.cache, self.query = batch.dense_cache(dtype), batch.query.to(dtype)
-        self.planner = batch.planner(replace(shape.geometry, element_size=dtype.itemsize), choose)
+        geometry = for_pages(replace(shape.geometry, element_size=dtype.itemsize))
+        self.planner = batch.planner(geometry, choose)
         self.plan = self.make_plan(batch.tables[0])
         self.factors, self.scales = (1.0, 1.0, 1.0), None
         if dtype.itemsize == 1:

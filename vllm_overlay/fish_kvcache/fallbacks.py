@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from vllm_overlay.fish_kvcache.ops.tuning import HEAD_SIZES, MAX_FAST_QUERY_ROWS, MAX_QUERY_LEN
+from vllm_overlay.fish_kvcache.ops.tuning import HEAD_SIZES, FEW_ROWS, MAX_QUERY_LEN
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
 
 
@@ -18,7 +18,7 @@ class Reason(Enum):
     DISABLED = f"{SWITCH} is off"
     HEAD_SIZE = f"the head size is not one of {HEAD_SIZES}"
     QUERY_LENGTH = f"speculation gives a request more than {MAX_QUERY_LEN} query tokens"
-    QUERY_ROWS = f"FlashAttention 3 is faster with over {MAX_FAST_QUERY_ROWS} query rows a KV head"
+    QUERY_ROWS = f"FlashAttention 3 is faster with over {FEW_ROWS} query rows a KV head"
     SLIDING_WINDOW = "the layer's window keeps the prompt, or moves by chunks"
     ALIBI = "the layer uses ALiBi"
     CONTEXT_PARALLEL = "context parallelism is on"
@@ -58,4 +58,4 @@ def _is_slower(impl: AttentionImpl, vllm_config: VllmConfig) -> bool:
     rows = impl.num_heads // impl.num_kv_heads * max_decode_query_len(vllm_config)
     has_window = impl.sliding_window[0] >= 0
     version = getattr(impl, "vllm_flash_attn_version", None)
-    return version == 3 and rows > MAX_FAST_QUERY_ROWS and not has_window
+    return version == 3 and rows > FEW_ROWS and not has_window

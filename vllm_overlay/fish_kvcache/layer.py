@@ -14,12 +14,16 @@ from vllm_overlay.common.attention.ops.plan import reserve_scratch
 from vllm_overlay.fish_kvcache.builder import FishMetadata
 from vllm_overlay.fish_kvcache.fallbacks import layer_reason
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
-from vllm_overlay.fish_kvcache.ops.tuning import choose
+from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 from vllm_overlay.fish_kvcache.selection import refuse_if_required
 
 
 class FishImpl(AttentionImpl):
     """A mixin in front of that backend's class."""
+
+    @property
+    def value_size(self) -> int:
+        return self.head_size
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         super().__init__(*arguments, **keywords)
@@ -31,10 +35,11 @@ class FishImpl(AttentionImpl):
         if self.reason is None and config is not None:
             geometry = Geometry(
                 self.num_heads, self.num_kv_heads, self.head_size, max_decode_query_len(config),
-                self.window_tokens, element_size=1 if self.kv_cache_dtype.startswith("fp8") else 2,
+                self.window_tokens, self.value_size,
+                element_size=1 if self.kv_cache_dtype.startswith("fp8") else 2,
             )  # fmt: skip
             self._reserve_scratch = partial(
-                reserve_scratch, geometry, choose, config.scheduler_config.max_num_seqs,
+                reserve_scratch, for_pages(geometry), choose, config.scheduler_config.max_num_seqs,
                 torch.get_default_device(), 16 * config.cache_config.enable_prefix_caching,
             )  # fmt: skip
 

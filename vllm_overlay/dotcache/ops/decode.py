@@ -18,6 +18,7 @@ from vllm_overlay.common.attention.ops.work_items import (
 )
 from vllm_overlay.dotcache.ops import read_codes, tail, tiles
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
+from vllm_overlay.dotcache.ops.hopper import decode as hopper_decode
 from vllm_overlay.dotcache.ops.tail import Tails
 
 
@@ -148,6 +149,7 @@ def attend(
     """Causal attention for the requests that the plan holds."""
     pages, basis = cache.pages, cache.basis
     assert (pages.data_ptr() | pages.stride(0) | pages.stride(1)) % 16 == 0
+    kernel = hopper_decode.KERNEL if plan.tuning.roles else _dotcache_decode_kernel
     exact: dict[str, object] = {}
     if tails is not None:
         assert cache.tail is not None
@@ -156,7 +158,7 @@ def attend(
             "entries_ptr": tails.entries, "WIDTH": tails.entries.shape[1],
         }  # fmt: skip
     plan.launch(
-        _dotcache_decode_kernel, query, pages, block_table, out, lse, key_gain_ptr=basis.key_gain,
+        kernel, query, pages, block_table, out, lse, key_gain_ptr=basis.key_gain,
         key_means_ptr=basis.key_means, scale=scale * LOG2_E.value, spans=len(basis.key_means),
         sinks_ptr=sinks, SOFT_CAP=soft_cap * LOG2_E.value, WARPS=plan.tuning.warps,
         KEY_BITS=cache.form.key_bits, WINDOW=plan.planner.geometry.sliding_window,

@@ -19,6 +19,8 @@ from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, StreamKSched
 from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
+from vllm_overlay.dotcache.ops.hopper import extend as hopper_extend
+from vllm_overlay.dotcache.ops.hopper.tuning import specialize_extends
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 from vllm_overlay.dotcache.ops.tuning import choose_for_extends
 
@@ -422,16 +424,22 @@ def add_context(
         query, scratch.queries, schedule.by_token, basis.key_gain, tokens, query.stride(0),
         query.stride(1), KV_HEADS=pages.shape[1], GROUP=heads // pages.shape[1], **small,
     )  # fmt: skip
-    _extend_kernel[schedule.programs if tokens else 0, size // tuning.channels](
-        scratch.queries, scratch.partials, scratch.lse, pages, block_table, basis.key_means,
-        schedule.segments, schedule.totals, schedule.listed, scale * LOG2_E.value, tokens,
-        len(basis.key_means), pages.stride(0), pages.stride(1), block_table.stride(0), lse,
-        lse.stride(0), positions if schedule.window else None, **schedule.constants,
-        WINDOW=schedule.window, SHIFTED=cache.shifted, TILE=tuning.tile, D=size,
-        CHANNELS=tuning.channels,
-        KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2], SOFT_CAP=soft_cap * LOG2_E.value,
-        STAGES=tuning.stages, ON_GPU=on_gpu, num_warps=tuning.warps,
-    )  # fmt: skip
+    if not schedule.window and (settings := specialize_extends(cache.form, pages.shape[2])):
+        hopper_extend.launch(
+            (scratch.queries, scratch.partials, scratch.lse), cache, block_table, schedule, scale,
+            soft_cap, settings,
+        )  # fmt: skip
+    else:
+        _extend_kernel[schedule.programs if tokens else 0, size // tuning.channels](
+            scratch.queries, scratch.partials, scratch.lse, pages, block_table, basis.key_means,
+            schedule.segments, schedule.totals, schedule.listed, scale * LOG2_E.value, tokens,
+            len(basis.key_means), pages.stride(0), pages.stride(1), block_table.stride(0), lse,
+            lse.stride(0), positions if schedule.window else None, **schedule.constants,
+            WINDOW=schedule.window, SHIFTED=cache.shifted, TILE=tuning.tile, D=size,
+            CHANNELS=tuning.channels,
+            KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2], SOFT_CAP=soft_cap * LOG2_E.value,
+            STAGES=tuning.stages, ON_GPU=on_gpu, num_warps=tuning.warps,
+        )  # fmt: skip
     _merge_extends_kernel[by_vector](
         out, lse, scratch.partials, scratch.lse, schedule.segments, schedule.totals,
         schedule.by_token, tokens, out.stride(0), lse.stride(0), **schedule.constants, **small,

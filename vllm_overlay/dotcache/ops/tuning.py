@@ -7,10 +7,12 @@ and those follow the registers.
 from dataclasses import dataclass, replace
 
 from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.hopper.tuning import specialize
 from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill
 from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
 from vllm_overlay.common.gpu import H100, GpuLimits
 from vllm_overlay.dotcache.ops import tiles
+from vllm_overlay.dotcache.ops.hopper import tuning as hopper_tuning
 
 _TILE, _STAGES = tiles.TILE.value, 3
 # What sharing must save for each request of a batch, in tokens of all KV heads.
@@ -19,11 +21,14 @@ _MIN_SAVED_TOKENS = 2048
 
 def for_codes(geometry: Geometry) -> Geometry:
     """Bound the q tile. A larger one would spill, or at small heads cost more than it saves."""
+    geometry = specialize(geometry, hopper_tuning.FEW_ROWS)
     return replace(geometry, max_block_q={64: 16, 512: 8}.get(geometry.head_size, 32))
 
 
 def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
     """The decode kernel's settings, for a geometry from `for_codes`."""
+    if geometry.warp_specialized:
+        return hopper_tuning.choose(geometry, num_reqs, gpu, block_size)
     block_q, size = geometry.block_q, geometry.head_size
     # With no limit, a thread has 255 registers. They bound the query rows of a prefix group.
     if size <= 128 and block_q <= 16:

@@ -65,7 +65,9 @@ def _locate(
     else:
         place, slot, exists = tile * pages.TILE + token.to(gl.uint32), token * 0, filled
     block = gl.load(span.table_row_ptr + place // pages.BLOCK_SIZE, exists, 0).to(gl.uint32)
-    token_ptrs = pages.ptr + span.kv_head * pages.head_stride + block.to(gl.int64) * pages.block_stride
+    token_ptrs = (
+        pages.ptr + span.kv_head * pages.head_stride + block.to(gl.int64) * pages.block_stride
+    )
     token_ptrs += (place % pages.BLOCK_SIZE).to(gl.int64) * pages.SLOT_STRIDE
     token_ptrs += slot.to(gl.int64) * pages.SLOT_STRIDE + OFFSET
     if IN_WORDS:

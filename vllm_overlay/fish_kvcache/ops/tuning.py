@@ -2,22 +2,35 @@
 
 from dataclasses import replace
 
-from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry, padded
+from vllm_overlay.common.attention.ops.hopper import tuning as hopper
+from vllm_overlay.common.attention.ops.hopper.roles import Roles, Settings
 from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill
 from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
 from vllm_overlay.common.gpu import GpuLimits
 
-MAX_QUERY_LEN = 8
-# With more for a KV head, several programs read each tile, and FlashAttention 3 is faster.
-MAX_FAST_QUERY_ROWS = 32
-HEAD_SIZES = (64, 128, 256, 512)
+MAX_QUERY_LEN = 16
+# With more for a KV head, several programs of the Triton kernel would read each tile.
+FEW_ROWS = 32
+HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 
 _KIB = 1024
 # What sharing must save for each request of a batch. Less is read from L2 sooner than it is merged.
 _MIN_SAVED_ELEMENTS = 768 * _KIB
 
 
+def for_pages(geometry: Geometry) -> Geometry:
+    """Choose a layer's kernel."""
+    return hopper.specialize(geometry, FEW_ROWS)
+
+
 def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
+    """The kernel's settings, for a geometry from `for_pages`."""
+    sizes = padded(geometry.head_size), padded(geometry.value_size)
+    geometry = replace(geometry, head_size=sizes[0], head_size_v=sizes[1])
+    if geometry.warp_specialized:
+        consumers = 2 if hopper.can_share(geometry, block_size) else geometry.block_q // 64
+        return hopper.tune(geometry, num_reqs, gpu, block_size, _specialized(geometry, consumers))
     tuning = _with_prefixes(geometry, num_reqs, gpu, block_size)
     # Hopper's matrix unit takes a 16-bit tile of 64 tokens, and holds one more in shared memory.
     # Where a wave then does not fit, three stages of half the size take the place of two.
@@ -26,6 +39,13 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     if gpu.hopper and shallow and crowded and geometry.block_q <= 8:
         return replace(tuning, rule=replace(tuning.rule, tile=32), stages=3)
     return tuning
+
+
+def _specialized(geometry: Geometry, consumers: int) -> Settings:
+    wide = max(geometry.head_size, geometry.value_size) > 128
+    programs = 2 if consumers == 1 and not wide else 1
+    roles = Roles(consumers, 88, programs_per_sm=programs, shared_queries=True, prefetch_tiles=3)
+    return Settings(roles, tile=64, stages=2 if wide else 3)
 
 
 def _with_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:

@@ -143,7 +143,7 @@ class StreamKSchedule:
         self.window = geometry.sliding_window
         block_size = 0 if self.window else block_size
         max_num_seqs = max(max_num_seqs, 2)  # For `warm_up`.
-        self.programs, self._tile, self._block_size = programs, tile, block_size
+        self.programs, self.tile, self._block_size = programs, tile, block_size
         self.constants = {
             "KV_HEADS": geometry.kv_heads,
             "GROUP": geometry.group,
@@ -177,7 +177,7 @@ class StreamKSchedule:
         whole_lens: torch.Tensor | None = None,  # For a window, if `seq_lens` leave context out.
     ) -> None:
         """Follow the lengths, on the device. A graph may capture this."""
-        num_reqs, tile = len(seq_lens), self._tile
+        num_reqs, tile = len(seq_lens), self.tile
         assert num_reqs <= len(self._by_req) and tokens <= len(self.listed)
         if self._links is not None:
             prefixes.link_requests(

@@ -70,8 +70,7 @@ def _load_queries(
 
 @gluon.jit
 def _finish(pages: Pages, kv_head: gl.tensor, output: gl.tensor, out_ptr: gl.tensor) -> gl.tensor:
-    FACTOR: gl.constexpr = producer.VALUE_DIVISOR * pages.D**-0.5
-    output = _hadamard(output) * (_scrambling(_channels(output)) * FACTOR)
+    output = _hadamard(output) * (_scrambling(_channels(output)) * pages.D**-0.5)
     return quarters.saturate(output, out_ptr)
 
 
@@ -112,7 +111,7 @@ def _dotcache_many_rows_kernel(
     SOFT_CAP: gl.constexpr, KEY_BITS: gl.constexpr, BLOCK_SIZE: gl.constexpr, D: gl.constexpr,
     GROUP: gl.constexpr, Q_TILES_PER_KV_HEAD: gl.constexpr, Q_TILES: gl.constexpr,
     BLOCK_Q: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, ROLES: gl.constexpr,
-    PDL: gl.constexpr, WINDOW: gl.constexpr, SHIFTED: gl.constexpr,
+    PDL: gl.constexpr, WARPS: gl.constexpr, WINDOW: gl.constexpr, SHIFTED: gl.constexpr,
     vectors_ptr: gl.tensor | None = None, lengths_ptr: gl.tensor | None = None,
     entries_ptr: gl.tensor | None = None, WIDTH: gl.constexpr = 0, members_ptr: gl.tensor | None = None,
     partial_idx_ptr: gl.tensor | None = None, MEMBER_ROWS: gl.constexpr = 0,

@@ -5,12 +5,16 @@ A program is persistent. Its producer and its two consumers each walk through it
 
 from typing import NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from vllm_overlay.common.attention.ops.hopper import pipeline
 from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Mask, Span, Stages
-from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, load_segment
+from vllm_overlay.common.attention.ops.hopper.roles import Settings
+from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, StreamKSchedule, load_segment
+from vllm_overlay.common.attention.ops.variants import LOG2_E
+from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.half_rotation import SHRINK
 from vllm_overlay.dotcache.ops.hopper import producer
 from vllm_overlay.dotcache.ops.hopper.producer import Pages
@@ -55,7 +59,9 @@ def _take(share: _Share, work: gl.tensor, segment: gl.tensor) -> tuple[gl.tensor
     taken, kv_head = gl.minimum(cost - done, share.stop - work), (q_tile // q_tiles).to(gl.int64)
     start = gl.load(segment_ptr + 5) + done * share.KV_TILE
     end = gl.minimum(start + taken * share.KV_TILE, gl.load(segment_ptr + 6))
-    table_row_ptr = share.block_table_ptr + gl.load(segment_ptr + 4).to(gl.int64) * share.table_row_stride
+    table_row_ptr = (
+        share.block_table_ptr + gl.load(segment_ptr + 4).to(gl.int64) * share.table_row_stride
+    )
     is_last = work + taken == first_work + share.KV_HEADS * q_tiles * cost
     return (
         Span(start, start, end, table_row_ptr, kv_head),
@@ -112,7 +118,7 @@ def _consume(
             index, place, head, live = _rows(q_tile, span.kv_head, share, CONSUMER, D)
             spare = 2 * tokens * HEADS + gl.program_id(0) * 2 * ROWS + index
             partial = gl.where(q_tile.is_taken_over, spare, place * HEADS + head)
-            output = (output * producer.VALUE_DIVISOR).to(vectors.partials_ptr.dtype.element_ty)
+            output = output.to(vectors.partials_ptr.dtype.element_ty)
             gl.store(vectors.partials_ptr + (partial * D)[:, None] + channel, output, live[:, None])
             gl.store(vectors.partial_lse_ptr + partial, lse, live)
         elif span.start < span.end:
@@ -163,4 +169,24 @@ def _run(
             (_produce, (pages, share, stages, ROLES)),
         ],
         [4, ROLES.producer_warps], [ROLES.consumer_registers, ROLES.producer_registers],
+    )  # fmt: skip
+
+
+def launch(
+    scratch: tuple[torch.Tensor, torch.Tensor, torch.Tensor],  # Rotated queries, partials and lse.
+    cache: CodedCache,
+    block_table: torch.Tensor,
+    schedule: StreamKSchedule,  # Without a window.
+    scale: float,
+    soft_cap: float,
+    settings: Settings,
+) -> None:
+    pages, means, tokens = cache.pages, cache.basis.key_means, len(scratch[0])
+    _extend_many_rows_kernel[(schedule.programs if tokens else 0,)](
+        *scratch, pages, block_table, means, schedule.segments, schedule.totals, schedule.listed,
+        scale * LOG2_E.value, tokens, len(means), pages.stride(0), pages.stride(1),
+        block_table.stride(0), **schedule.constants, KV_TILE=schedule.tile, D=cache.form.head_size,
+        KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2], SOFT_CAP=soft_cap * LOG2_E.value,
+        SHIFTED=cache.shifted, TILE=settings.tile, STAGES=settings.stages, ROLES=settings.roles,
+        maxnreg=settings.roles.registers,
     )  # fmt: skip

@@ -1,8 +1,8 @@
 """The producer: it dequantizes each tile once, keys to fp16 and values to bf16, still rotated.
 
-A masked code is a subnormal number of either type, so one multiply-add turns it into a value. That
-is less work than each consumer would have in scaling its scores and weights. For the factor to fit
-its type, values come out divided by a constant, and keys by a multiple of their tile's top scale.
+A masked code is a subnormal number of either type, so two multiply-adds finish two channels. That is
+no more work than each consumer would have in scaling its scores and weights. Keys come out divided
+by a multiple of their tile's largest scale, so that any size fits fp16.
 """
 
 from typing import NamedTuple
@@ -17,9 +17,6 @@ from vllm_overlay.dotcache.ops.tiles import UNIT
 
 # It leaves room for any share of any mean.
 _MIN_DIVISOR = gl.constexpr(4.0)
-# As `UNIT` is for fp16. A step times this over the values' divisor must still be a bf16.
-_BF16_UNIT = gl.constexpr(2.0**133)
-VALUE_DIVISOR = gl.constexpr(2.0**48)
 
 
 class Pages(NamedTuple):
@@ -151,21 +148,23 @@ def _fma(a: gl.tensor, b: gl.tensor, c: gl.tensor, TYPE: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def _dequantize(
-    pairs: gl.tensor, more: gl.tensor, step: gl.tensor, bases: gl.tuple, BITS: gl.constexpr,
-    TYPE: gl.constexpr,
-) -> tuple[gl.tensor, ...]:  # fmt: skip
-    """Each quarter's codes * step + base. A high nibble stays in place, and so counts 16 times."""
+def _codes(pairs: gl.tensor, more: gl.tensor, BITS: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """Each quarter's codes. A high nibble stays in place, and so counts 16 times."""
     LOW: gl.constexpr = (2**BITS - 1) * 0x10001
-    even_step = _twice(step, TYPE)
     if BITS == 4:
-        odd_step, odd, last = _twice(step * (1 / 16), TYPE), pairs & LOW << 4, pairs >> 8 & LOW << 4
+        return pairs & LOW, pairs & LOW << 4, pairs >> 8 & LOW, pairs >> 8 & LOW << 4
     else:
-        odd_step, odd, last = even_step, more & LOW, more >> 8 & LOW
-    return (
-        _fma(pairs & LOW, even_step, bases[0], TYPE), _fma(odd, odd_step, bases[1], TYPE),
-        _fma(pairs >> 8 & LOW, even_step, bases[2], TYPE), _fma(last, odd_step, bases[3], TYPE),
-    )  # fmt: skip
+        return pairs & LOW, more & LOW, pairs >> 8 & LOW, more >> 8 & LOW
+
+
+@gluon.jit
+def _value_quarter(
+    codes: gl.tensor, step: gl.tensor, base: gl.tensor, IS_HIGH: gl.constexpr
+) -> gl.tensor:
+    """As bf16 a code is 2^-133, so the first factor is 2^127 or 2^123. It leaves (code - 8) / 64."""
+    factor = gl.full_like(codes, 0x7D007D00 if IS_HIGH else 0x7F007F00)
+    centred = _fma(codes, factor, gl.full_like(codes, 0xBE00BE00 - 2**32), "bf16")
+    return _fma(centred, step, base, "bf16")
 
 
 @gluon.jit
@@ -195,10 +194,13 @@ def fill(
     m2, m3 = gl.load(mean_ptrs + 2 * PAIRS), gl.load(mean_ptrs + 3 * PAIRS)
 
     scale, zero, share = read_header(value_headers, 4)
-    base = _twice(zero * (scale * (-1 / VALUE_DIVISOR)), "bf16")
-    step = scale * (_BF16_UNIT / VALUE_DIVISOR)
-    x = _dequantize(values, values, step, (base, base, base, base), 4, "bf16")
-    _store(stages.value_tiles.index(index), x[0], x[1], x[2], x[3])
+    step, base = _twice(scale * 64, "bf16"), _twice((8 - zero) * scale, "bf16")
+    c0, c1, c2, c3 = _codes(values, values, 4)
+    _store(
+        stages.value_tiles.index(index), _value_quarter(c0, step, base, False),
+        _value_quarter(c1, step, base, True), _value_quarter(c2, step, base, False),
+        _value_quarter(c3, step, base, True),
+    )  # fmt: skip
 
     # A scale is never negative and lies in the highest bits, so headers compare as their scales do.
     divisor = gl.maximum(read_header(gl.max(all_headers), BITS)[0] * 2**9, _MIN_DIVISOR)
@@ -207,12 +209,15 @@ def fill(
     )
     scale, zero, share = read_header(key_headers, BITS)
     base, share = _twice(zero * (scale * -inverse), "f16"), _twice(share * inverse, "f16")
-    bases = (
-        _fma(share, m0, base, "f16"), _fma(share, m1, base, "f16"), _fma(share, m2, base, "f16"),
-        _fma(share, m3, base, "f16"),
+    even = _twice(scale * (inverse * UNIT), "f16")
+    odd = _twice(scale * (inverse * (UNIT / 16)), "f16") if BITS == 4 else even
+    c0, c1, c2, c3 = _codes(keys, more, BITS)
+    _store(
+        stages.key_tiles.index(index), _fma(c0, even, _fma(share, m0, base, "f16"), "f16"),
+        _fma(c1, odd, _fma(share, m1, base, "f16"), "f16"),
+        _fma(c2, even, _fma(share, m2, base, "f16"), "f16"),
+        _fma(c3, odd, _fma(share, m3, base, "f16"), "f16"),
     )  # fmt: skip
-    x = _dequantize(keys, more, scale * (inverse * UNIT), bases, BITS, "f16")
-    _store(stages.key_tiles.index(index), x[0], x[1], x[2], x[3])
     plain: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     stages.divisors.index(index).store(gl.full([ROWS], 1.0, gl.float32, plain) * divisor)
     hopper.fence_async_shared()

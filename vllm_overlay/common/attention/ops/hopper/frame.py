@@ -23,8 +23,8 @@ from vllm_overlay.common.attention.ops.work_items import PrefixGroup, Request, l
 class Reader(NamedTuple):
     """A feature's functions, and what they put in the stages. See `pipeline.produce` for two.
 
-        query, scale = load_queries(pages, kv_head, query_ptrs, live)
-        output = finish(pages, kv_head, output, out_ptr)
+    query, scale = load_queries(pages, kv_head, query_ptrs, live)
+    output = finish(pages, kv_head, output, out_ptr)
     """
 
     fetch: gl.constexpr
@@ -84,7 +84,9 @@ def _rows(
     item: _Item, work: Work, tiling: QTiling, CONSUMER: gl.constexpr, COLUMNS: gl.constexpr
 ) -> _Rows:
     q_tile, request = gl.program_id(0), item.request
-    place = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, pipeline.product_layout(COLUMNS)))
+    place = CONSUMER * ROWS + gl.arange(
+        0, ROWS, gl.SliceLayout(1, pipeline.product_layout(COLUMNS))
+    )
     row, nought = q_tile % tiling.Q_TILES_PER_KV_HEAD * tiling.BLOCK_Q + place, place * 0
     first_token, query_len = request.first_token + nought, request.query_len + nought
     partial = gl.program_id(1).to(gl.int64) + nought
@@ -203,7 +205,9 @@ def _produce(
     if launch.tail.WIDTH:  # noqa: SIM102 (the first test is decided at compile time)
         if item.tail.start < item.tail.end:
             plain = pipeline.viewed_as(stages, launch.queries.ptr.dtype.element_ty)
-            pipeline.produce(_fetch_nothing, launch.tail.fill, launch.tail, item.tail, plain, step, False)
+            pipeline.produce(
+                _fetch_nothing, launch.tail.fill, launch.tail, item.tail, plain, step, False
+            )
 
 
 @gluon.jit

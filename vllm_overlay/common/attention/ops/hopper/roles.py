@@ -25,3 +25,10 @@ class Roles:
     def consumer_registers(self) -> int:
         spare = (self.registers - self.producer_registers) * self.producer_warps
         return (self.registers + spare // (4 * self.consumers)) // 8 * 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    roles: Roles
+    tile: int  # Tokens.
+    stages: int

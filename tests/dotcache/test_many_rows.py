@@ -1,0 +1,106 @@
+"""The warp-specialised decode kernel. On Hopper, the other files' cases of many rows take it too."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.aot import SHARED_MEMORY, compile_launches
+from support.coded_cache import BF16, FP16, Case
+from support.paged import Ragged, seeds
+from vllm_overlay.common import gpu
+from vllm_overlay.common.attention.ops.geometry import Geometry
+
+hopper = pytest.mark.skipif(not gpu.runs_on_hopper(), reason="needs a Hopper GPU")
+COMMON = Geometry(8, 2, 128, 16)
+KINDS = [
+    (COMMON, 4, 64, BF16, False),
+    (Geometry(12, 1, 128, 4), 8, 16, FP16, True),
+    (Geometry(7, 1, 64, 9), 4, 48, BF16, True),
+    (Geometry(16, 2, 256, 8), 4, 528, BF16, False),
+    (Geometry(11, 1, 128, 16), 4, 128, BF16, False),
+]
+
+
+def softmax_of(geometry, capped, device):
+    sinks = torch.linspace(6, 0, geometry.heads, device=device)
+    return {"soft_cap": 3.0, "sinks": sinks} if capped else {}
+
+
+@hopper
+@pytest.mark.parametrize(("geometry", "key_bits", "block_size", "dtype", "capped"), KINDS, ids=str)
+def test_equals_the_reference(device, geometry, key_bits, block_size, dtype, capped):
+    most, softmax = geometry.max_query_len, softmax_of(geometry, capped, device)
+    batch = Ragged([1025, 0, most, 30, 0, 65], [most, most, most, 20, 0, 1], block_size, device)
+    case = Case(geometry, key_bits, batch, dtype)
+    assert case.geometry.warp_specialized
+    case.encode()
+    for items in (1, 12):
+        case.check(case.attend(softmax, items=items), **softmax)
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("geometry", "key_bits", "block_size", "dtype", "capped"), KINDS[:3], ids=str
+)
+def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped):
+    softmax = softmax_of(geometry, capped, device)
+    for seed in seeds(3, device):
+        draw = random.Random(seed)
+        lengths = [draw.randint(300, 3000) for _ in range(draw.randint(9, 20))]
+        queries = [draw.randint(1, geometry.max_query_len) for _ in lengths]
+        batch = Ragged(lengths, queries, block_size, device)
+        case, saved = Case(geometry, key_bits, batch, dtype), batch.seq_lens.new_zeros(1).long()
+        case.encode()
+        for row in range(1, len(lengths)):
+            batch.share(row, draw.randrange(row), draw.choice([0, 256, 2000]) // block_size)
+        plan = case.plan(items=draw.choice([6, 50]), sharing=True, saved=saved)
+        assert saved > 0
+        case.check(case.run(plan, **softmax), **softmax)
+
+
+@hopper
+@pytest.mark.parametrize("value_size", [1e-12, 3e3, 1e30])
+def test_huge_key_means_and_extreme_values(device, value_size):
+    case = Case(COMMON, 4, Ragged([250], [16], 64, device), mean_size=40.0)
+    case.values[0] *= value_size
+    case.encode()
+    case.check(case.attend())
+
+
+@hopper
+@pytest.mark.parametrize(("where", "size"), [("values", 4e4), ("keys", 4e4), ("query", 2e5)])
+def test_one_huge_vector_stays_finite(device, where, size):
+    case = Case(COMMON, 4, Ragged([150], [16], 64, device))
+    (case.query if where == "query" else getattr(case, where)[0])[7, 1] = size
+    case.encode()
+    case.check(case.attend())
+
+
+@hopper
+@pytest.mark.parametrize("where", ["keys", "values"])
+def test_a_nan_stays_in_its_request(device, where):
+    case = Case(COMMON, 4, Ragged([130, 70], [16, 16], 64, device))
+    getattr(case, where)[0][100, :, 3] = torch.nan
+    case.encode()
+    out = case.attend(items=4)
+    assert out[:16].isnan().all() and out[16:].isfinite().all()
+
+
+def launch(geometry, key_bits, block_size, dtype, capped):
+    batch = Ragged([8], [1], block_size, "cpu")
+    case = Case(replace(geometry, warp_specialized=True), key_bits, batch, dtype)
+    for sharing in (False, True):
+        case.attend(softmax_of(geometry, capped, "cpu"), sharing=sharing)
+
+
+@pytest.mark.parametrize(
+    "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])], ids=str
+)
+def test_compiles_with_its_products_in_flight(kind):
+    kernels = [k for k in compile_launches(launch, 90, *kind) if "many_rows" in k.name]
+    assert kernels
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_MEMORY[90]
+        assert kernel.overlaps_products
