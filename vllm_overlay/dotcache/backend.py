@@ -23,7 +23,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVCacheSpec
 
 from vllm_overlay.common import warm_up
 from vllm_overlay.common.attention.builder import DeferredPlan, SplitKVBuilder
-from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry, padded
 from vllm_overlay.common.attention.ops.plan import DecodePlan, reserve_scratch
 from vllm_overlay.common.attention.ops.split_kv import ScheduleCounts
 from vllm_overlay.common.attention.ops.stream_k import StreamKSchedule
@@ -34,6 +34,7 @@ from vllm_overlay.dotcache.ops.basis import Basis
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.format import FORMATS, GROUP_TOKENS, PageFormat
+from vllm_overlay.dotcache.ops.padding import pad_heads
 from vllm_overlay.dotcache.ops.positions import find_positions, find_shifts
 from vllm_overlay.dotcache.ops.tail import TailIndex, TailPool, Tails
 from vllm_overlay.dotcache.prefill import Prefill, allocate_at_most, compile_context_kernels
@@ -71,7 +72,7 @@ class DotCacheMetadataBuilder(SplitKVBuilder):
     ) -> AttentionCGSupport:
         # The host lays images out, so their prefills cannot be captured.
         support, images = cls._cudagraph_support, config.images_are_two_way(vllm_config)
-        fits = flash.fits_graphs(kv_cache_spec.head_size) and not images
+        fits = flash.fits_graphs(padded(kv_cache_spec.head_size)) and not images
         downgrade = support == AttentionCGSupport.ALWAYS and not fits
         return AttentionCGSupport.UNIFORM_BATCH if downgrade else support
 
@@ -185,6 +186,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         **other: object,
     ) -> None:
         vllm_config = get_current_vllm_config()
+        head_size = padded(head_size)  # All but `forward` see the format's size.
         self.max_model_len = vllm_config.model_config.max_model_len
         config.refuse_model({"ALiBi": alibi_slopes is not None})
         # One that no sequence can outgrow is none.
@@ -261,6 +263,19 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         assert output_scale is None and output_block_scale is None
+        if key.shape[2] == value.shape[2] == self.head_size:
+            return self.attend(layer, (query, key, value), kv_cache, attn_metadata, output)
+        query, key, value = pad_heads(query, key, value, self.head_size)
+        wide = self.attend(
+            layer, (query, key, value), kv_cache, attn_metadata, torch.empty_like(query)
+        )
+        return output.copy_(wide[:, :, : output.shape[2]])
+
+    def attend(
+        self, layer: AttentionLayer, qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        kv_cache: torch.Tensor, attn_metadata: DotCacheMetadata | None, output: torch.Tensor,
+    ) -> torch.Tensor:  # fmt: skip
+        query, key, value = qkv
         if attn_metadata is None:  # The profiling run.
             self.basis(query.device)
             limits = self._max_num_seqs, query.device, 16 * self._sharing
@@ -269,7 +284,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
             return output.fill_(0)
         cache = self.coded(kv_cache)
         self.write(key, value, cache, attn_metadata)
-        self.read((query, key, value), cache, attn_metadata, output)
+        self.read(qkv, cache, attn_metadata, output)
         return output
 
     def write(
@@ -365,11 +380,11 @@ class DotCacheBackend(AttentionBackend):
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if spec.kv_quant_mode != KVQuantMode.CUSTOM:
             return spec  # vLLM also asks about the layers that stay exact.
-        unequal = spec.head_size_v != spec.head_size
-        config.refuse_layer({"values and keys of different sizes": unequal})
+        size = padded(spec.head_size)
+        config.refuse_layer({f"values of more than {size} channels": spec.head_size_v > size})
         (key_bits,) = (each.key_bits for each in FORMATS.values() if each.storage == spec.dtype)
         return replace(
-            spec, state_content_bytes=cls.token_bytes(PageFormat(spec.head_size, key_bits))
+            spec, state_content_bytes=cls.token_bytes(PageFormat(size, key_bits))
         )
 
     @staticmethod

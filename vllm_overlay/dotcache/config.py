@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_overlay.common import connectors
 from vllm_overlay.dotcache.dtypes import is_on
-from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, FORMATS, HEAD_SIZES
+from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, FORMATS, LAYER_HEAD_SIZES
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -166,7 +166,7 @@ def choose_backend(
     _check_engine(vllm_config, options, named)
     lacks = {
         "MLA or sparse attention": layer.use_mla or layer.use_sparse,
-        f"head size {layer.head_size} (only {HEAD_SIZES})": layer.head_size not in HEAD_SIZES,
+        f"head size {layer.head_size} (only {LAYER_HEAD_SIZES})": layer.head_size not in LAYER_HEAD_SIZES,
         "non-causal attention": layer.attn_type != AttentionType.DECODER or layer.use_non_causal,
     }
     refuse_model({"a sliding window with a reference prefix": layer.use_rswa})

@@ -108,3 +108,11 @@ def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
     if not is_on(vllm_config):
         return {}
     return {"dotcache": page_format(vllm_config)}  # NIXL without a file was refused.
+
+
+def unless_coded(
+    backend: "type[AttentionBackend] | None", cache_dtype: str
+) -> "type[AttentionBackend] | None":
+    """Drop the backend that a model picked only because its values and keys differ in size."""
+    picks = ("FlashAttentionDiffKVBackend", "TritonAttentionDiffKVBackend", "FishDiffKVBackend")
+    return None if cache_dtype in FORMATS and backend and backend.__name__ in picks else backend

@@ -18,7 +18,7 @@ FEATURE = Feature(
     "Fish kvcache",
     "attention",
     {"Fish kvcache": ["--attention-backend", "FISH_KVCACHE"]},
-    backends=("FISH_KVCACHE", "FISH_KVCACHE_IMAGES", "FISH_KVCACHE_TRITON"),
+    backends=("FISH_KVCACHE", "FISH_KVCACHE_IMAGES", "FISH_KVCACHE_TRITON", "FISH_KVCACHE_DIFFKV"),
     measured=Measured(("H100", "H200"), ("FLASH_ATTN",), cache_types=("fp8", "fp8_e4m3")),
     takes=_takes,
 )

@@ -36,7 +36,7 @@ def layer_reason(impl: AttentionImpl, vllm_config: VllmConfig | None) -> Reason 
     checks = {
         Reason.ENCODER: impl.attn_type != AttentionType.DECODER,
         Reason.DISABLED: mode() is Mode.OFF,
-        Reason.HEAD_SIZE: impl.head_size not in HEAD_SIZES,
+        Reason.HEAD_SIZE: not {impl.head_size, impl.value_size} <= {*HEAD_SIZES},
         Reason.SLIDING_WINDOW: getattr(impl, "chunk_lookback", -1) >= 0,
         Reason.ALIBI: impl.alibi_slopes is not None,
         Reason.BATCH_INVARIANT: envs.VLLM_BATCH_INVARIANT,

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from vllm_overlay.fish_kvcache.selection import choose_backend
+from vllm_overlay.fish_kvcache.selection import choose_backend, refuse_if_required
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -37,3 +37,18 @@ def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
         attention.backend_per_kind.update(dict.fromkeys(kinds, fish))
         if named and attention.backend is flash:
             attention.backend = fish
+
+
+def for_unequal_sizes(
+    named: AttentionBackendEnum | None, head_size: int, head_size_v: int, has_sinks: bool
+) -> AttentionBackendEnum | None:
+    """The form of FISH_KVCACHE for a model that picks its own backend for such values."""
+    if named is not AttentionBackendEnum.FISH_KVCACHE:
+        return named
+    stock = AttentionBackendEnum.FLASH_ATTN_DIFFKV.get_class()
+    if not stock.is_supported_on_current_device(head_size, head_size_v, has_sinks):
+        refuse_if_required("values of another size than keys need FlashAttention 3 or 4")
+        return named  # The model warns, and picks another.
+    if (name := "FISH_KVCACHE_DIFFKV") not in AttentionBackendEnum.__members__:
+        register_backend(name, f"{__package__}.unequal_backend.FishDiffKVBackend")
+    return AttentionBackendEnum[name]

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 import torch
 
 HEAD_SIZES = (64, 128, 256, 512)
+# A layer's heads may also have these, and are then padded to the format's next size.
+LAYER_HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 GROUP_TOKENS = 16
 VALUE_BITS = 4
 # Positions that share a mean key.

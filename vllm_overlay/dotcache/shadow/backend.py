@@ -19,6 +19,7 @@ from vllm.v1.attention.backends.flash_attn import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
 
+from vllm_overlay.common.attention.ops.geometry import padded
 from vllm_overlay.common.metrics import Sample
 from vllm_overlay.dotcache.backend import (
     DotCacheBackend,
@@ -126,21 +127,14 @@ class ShadowImpl(DotCacheImpl):
         )
         self.measurements: Measurements | None = None  # Until start-up is over.
 
-    def forward(
-        self,
-        layer: AttentionLayer,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        attn_metadata: DotCacheMetadata | None,
-        output: torch.Tensor,
-        output_scale: torch.Tensor | None = None,
-        output_block_scale: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+    def attend(
+        self, layer: AttentionLayer, qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        kv_cache: torch.Tensor, attn_metadata: DotCacheMetadata | None, output: torch.Tensor,
+    ) -> torch.Tensor:  # fmt: skip
+        query, key, value = qkv
         ours = torch.empty_like(output)
         if not isinstance(attn_metadata, ShadowMetadata):
-            return super().forward(layer, query, key, value, kv_cache, None, output)
+            return super().attend(layer, qkv, kv_cache, None, output)
         compressed, (_, dense) = self.coded(kv_cache), self.split(kv_cache, key.dtype)
         decodes_only = not attn_metadata.plan.get().prefills
         self._dense.do_kv_cache_update(layer, key, value, dense, attn_metadata.slot_mapping)
@@ -152,7 +146,7 @@ class ShadowImpl(DotCacheImpl):
         self.write(key, value, compressed, attn_metadata)
         events.append(_now())
         if decodes_only or self.observer is not None:
-            self.read((query, key, value), compressed, attn_metadata, ours)
+            self.read(qkv, compressed, attn_metadata, ours)
         if decodes_only and self.measurements is not None:
             events.append(_now())
             tokens = attn_metadata.num_actual_tokens
@@ -218,7 +212,7 @@ class ShadowBackend(DotCacheBackend):
         if spec.kv_quant_mode == KVQuantMode.CUSTOM:
             return super().customize_spec(spec)
         key_bits = FORMATS[get_current_vllm_config().cache_config.cache_dtype].key_bits
-        size = cls.token_bytes(PageFormat(spec.head_size, key_bits))
+        size = cls.token_bytes(PageFormat(padded(spec.head_size), key_bits))
         return replace(spec, state_content_bytes=size)
 
     @staticmethod

@@ -13,6 +13,7 @@ from vllm.config import (
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv, next_power_of_2
 
+from vllm_overlay.common.attention.ops.geometry import padded
 from vllm_overlay.dotcache.config import (
     EXACT_DRAFTERS,
     Options,
@@ -22,7 +23,7 @@ from vllm_overlay.dotcache.config import (
     is_gemma4,
     refuse_model,
 )
-from vllm_overlay.dotcache.ops.format import FORMATS, HEAD_SIZES, PageFormat
+from vllm_overlay.dotcache.ops.format import FORMATS, LAYER_HEAD_SIZES, PageFormat
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -33,7 +34,7 @@ def keep_exact(vllm_config: VllmConfig) -> None:
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
     refuse_model({"MLA": model.use_mla})
     size = model.get_head_size()  # The largest, by which vLLM sizes every page.
-    refuse_model({f"head size {size} (only {HEAD_SIZES})": size and size not in HEAD_SIZES})
+    refuse_model({f"head size {size} (only {LAYER_HEAD_SIZES})": size and size not in LAYER_HEAD_SIZES})
     layers = _needing_exactness(model)
     fp8 = layers.get(_CHUNKS, []) if chunks_take_fp8(vllm_config) else []
     skips = {str(index) for indices in layers.values() for index in indices if index not in fp8}
@@ -106,7 +107,7 @@ def _make_room_for_drafter(vllm_config: VllmConfig) -> None:
         vllm_config.parallel_config,
     )
     if model.is_hybrid and drafter is not None and not cache.user_specified_block_size:
-        form = PageFormat(model.get_head_size(), FORMATS[cache.cache_dtype].key_bits)
+        form = PageFormat(padded(model.get_head_size()), FORMATS[cache.cache_dtype].key_bits)
         ours = model.get_num_kv_heads(parallel) * form.token_bytes
         theirs = drafter.get_num_kv_heads(parallel) * drafter.get_head_size() * 4
         cache.block_size = max(cache.block_size, 16 * next_power_of_2(cdiv(theirs, ours)))
