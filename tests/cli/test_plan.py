@@ -78,7 +78,7 @@ def names(layers):
 @pytest.fixture(scope="module")
 def plans(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
-    small_heads = model_folder(folder, "qwen3", head_dim=96)
+    small_heads = model_folder(folder, "qwen3", head_dim=80)
     (config := folder / "production.yaml").write_text(PRODUCTION, "utf-8-sig", newline="\r\n")
     wrong = {"kv_role": "kv_both", "kv_port": {"secret_key": "MADEUP" * 20}}
     return planned(
@@ -241,7 +241,7 @@ def test_refusals_have_the_reasons_of_the_engine(run, plans):
     plan = plans["small_heads"]
     assert {found.verdict for found in plan.assessments[:-1]} == {"refused"}
     assert "the head size is not one of" in assessment(plan, "Fish kvcache").why
-    assert "head size 96" in assessment(plan, "DotCache k4v4").why
+    assert "head size 80" in assessment(plan, "DotCache k4v4").why
     assert (plan.chosen.added, run("small_heads")[0]) == ([], 0)
     assert [(offer.title, offer.added) for offer in plan.offers] == [("FP8 cache", FP8)]
 

@@ -74,7 +74,7 @@ def test_an_exact_first_layer_does_not_set_the_page_size(configure):
 @pytest.mark.parametrize(
     ("arguments", "layer", "words"),
     [
-        ({}, {"head_size": 96}, "head size 96"),
+        ({}, {"head_size": 80}, "head size 80"),
         ({}, {"per_layer_sliding_window": 64, "head_size": 512}, "window at head size 512"),
         ({"options": {"tail": 129}}, {}, "0 to 128"),
         ({"options": {"tail": True}}, {}, ".tail. .tokens."),
@@ -211,7 +211,7 @@ def test_layers_that_must_stay_exact_are_kept_so(
     ("model", "changes", "arguments", "words"),
     [
         ("mla", {}, {}, "MLA. Use another"),
-        ("llama", {"head_dim": 96}, {}, "head size 96.* Use another"),
+        ("llama", {"head_dim": 80}, {}, "head size 80.* Use another"),
     ],
 )
 def test_models_that_exact_layers_cannot_help(tmp_path, model, changes, arguments, words):

@@ -204,8 +204,8 @@ def test_counters_and_their_reset(make_group, monkeypatch):
     [
         (Reason.SLIDING_WINDOW, {"backend": FishTritonBackend, "chunk_lookback": 1}),
         (Reason.ALIBI, {"alibi_slopes": [0.5] * 4}),
-        (Reason.HEAD_SIZE, {"head_size": 96}),
-        (Reason.QUERY_LENGTH, {"arguments": drafts(8)}),
+        (Reason.HEAD_SIZE, {"head_size": 80}),
+        (Reason.QUERY_LENGTH, {"arguments": drafts(16)}),
     ],
 )
 def test_what_the_kernel_lacks_is_counted_or_refused(make_group, monkeypatch, reason, options):
@@ -263,7 +263,7 @@ def test_off_wins_over_the_named_backend(make_group, monkeypatch):
     [
         (None, "ALWAYS", {}, "FULL"),
         (None, "UNIFORM_BATCH", {}, "FULL_AND_PIECEWISE"),
-        (None, "ALWAYS", {"head_size": 96}, "FULL_AND_PIECEWISE"),
+        (None, "ALWAYS", {"head_size": 80}, "FULL_AND_PIECEWISE"),
         ("FULL_AND_PIECEWISE", "ALWAYS", {}, "FULL_AND_PIECEWISE"),
     ],
 )

@@ -73,6 +73,8 @@ def compile_instead_of_running(capability):
         if kernel not in kernels:
             kernels.append(kernel)
 
+    # As vLLM's JIT monitor has one. Triton then writes each launch's constants as JSON.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
     return kernels

@@ -33,7 +33,7 @@ def adapt():
     from vllm.model_executor.models import registry
     from vllm.platforms.cpu import CpuPlatform
     from vllm.third_party.flash_linear_attention.ops import fused_recurrent
-    from vllm.v1.attention.backends import fa_utils, flash_attn
+    from vllm.v1.attention.backends import fa_utils, flash_attn, flash_attn_diffkv
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.worker.gpu import model_runner
 
@@ -50,10 +50,13 @@ def adapt():
     CpuPlatform.get_attn_backend_cls = classmethod(
         lambda _, named, *__, **___: (named or AttentionBackendEnum.FLASH_ATTN).get_path()
     )
-    for module in (fa_utils, flash_attn):
+    for module in (fa_utils, flash_attn, flash_attn_diffkv):
         module.flash_attn_varlen_func = cpu_kernels.flash_attn_varlen_func
         module.reshape_and_cache_flash = cpu_kernels.reshape_and_cache_flash
     flash_attn.get_flash_attn_version = lambda *_, **__: 2
+    flash_attn_diffkv.get_flash_attn_version = lambda *_, **__: 3
+    flash_attn_diffkv.is_flash_attn_varlen_func_available = lambda: True
+    flash_attn.flash_attn_supports_sinks = lambda: True
     flash_attn.flash_attn_supports_kv_cache_dtype = lambda *_, **__: True
 
     torch.Tensor.is_xpu = True  # Two of GDN's launchers assert that it is some accelerator.

@@ -383,9 +383,7 @@ class DotCacheBackend(AttentionBackend):
         size = padded(spec.head_size)
         config.refuse_layer({f"values of more than {size} channels": spec.head_size_v > size})
         (key_bits,) = (each.key_bits for each in FORMATS.values() if each.storage == spec.dtype)
-        return replace(
-            spec, state_content_bytes=cls.token_bytes(PageFormat(size, key_bits))
-        )
+        return replace(spec, state_content_bytes=cls.token_bytes(PageFormat(size, key_bits)))
 
     @staticmethod
     def token_bytes(form: PageFormat) -> int:

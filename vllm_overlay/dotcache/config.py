@@ -166,7 +166,8 @@ def choose_backend(
     _check_engine(vllm_config, options, named)
     lacks = {
         "MLA or sparse attention": layer.use_mla or layer.use_sparse,
-        f"head size {layer.head_size} (only {LAYER_HEAD_SIZES})": layer.head_size not in LAYER_HEAD_SIZES,
+        f"head size {layer.head_size} (only {LAYER_HEAD_SIZES})": layer.head_size
+        not in LAYER_HEAD_SIZES,
         "non-causal attention": layer.attn_type != AttentionType.DECODER or layer.use_non_causal,
     }
     refuse_model({"a sliding window with a reference prefix": layer.use_rswa})

@@ -110,9 +110,7 @@ def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
     return {"dotcache": page_format(vllm_config)}  # NIXL without a file was refused.
 
 
-def unless_coded(
-    backend: "type[AttentionBackend] | None", cache_dtype: str
-) -> "type[AttentionBackend] | None":
-    """Drop the backend that a model picked only because its values and keys differ in size."""
+def overrides_backend(backend: "type[AttentionBackend]", cache_dtype: str) -> bool:
+    """Whether a model has picked it for a coded layer, only as values and keys differ in size."""
     picks = ("FlashAttentionDiffKVBackend", "TritonAttentionDiffKVBackend", "FishDiffKVBackend")
-    return None if cache_dtype in FORMATS and backend and backend.__name__ in picks else backend
+    return cache_dtype in FORMATS and backend.__name__ in picks

@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from vllm_overlay.fish_kvcache.ops.tuning import HEAD_SIZES, FEW_ROWS, MAX_QUERY_LEN
+from vllm_overlay.fish_kvcache.ops.tuning import FEW_ROWS, HEAD_SIZES, MAX_QUERY_LEN
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
 
 

@@ -10,6 +10,7 @@ from vllm_overlay.fish_kvcache.selection import choose_backend, refuse_if_requir
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.model_executor.models.mimo_v2 import MiMoV2Attention
 
 __all__ = ["choose_backend", "configuring_model", "stock_names"]
 
@@ -40,13 +41,16 @@ def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
 
 
 def for_unequal_sizes(
-    named: AttentionBackendEnum | None, head_size: int, head_size_v: int, has_sinks: bool
+    named: AttentionBackendEnum | None, attention: "MiMoV2Attention"
 ) -> AttentionBackendEnum | None:
     """The form of FISH_KVCACHE for a model that picks its own backend for such values."""
     if named is not AttentionBackendEnum.FISH_KVCACHE:
         return named
     stock = AttentionBackendEnum.FLASH_ATTN_DIFFKV.get_class()
-    if not stock.is_supported_on_current_device(head_size, head_size_v, has_sinks):
+    has_sinks = attention.attention_sink_bias is not None
+    if not stock.is_supported_on_current_device(
+        attention.head_dim, attention.v_head_dim, has_sinks
+    ):
         refuse_if_required("values of another size than keys need FlashAttention 3 or 4")
         return named  # The model warns, and picks another.
     if (name := "FISH_KVCACHE_DIFFKV") not in AttentionBackendEnum.__members__:

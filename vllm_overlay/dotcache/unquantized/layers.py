@@ -34,7 +34,9 @@ def keep_exact(vllm_config: VllmConfig) -> None:
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
     refuse_model({"MLA": model.use_mla})
     size = model.get_head_size()  # The largest, by which vLLM sizes every page.
-    refuse_model({f"head size {size} (only {LAYER_HEAD_SIZES})": size and size not in LAYER_HEAD_SIZES})
+    refuse_model(
+        {f"head size {size} (only {LAYER_HEAD_SIZES})": size and size not in LAYER_HEAD_SIZES}
+    )
     layers = _needing_exactness(model)
     fp8 = layers.get(_CHUNKS, []) if chunks_take_fp8(vllm_config) else []
     skips = {str(index) for indices in layers.values() for index in indices if index not in fp8}

@@ -66,7 +66,7 @@ def _load(
     """Vectors of so many channels, padded with zeros."""
     if mask is not None:
         return tl.load(ptrs + channels, mask=within(mask, channels, SIZE), other=0.0)
-    elif SIZE < channels.numel:
+    elif channels.numel > SIZE:
         return tl.load(ptrs + channels, mask=channels < SIZE, other=0.0)
     else:
         return tl.load(ptrs + channels)

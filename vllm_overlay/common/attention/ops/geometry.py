@@ -30,7 +30,7 @@ def padded(size: int) -> int:
 @triton.jit
 def within(mask: tl.tensor, channels: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """A mask, less the channels that only pad a head."""
-    if SIZE < channels.numel:
+    if channels.numel > SIZE:
         mask &= channels < SIZE
     return mask
 

@@ -123,8 +123,8 @@ class DecodePlan:
         if roles := tuning.roles:
             kernel[geometry.q_tiles, items](  # type: ignore[index]
                 out, out.stride(0), lse, schedule.items, scratch.partials, scratch.lse,
-                D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages, ROLES=roles,
-                PDL=pdl, launch_pdl=pdl, maxnreg=roles.registers, **geometry.constants, **arguments,
+                D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages,
+                PDL=pdl, launch_pdl=pdl, **roles.arguments, **geometry.constants, **arguments,
             )  # fmt: skip
             requests, many = schedule.requests, tuning.many_splits
             merge_rows(out, lse, requests, self.num_reqs, scratch, geometry, many)

@@ -215,7 +215,7 @@ def run(
     reader: Reader, pages: gl.tuple, launch: Launch, ROLES: gl.constexpr, TILE: gl.constexpr,
     STAGES: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Run this program's work item. ROLES is a `Roles`."""
+    """Run this program's work item. ROLES is a `RoleConstants`."""
     tiling: gl.constexpr = launch.tiling
     item_ptr = launch.work.items_ptr + gl.program_id(1) * 8
     req, start, end, seq_len = load_record(item_ptr)

@@ -231,7 +231,7 @@ def unpair(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def _round(exps: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """The weights in pairs. Single halves would be taken apart and joined again around a loop."""
     even, odd = gl.split(gl.reshape(exps, [ROWS, exps.shape[1] // 2, 2]))
-    TYPE: gl.constexpr = "f16" if DTYPE == gl.float16 else "bf16"
+    TYPE: gl.constexpr = "f16" if gl.float16 == DTYPE else "bf16"
     return gl.inline_asm_elementwise(
         f"cvt.rn.{TYPE}x2.f32 $0, $2, $1;", "=r,f,f", [even, odd], gl.int32, is_pure=True, pack=1
     )

@@ -1,8 +1,22 @@
 """How a program's warps and registers are divided between its producer and its consumers."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 _REGISTERS_PER_SM = 2**16
+
+
+class RoleConstants(NamedTuple):
+    """`Roles` for a kernel. Under vLLM's JIT monitor, Triton writes its constants as JSON."""
+
+    consumers: int
+    consumer_registers: int
+    producer_warps: int
+    producer_registers: int
+    shared_queries: bool
+    fetch_early: bool
+    prefetch_tiles: int
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,12 @@ class Roles:
     def consumer_registers(self) -> int:
         spare = (self.registers - self.producer_registers) * self.producer_warps
         return (self.registers + spare // (4 * self.consumers)) // 8 * 8
+
+    @cached_property
+    def arguments(self) -> dict[str, object]:
+        """Of a launch."""
+        constants = RoleConstants(*(getattr(self, name) for name in RoleConstants._fields))
+        return {"ROLES": constants, "maxnreg": self.registers}
 
 
 @dataclass(frozen=True)
