@@ -1,4 +1,4 @@
-"""The warp-specialised decode kernel. On Hopper, the other files' cases of many rows take it too."""
+"""The warp-specialised decode kernel. On Hopper, other files' cases of many rows take it too."""
 
 import random
 from dataclasses import replace
@@ -11,6 +11,8 @@ from support.coded_cache import BF16, FP16, Case
 from support.paged import Ragged, seeds
 from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.dotcache.ops import decode
+from vllm_overlay.dotcache.ops.encode import encode
 
 hopper = pytest.mark.skipif(not gpu.runs_on_hopper(), reason="needs a Hopper GPU")
 COMMON = Geometry(8, 2, 128, 16)
@@ -20,6 +22,7 @@ KINDS = [
     (Geometry(7, 1, 64, 9), 4, 48, BF16, True),
     (Geometry(16, 2, 256, 8), 4, 528, BF16, False),
     (Geometry(11, 1, 128, 16), 4, 128, BF16, False),
+    (Geometry(8, 1, 256, 8), 8, 64, BF16, False),
 ]
 
 
@@ -56,8 +59,22 @@ def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped):
         for row in range(1, len(lengths)):
             batch.share(row, draw.randrange(row), draw.choice([0, 256, 2000]) // block_size)
         plan = case.plan(items=draw.choice([6, 50]), sharing=True, saved=saved)
-        assert saved > 0
         case.check(case.run(plan, **softmax), **softmax)
+        assert saved > 0
+
+
+@hopper
+def test_shifted_means_over_many_spans(device):
+    case = Case(COMMON, 4, batch := Ragged([9000], [16], 64, device))
+    cache, positions = replace(case.coded, shifted=True), torch.arange(9000, device=device).int()
+    shifts = (positions // 256 % 3).minimum(positions // 256)
+    encode(case.keys[0], case.values[0], cache, case.slots(0), positions, shifts=shifts)
+    for items in (1, 5):
+        out = torch.full_like(case.query, torch.nan)
+        decode.attend(case.query, cache, batch.table, case.plan(items=items), 0.07, out)
+        case.check(out)
+    with pytest.raises(AssertionError):
+        case.check(case.attend())
 
 
 @hopper

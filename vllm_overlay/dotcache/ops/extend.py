@@ -424,7 +424,7 @@ def add_context(
         query, scratch.queries, schedule.by_token, basis.key_gain, tokens, query.stride(0),
         query.stride(1), KV_HEADS=pages.shape[1], GROUP=heads // pages.shape[1], **small,
     )  # fmt: skip
-    if not schedule.window and (settings := specialize_extends(cache.form, pages.shape[2])):
+    if not schedule.window and (settings := specialize_extends(cache.form)):
         hopper_extend.launch(
             (scratch.queries, scratch.partials, scratch.lse), cache, block_table, schedule, scale,
             soft_cap, settings,

@@ -1,20 +1,20 @@
 """The warp-specialised decode kernel on dense pages.
 
-16-bit tokens, and FP8 keys for an FP8 query, are copied straight to shared memory. Other FP8 goes
-through the producer's registers, since the tensor cores transpose only 16-bit values.
+16-bit tokens, and FP8 keys for an FP8 query, are copied straight to shared memory. The producer
+converts other FP8, since the tensor cores transpose only 16-bit values.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from vllm_overlay.common.attention.ops.frame import Queries, Work
 from vllm_overlay.common.attention.ops.geometry import QTiling, padded
-from vllm_overlay.common.attention.ops.hopper import frame
-from vllm_overlay.common.attention.ops.hopper.pipeline import Span, Stages, unpair
+from vllm_overlay.common.attention.ops.hopper import frame, pipeline, table
+from vllm_overlay.common.attention.ops.hopper.pipeline import Source, Span, Stages, plain_layout, unpair
+from vllm_overlay.common.attention.ops.hopper.table import Table
 from vllm_overlay.common.attention.ops.merge import Results
 
 
@@ -32,123 +32,98 @@ class _Pages(NamedTuple):
     D: gl.constexpr
     DV: gl.constexpr
     TILE: gl.constexpr
-    PREFETCH: gl.constexpr
 
 
 @gluon.constexpr_function
-def _tile_layout(size: int, run: int, warps: int) -> gl.BlockedLayout:
-    """A thread takes runs of so many channels, and up to eight threads share a token."""
-    threads = min(8, size // run)
+def _tile_layout(size: int, run: int, warps: int, most: int = 8) -> gl.BlockedLayout:
+    """A thread takes runs of so many channels, and up to `most` threads share a token."""
+    threads = min(most, size // run)
     return gl.BlockedLayout([1, run], [32 // threads, threads], [warps, 1], [1, 0])
 
 
 @gluon.jit
-def _locate(
-    pages: _Pages, span: Span, position: gl.tensor, OFFSET: gl.constexpr, SIZE: gl.constexpr,
-    RUN: gl.constexpr, IN_WORDS: gl.constexpr,
-) -> tuple[gl.tensor, ...]:  # fmt: skip
-    """Pointers [tokens, SIZE padded] to a tile's channels from OFFSET on, and which to read.
-
-    IN_WORDS, they point to words of four FP8 channels, which the compiler leaves whole in a loop.
-    """
-    COLUMNS: gl.constexpr = SIZE // 4 if IN_WORDS else SIZE
-    layout: gl.constexpr = _tile_layout(padded(COLUMNS), RUN, gl.num_warps())
+def _copy(
+    target: gl.shared_memory_descriptor, pages: _Pages, span: Span, blocks: Table,
+    position: gl.tensor, OFFSET: gl.constexpr, SIZE: gl.constexpr,
+) -> None:  # fmt: skip
+    """Start to copy SIZE channels of a tile, from OFFSET on. The rest becomes zero."""
+    BITS: gl.constexpr = target.dtype.primitive_bitwidth
+    COLUMNS: gl.constexpr = SIZE * pages.ptr.dtype.element_ty.primitive_bitwidth // BITS
+    layout: gl.constexpr = _tile_layout(target.shape[1], 128 // BITS, gl.num_warps())
     token = gl.arange(0, pages.TILE, gl.SliceLayout(1, layout))
+    block, slot, further = table.locate(blocks, position, token, pages.TILE, pages.BLOCK_SIZE)
+    token_ptrs = pages.ptr + span.kv_head * pages.head_stride + block * pages.block_stride
+    token_ptrs += slot.to(gl.int64) * pages.SLOT_STRIDE
+    token_ptrs += further.to(gl.int64) * pages.SLOT_STRIDE + OFFSET
+    column = gl.arange(0, target.shape[1], gl.SliceLayout(0, layout))[None, :]
+    ptrs = token_ptrs.to(gl.pointer_type(target.dtype))[:, None] + column
     filled = (token >= span.first - position) & (token < span.end - position)
-    tile = position.to(gl.uint32) // pages.TILE
-    if pages.BLOCK_SIZE % pages.TILE == 0:
-        place, slot = tile * pages.TILE, token
-        exists = (position >= span.start) & (position < span.end)
-    elif pages.TILE % pages.BLOCK_SIZE == 0:
-        place = tile * pages.TILE + token.to(gl.uint32) // pages.BLOCK_SIZE * pages.BLOCK_SIZE
-        slot, exists = token % pages.BLOCK_SIZE, filled
-    else:
-        place, slot, exists = tile * pages.TILE + token.to(gl.uint32), token * 0, filled
-    block = gl.load(span.table_row_ptr + place // pages.BLOCK_SIZE, exists, 0).to(gl.uint32)
-    token_ptrs = (
-        pages.ptr + span.kv_head * pages.head_stride + block.to(gl.int64) * pages.block_stride
+    async_copy.async_copy_global_to_shared(
+        target, gl.multiple_of(ptrs, [16, 16]), filled[:, None] & (column < COLUMNS), ".cg"
     )
-    token_ptrs += (place % pages.BLOCK_SIZE).to(gl.int64) * pages.SLOT_STRIDE
-    token_ptrs += slot.to(gl.int64) * pages.SLOT_STRIDE + OFFSET
-    if IN_WORDS:
-        token_ptrs = token_ptrs.to(gl.pointer_type(gl.int32))
-    column = gl.arange(0, padded(COLUMNS), gl.SliceLayout(0, layout))[None, :]
-    return token_ptrs[:, None] + column, filled[:, None] & (column < COLUMNS)
 
 
 @gluon.jit
-def _load(
-    pages: _Pages, span: Span, position: gl.tensor, OFFSET: gl.constexpr, SIZE: gl.constexpr
-) -> gl.tensor:
-    ptrs, mask = _locate(pages, span, position, OFFSET, SIZE, 2, True)
-    return gl.load(gl.multiple_of(ptrs, [8, 8]), mask, 0, eviction_policy="evict_first")
-
-
-@gluon.jit
-def _to_fp16(words: gl.tensor) -> gl.tensor:
+def _to_fp16(source: gl.shared_memory_descriptor) -> gl.tensor:
+    """A tile of FP8, which lies there as words of four channels."""
+    layout: gl.constexpr = _tile_layout(source.shape[1], 2, gl.num_warps(), 16)
     low, high = gl.inline_asm_elementwise(
         "{ .reg .b16 h<2>; mov.b32 {h0, h1}, $2;"
         " cvt.rn.f16x2.e4m3x2 $0, h0; cvt.rn.f16x2.e4m3x2 $1, h1; }",
-        "=r,=r,r", [words], (gl.int32, gl.int32), is_pure=True, pack=1,
+        "=r,=r,r", [source.load(layout)], (gl.int32, gl.int32), is_pure=True, pack=1,
     )  # fmt: skip
-    return gl.reshape(unpair(gl.join(low, high), gl.float16), [words.shape[0], 4 * words.shape[1]])
+    halves = unpair(gl.join(low, high), gl.float16)
+    return gl.reshape(halves, [source.shape[0], 4 * source.shape[1]])
 
 
 @gluon.jit
-def _prefetch(pages: _Pages, span: Span, position: gl.tensor) -> None:
-    """Ask for a tile's FP8 values in L2, 64 bytes at a time."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [gl.num_warps(), 1], [1, 0])
-    token = position + gl.arange(0, pages.TILE, gl.SliceLayout(1, layout))
-    token = gl.maximum(gl.minimum(token, span.end - 1), span.first).to(gl.uint32)
-    block = gl.load(span.table_row_ptr + token // pages.BLOCK_SIZE)
-    ptrs = pages.ptr + span.kv_head * pages.head_stride + block.to(gl.int64) * pages.block_stride
-    ptrs += (token % pages.BLOCK_SIZE).to(gl.int32) * pages.SLOT_STRIDE + pages.D
-    piece = gl.arange(0, padded(pages.DV) // 64, gl.SliceLayout(0, layout))[None, :]
-    gl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l",
-        [ptrs[:, None] + gl.minimum(piece * 64, pages.DV - 1)], gl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+def _make_buffers(pages: _Pages, DEPTH: gl.constexpr) -> tuple[gl.shared_memory_descriptor, ...]:
+    """For FP8 keys and values. Those of keys take no room if nothing uses them."""
+    KEYS: gl.constexpr = [DEPTH, pages.TILE, padded(pages.D) // 4]
+    VALUES: gl.constexpr = [DEPTH, pages.TILE, padded(pages.DV) // 4]
+    values = gl.allocate_shared_memory(gl.int32, VALUES, plain_layout(2))
+    if pages.q_scale_ptr is None:
+        return gl.allocate_shared_memory(gl.int32, KEYS, plain_layout(2)), values
+    else:
+        return values, values
 
 
 @gluon.jit
-def _fetch(pages: _Pages, span: Span, position: gl.tensor) -> tuple[gl.tensor, ...]:
-    keys, values = position, position  # Of what is not fetched, anything will do.
-    if pages.k_scale_ptr is not None:
-        if pages.PREFETCH:
-            _prefetch(pages, span, position + (pages.PREFETCH - 1) * pages.TILE)
-        values = _load(pages, span, position - pages.TILE, pages.D, pages.DV)
-        if pages.q_scale_ptr is None:
-            keys = _load(pages, span, position, 0, pages.D)
-    return keys, values
+def _begin(pages: _Pages, span: Span) -> tuple[Table, ...]:
+    """The table for `_fetch`, which runs ahead, and the one for `_fill`."""
+    blocks = table.open_at(span, pages.BLOCK_SIZE)
+    return blocks, blocks
 
 
 @gluon.jit
-def _copy(
-    target: gl.shared_memory_descriptor, pages: _Pages, span: Span, position: gl.tensor,
-    OFFSET: gl.constexpr, SIZE: gl.constexpr,
-) -> None:  # fmt: skip
-    RUN: gl.constexpr = 128 // target.dtype.primitive_bitwidth
-    ptrs, mask = _locate(pages, span, position, OFFSET, SIZE, RUN, False)
-    async_copy.async_copy_global_to_shared(target, ptrs, mask, cache_modifier=".cg")
+def _fetch(
+    pages: _Pages, span: Span, position: gl.tensor, tables: gl.tuple, buffers: gl.tuple,
+    slot: gl.tensor,
+) -> tuple[Table, ...]:  # fmt: skip
+    blocks = table.follow(tables[0], span, position - pages.TILE, pages.BLOCK_SIZE)
+    _copy(buffers[1].index(slot), pages, span, blocks, position - pages.TILE, pages.D, pages.DV)
+    if pages.q_scale_ptr is None:
+        _copy(buffers[0].index(slot), pages, span, blocks, position, 0, pages.D)
+    return blocks, tables[1]
 
 
 @gluon.jit
 def _fill(
-    pages: _Pages, span: Span, position: gl.tensor, held: gl.tuple, stages: Stages, index: gl.tensor
-) -> None:
-    keys, values = stages.key_tiles.index(index), stages.value_tiles.index(index)
-    if pages.k_scale_ptr is None:
-        _copy(keys, pages, span, position, 0, pages.D)
-        _copy(values, pages, span, position - pages.TILE, pages.D, pages.DV)
+    pages: _Pages, span: Span, position: gl.tensor, tables: gl.tuple, buffers: gl.tuple,
+    slot: gl.tensor, stages: Stages, index: gl.tensor,
+) -> tuple[Table, ...]:  # fmt: skip
+    keys, values, blocks = stages.key_tiles.index(index), stages.value_tiles.index(index), tables[1]
+    if pages.k_scale_ptr is None or pages.q_scale_ptr is not None:
+        blocks = table.follow(blocks, span, position - pages.TILE, pages.BLOCK_SIZE)
+        _copy(keys, pages, span, blocks, position, 0, pages.D)
+        if pages.k_scale_ptr is None:
+            _copy(values, pages, span, blocks, position - pages.TILE, pages.D, pages.DV)
         async_copy.mbarrier_arrive(stages.full.index(index))
     else:
-        values.store(_to_fp16(held[1]))
-        if pages.q_scale_ptr is None:
-            keys.store(_to_fp16(held[0]).to(keys.dtype))
-        hopper.fence_async_shared()
-        if pages.q_scale_ptr is not None:
-            _copy(keys, pages, span, position, 0, pages.D)
-            async_copy.mbarrier_arrive(stages.full.index(index))
+        keys.store(_to_fp16(buffers[0].index(slot)).to(keys.dtype))
+    if pages.k_scale_ptr is not None:
+        values.store(_to_fp16(buffers[1].index(slot)))
+    return tables[0], blocks
 
 
 @gluon.jit
@@ -189,15 +164,18 @@ def _fish_many_rows_kernel(
     PREFIX_BLOCK_Q: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     QUERY_TYPE: gl.constexpr = query_ptr.dtype.element_ty
+    # FP8 keys that are converted take more room than the settings have counted.
+    KV_TILE: gl.constexpr = TILE if k_scale_ptr is None or QUERY_TYPE.is_fp8() else TILE // 2
     frame.run(
         frame.Reader(
-            _fetch, _fill, _load_queries, _finish, QUERY_TYPE,
-            QUERY_TYPE if k_scale_ptr is None else gl.float16, padded(D), padded(DV), False,
+            Source(_make_buffers, _begin, _fetch, _fill), _load_queries, _finish, QUERY_TYPE,
+            QUERY_TYPE if k_scale_ptr is None else gl.float16, padded(D), padded(DV),
+            pipeline.COPIED if k_scale_ptr is None else pipeline.STORED,
         ),
         _Pages(
             cache_ptr, cache_block_stride, cache_head_stride, scale,
             q_scale_ptr if QUERY_TYPE.is_fp8() else None, k_scale_ptr, v_scale_ptr, SCALE_STRIDES,
-            SLOT_STRIDE, BLOCK_SIZE, D, DV, TILE, ROLES.prefetch_tiles,
+            SLOT_STRIDE, BLOCK_SIZE, D, DV, KV_TILE,
         ),
         frame.Launch(
             Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),
@@ -209,7 +187,7 @@ def _fish_many_rows_kernel(
             QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q),
             frame.Tail(None, None, None, None, None, 0, 0), WINDOW, SOFT_CAP,
         ),
-        ROLES, TILE, STAGES, PDL,
+        ROLES, KV_TILE, STAGES, PDL,
     )  # fmt: skip
 
 

@@ -29,7 +29,7 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     sizes = padded(geometry.head_size), padded(geometry.value_size)
     geometry = replace(geometry, head_size=sizes[0], head_size_v=sizes[1])
     if geometry.warp_specialized:
-        consumers = 2 if hopper.can_share(geometry, block_size) else geometry.block_q // 64
+        consumers = 2 if block_size else geometry.block_q // 64
         return hopper.tune(geometry, num_reqs, gpu, block_size, _specialized(geometry, consumers))
     tuning = _with_prefixes(geometry, num_reqs, gpu, block_size)
     # Hopper's matrix unit takes a 16-bit tile of 64 tokens, and holds one more in shared memory.
@@ -42,10 +42,13 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
 
 
 def _specialized(geometry: Geometry, consumers: int) -> Settings:
-    wide = max(geometry.head_size, geometry.value_size) > 128
+    """Shared memory bounds the tile and the stages."""
+    fp8, wide = geometry.element_size == 1, max(geometry.head_size, geometry.value_size) > 128
     programs = 2 if consumers == 1 and not wide else 1
-    roles = Roles(consumers, 88, programs_per_sm=programs, shared_queries=True, prefetch_tiles=3)
-    return Settings(roles, tile=64, stages=2 if wide else 3)
+    roles = Roles(consumers, 88, programs_per_sm=programs, shared_queries=True, depth=3 * fp8)
+    if wide:
+        return Settings(roles, tile=64, stages=3 if fp8 or consumers == 1 else 2)
+    return Settings(roles, tile=64 * consumers, stages=3)
 
 
 def _with_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:

@@ -46,6 +46,7 @@ class Geometry:
     element_size: int = 2  # Bytes, in a dense cache.
     max_block_q: int = 32  # A program's accumulator bounds it.
     warp_specialized: bool = False  # The kernels of `hopper` run it, with q tiles of 64 or 128.
+    key_bits: int = 4  # In a coded cache.
 
     @cached_property
     def value_size(self) -> int:

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from vllm_overlay.common.attention.ops.frame import Queries, Work
 from vllm_overlay.common.attention.ops.geometry import QTiling
 from vllm_overlay.common.attention.ops.hopper import frame
-from vllm_overlay.common.attention.ops.hopper.pipeline import Span, Stages
+from vllm_overlay.common.attention.ops.hopper.pipeline import DIVIDED, Source, Span, Stages
 from vllm_overlay.common.attention.ops.merge import Results
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.half_rotation import SHRINK
@@ -60,10 +60,7 @@ def _load_queries(
 ) -> tuple[gl.tensor, ...]:
     channel = gl.arange(0, pages.D, gl.SliceLayout(0, live.type.layout.parent))[None, :]
     query = gl.load(query_ptrs[:, None] + channel, live[:, None], 0.0).to(gl.float32)
-    inverse_gain = gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f",
-        [gl.load(pages.key_gain_ptr + kv_head * pages.D + channel)], gl.float32, is_pure=True, pack=1,
-    )  # fmt: skip
+    inverse_gain = producer.reciprocal(gl.load(pages.key_gain_ptr + kv_head * pages.D + channel))
     query *= inverse_gain * (_scrambling(channel) * (pages.D**-0.5 / SHRINK))
     return _hadamard(query).to(gl.float16), pages.scale * SHRINK
 
@@ -91,13 +88,14 @@ def _copy_from_tail(
 
 @gluon.jit
 def _fill_tail(
-    tail: frame.Tail, span: Span, position: gl.tensor, held: gl.tensor, stages: Stages,
-    index: gl.tensor,
-) -> None:  # fmt: skip
+    tail: frame.Tail, span: Span, position: gl.tensor, state: gl.tensor, buffers: None,
+    slot: gl.tensor, stages: Stages, index: gl.tensor,
+) -> gl.tensor:  # fmt: skip
     keys, values = stages.key_tiles.index(index), stages.value_tiles.index(index)
     _copy_from_tail(keys, tail, span, position, 0)
     _copy_from_tail(values, tail, span, position - keys.shape[0], 1)
     async_copy.mbarrier_arrive(stages.full.index(index))
+    return state
 
 
 @gluon.jit
@@ -120,12 +118,12 @@ def _dotcache_many_rows_kernel(
     KV_HEADS: gl.constexpr = Q_TILES // Q_TILES_PER_KV_HEAD
     frame.run(
         frame.Reader(
-            producer.fetch, producer.fill, _load_queries, _finish, gl.float16, gl.bfloat16, D, D,
-            True,
+            Source(producer.make_buffers, producer.begin, producer.fetch, producer.fill),
+            _load_queries, _finish, gl.float16, gl.bfloat16, D, D, DIVIDED,
         ),
         Pages(
             cache_ptr, cache_block_stride, cache_head_stride, key_gain_ptr, key_means_ptr, spans,
-            scale, KV_HEADS, D, KEY_BITS, BLOCK_SIZE, SHIFTED, TILE, ROLES.prefetch_tiles,
+            scale, KV_HEADS, D, KEY_BITS, BLOCK_SIZE, SHIFTED, TILE,
         ),
         frame.Launch(
             Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),

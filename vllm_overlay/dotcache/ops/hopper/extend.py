@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from vllm_overlay.common.attention.ops.hopper import pipeline
-from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Mask, Span, Stages
+from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Mask, Source, Span, Stages
 from vllm_overlay.common.attention.ops.hopper.roles import Settings
 from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, StreamKSchedule, load_segment
 from vllm_overlay.common.attention.ops.variants import LOG2_E
@@ -72,13 +72,15 @@ def _take(share: _Share, work: gl.tensor, segment: gl.tensor) -> tuple[gl.tensor
 
 @gluon.jit
 def _produce(pages: Pages, share: _Share, stages: Stages, ROLES: gl.constexpr) -> None:
+    buffers = producer.make_buffers(pages, ROLES.depth)
     work, segment, step = share.start, share.first_segment, gl.to_tensor(0)
     while work < share.stop:
         span, _q_tile, work, segment = _take(share, work, segment)
         if span.start < span.end:
             step = pipeline.produce(
-                producer.fetch, producer.fill, pages, span, stages, step, ROLES.fetch_early
-            )
+                Source(producer.make_buffers, producer.begin, producer.fetch, producer.fill), pages,
+                buffers, span, stages, step, ROLES.depth,
+            )  # fmt: skip
 
 
 @gluon.jit
@@ -113,7 +115,7 @@ def _consume(
             output, lse, step = pipeline.attend(
                 pipeline.as_operand(query, pages.TILE, ROLES.shared_queries), pages.scale * SHRINK,
                 span, Mask(None, gl.zeros([ROWS], gl.int32, by_row) + span.end, 0, span.end),
-                stages, step, SOFT_CAP, True,
+                stages, step, SOFT_CAP, pipeline.DIVIDED,
             )  # fmt: skip
             index, place, head, live = _rows(q_tile, span.kv_head, share, CONSUMER, D)
             spare = 2 * tokens * HEADS + gl.program_id(0) * 2 * ROWS + index
@@ -146,7 +148,7 @@ def _extend_many_rows_kernel(
     _run(
         Pages(
             cache_ptr, cache_block_stride, cache_head_stride, None, key_means_ptr, spans, scale,
-            KV_HEADS, D, KEY_BITS, BLOCK_SIZE, SHIFTED, TILE, ROLES.prefetch_tiles,
+            KV_HEADS, D, KEY_BITS, BLOCK_SIZE, SHIFTED, TILE,
         ),
         _Share(
             segments_ptr, block_table_ptr, table_row_stride, segment, work,

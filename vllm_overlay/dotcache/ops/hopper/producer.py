@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Span, Stages, unpair
+from vllm_overlay.common.attention.ops.hopper import table
+from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Span, Stages, plain_layout, unpair
+from vllm_overlay.common.attention.ops.hopper.table import Table
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN, read_header
 from vllm_overlay.dotcache.ops.tiles import UNIT
 
@@ -33,103 +35,142 @@ class Pages(NamedTuple):
     BLOCK_SIZE: gl.constexpr
     SHIFTED: gl.constexpr
     TILE: gl.constexpr
-    PREFETCH: gl.constexpr
+
+
+class _Buffers(NamedTuple):
+    """Tiles as they lie in the pages, in 32-bit words. See `_token_of` for the order of rows."""
+
+    key_codes: gl.shared_memory_descriptor  # [slots, tokens, D / 8]
+    more_codes: gl.shared_memory_descriptor  # The second half of 8-bit keys.
+    value_codes: gl.shared_memory_descriptor
+    key_headers: gl.shared_memory_descriptor  # [slots, tokens]
+    value_headers: gl.shared_memory_descriptor
+    means: gl.shared_memory_descriptor  # [slots, D / 2]
 
 
 @gluon.constexpr_function
-def _layout(tokens: int, pairs: int, warps: int) -> gl.DistributedLinearLayout:
-    """Of [tokens, pairs of words]. A thread takes 16 bytes of a token at a time.
+def _code_layout(pairs: int, warps: int) -> gl.BlockedLayout:
+    """Of [tokens, pairs of words]. A thread takes 16 bytes of a token at a time."""
+    return gl.BlockedLayout([1, 4], [128 // pairs, pairs // 4], [warps, 1], [1, 0])
 
-    Neighbouring threads take tokens 4 apart, and their stores then meet in no bank.
-    """
-    bases = [[0, 1 << bit] for bit in range(2, pairs.bit_length() - 1)]
-    bases += [[n, 0] for n in (4, 2, 1, 8, 16, 32, 64) if n < tokens]
-    threads = 4 + warps.bit_length()
-    bases += [[0, 0]] * (threads - len(bases))
-    registers = [[0, 1], [0, 2], *bases[threads:]]
-    return gl.DistributedLinearLayout(registers, bases[:5], bases[5:threads], [], [tokens, pairs])
+
+@gluon.constexpr_function
+def _line_layout(run: int, warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([run], [32], [warps], [0])
 
 
 @gluon.jit
-def _groups(
-    pages: Pages, span: Span, position: gl.tensor, token: gl.tensor
-) -> tuple[gl.tensor, ...]:
-    """Where the groups of a tile's tokens begin, as pointers and offsets that no tile changes.
-
-    Outside the span, that is somewhere in block 0.
-    """
-    GROUP_BYTES: gl.constexpr = GROUP_TOKENS * (pages.D * (pages.KEY_BITS + 4) // 8 + 8)
-    GROUPS: gl.constexpr = pages.BLOCK_SIZE // GROUP_TOKENS
-    group = position.to(gl.uint32) // pages.TILE * (pages.TILE // GROUP_TOKENS)
-    if pages.BLOCK_SIZE % pages.TILE == 0:
-        exists, offset = position < span.end, token // GROUP_TOKENS * GROUP_BYTES
-    else:
-        group += token.to(gl.uint32) // GROUP_TOKENS
-        exists, offset = (token & -GROUP_TOKENS) < span.end - position, token * 0
-    block = gl.load(span.table_row_ptr + group // GROUPS, exists & (position >= span.start), 0)
-    page_ptr = pages.ptr + span.kv_head * pages.head_stride
-    page_ptr += block.to(gl.uint32).to(gl.int64) * pages.block_stride
-    return page_ptr + group % GROUPS * GROUP_BYTES, offset
+def _token_of(row: gl.tensor) -> gl.tensor:
+    """Neighbouring rows hold tokens 4 apart, whose stores to a stage then meet in no bank."""
+    return row & ~5 | (row & 1) << 2 | row >> 2 & 1
 
 
 @gluon.jit
-def _load_headers(
-    pages: Pages, span: Span, position: gl.tensor, token: gl.tensor, OF_VALUES: gl.constexpr
-) -> gl.tensor:
-    """Outside the span they are 0, and with a scale of 0 any codes will do."""
-    FIRST: gl.constexpr = GROUP_TOKENS * (pages.D * (pages.KEY_BITS + 4) // 8 + 4 * OF_VALUES)
-    group_ptrs, offset = _groups(pages, span, position, token)
-    header_ptrs = group_ptrs + (offset + token % GROUP_TOKENS * 4).to(gl.uint32) + FIRST
+def make_buffers(pages: Pages, DEPTH: gl.constexpr) -> _Buffers:
+    CODES: gl.constexpr = [DEPTH, pages.TILE, pages.D // 8]
+    keys = gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2))
+    return _Buffers(
+        keys,
+        gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2)) if pages.KEY_BITS == 8 else keys,
+        gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2)),
+        gl.allocate_shared_memory(gl.int32, [DEPTH, pages.TILE], plain_layout(1)),
+        gl.allocate_shared_memory(gl.int32, [DEPTH, pages.TILE], plain_layout(1)),
+        gl.allocate_shared_memory(gl.int32, [DEPTH, pages.D // 2], plain_layout(1)),
+    )  # fmt: skip
+
+
+@gluon.jit
+def _locate(
+    pages: Pages, span: Span, blocks: Table, position: gl.tensor, layout: gl.constexpr,
+    OFFSET: gl.constexpr, STRIDE: gl.constexpr,
+) -> tuple[gl.tensor, ...]:  # fmt: skip
+    """For each row of a tile, a word at this offset in its group, and whether it is to be read."""
+    TOKEN_BYTES: gl.constexpr = pages.D * (pages.KEY_BITS + 4) // 8 + 8
+    token = _token_of(gl.arange(0, pages.TILE, layout))
+    block, slot, further = table.locate(blocks, position, token, pages.TILE, pages.BLOCK_SIZE)
+    ptrs = pages.ptr + span.kv_head * pages.head_stride + block * pages.block_stride
+    ptrs += slot * TOKEN_BYTES
+    ptrs += further // GROUP_TOKENS * GROUP_TOKENS * TOKEN_BYTES + further % GROUP_TOKENS * STRIDE
     filled = (token >= span.first - position) & (token < span.end - position)
-    return gl.load(header_ptrs.to(gl.pointer_type(gl.int32)), filled, 0)
+    return (ptrs + OFFSET).to(gl.pointer_type(gl.int32)), filled
 
 
 @gluon.jit
-def _load_codes(
-    pages: Pages, span: Span, position: gl.tensor, token: gl.tensor, OFFSET: gl.constexpr
-) -> gl.tensor:
-    """D / 4 words of each token, in pairs."""
+def _copy_codes(
+    target: gl.shared_memory_descriptor, pages: Pages, span: Span, blocks: Table,
+    position: gl.tensor, OFFSET: gl.constexpr,
+) -> None:  # fmt: skip
     CODE_BYTES: gl.constexpr = pages.D * (pages.KEY_BITS + 4) // 8
-    group_ptrs, offset = _groups(pages, span, position, token)
-    token_ptrs = group_ptrs + (offset + token % GROUP_TOKENS * CODE_BYTES).to(gl.uint32) + OFFSET
-    pair = gl.arange(0, pages.D // 8, gl.SliceLayout(0, token.type.layout.parent))
-    ptrs = token_ptrs.to(gl.pointer_type(gl.int32))[:, None] + pair[None, :]
-    return gl.load(gl.multiple_of(ptrs, [16, 16]), eviction_policy="evict_first")
+    layout: gl.constexpr = _code_layout(pages.D // 8, gl.num_warps())
+    by_row: gl.constexpr = gl.SliceLayout(1, layout)
+    ptrs, filled = _locate(pages, span, blocks, position, by_row, OFFSET, CODE_BYTES)
+    ptrs = ptrs[:, None] + gl.arange(0, pages.D // 8, gl.SliceLayout(0, layout))[None, :]
+    async_copy.async_copy_global_to_shared(
+        target, gl.multiple_of(ptrs, [16, 16]), filled[:, None], ".cg"
+    )
 
 
 @gluon.jit
-def _prefetch(pages: Pages, span: Span, position: gl.tensor) -> None:
-    """Ask for a tile in L2, a group from each warp."""
-    GROUP_BYTES: gl.constexpr = GROUP_TOKENS * (pages.D * (pages.KEY_BITS + 4) // 8 + 8)
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])
-    if position < span.end:
-        token = gl.arange(0, pages.TILE // GROUP_TOKENS, gl.SliceLayout(1, layout)) * GROUP_TOKENS
-        group_ptrs, offset = _groups(pages, span, position, token)
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; elect.sync _|p, 0xffffffff; "
-            f"@p cp.async.bulk.prefetch.L2.global [$1], {GROUP_BYTES}; mov.b32 $0, 0; }}",
-            "=r,l", [group_ptrs + offset], gl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+def _copy_headers(
+    target: gl.shared_memory_descriptor, pages: Pages, span: Span, blocks: Table,
+    position: gl.tensor, OF_VALUES: gl.constexpr,
+) -> None:  # fmt: skip
+    """Outside the span they become 0, and with a scale of 0 any codes will do."""
+    OFFSET: gl.constexpr = GROUP_TOKENS * (pages.D * (pages.KEY_BITS + 4) // 8 + 4 * OF_VALUES)
+    layout: gl.constexpr = _line_layout(1, gl.num_warps())
+    ptrs, filled = _locate(pages, span, blocks, position, layout, OFFSET, 4)
+    async_copy.async_copy_global_to_shared(target, ptrs, filled)
 
 
 @gluon.jit
-def fetch(pages: Pages, span: Span, position: gl.tensor) -> tuple[gl.tensor, ...]:
-    TILE: gl.constexpr = pages.TILE
-    if pages.PREFETCH:
-        _prefetch(pages, span, position + pages.PREFETCH * TILE)
-    token = gl.arange(0, TILE, gl.SliceLayout(1, _layout(TILE, pages.D // 8, gl.num_warps())))
-    value_headers = _load_headers(pages, span, position - TILE, token, 1)
-    values = _load_codes(pages, span, position - TILE, token, pages.D * pages.KEY_BITS // 8)
-    # Each warp reads the keys' headers once more, and so finds the largest scale by itself.
-    whole: gl.constexpr = gl.BlockedLayout([1, TILE // 32], [1, 32], [gl.num_warps(), 1], [1, 0])
-    every = gl.arange(0, TILE, gl.SliceLayout(0, whole))
-    all_headers = _load_headers(pages, span, position, every, 0)
-    shifts = _load_headers(pages, span, position, every, 1) if pages.SHIFTED else position
-    key_headers = _load_headers(pages, span, position, token, 0)
-    keys, more = _load_codes(pages, span, position, token, 0), position
+def _load_shifts(pages: Pages, span: Span, position: gl.tensor) -> gl.tensor:
+    """In each lane, the shift of one of the 32 spans of means around a position."""
+    CODE_BYTES: gl.constexpr = pages.D * (pages.KEY_BITS + 4) // 8
+    token = gl.maximum((position // MEAN_SPAN // 32 * 32 + table.lane()) * MEAN_SPAN, span.start)
+    block = gl.load(span.table_row_ptr + token // pages.BLOCK_SIZE, token < span.end, 0)
+    group_ptr = pages.ptr + span.kv_head * pages.head_stride + block.to(gl.int64) * pages.block_stride
+    group_ptr += token % pages.BLOCK_SIZE * (CODE_BYTES + 8)  # The token is its group's first.
+    header_ptr = (group_ptr + GROUP_TOKENS * (CODE_BYTES + 4)).to(gl.pointer_type(gl.int32))
+    return gl.load(header_ptr, token < span.end, 0) & 255
+
+
+@gluon.jit
+def begin(pages: Pages, span: Span) -> tuple[gl.tensor, ...]:
+    shifts = _load_shifts(pages, span, span.start) if pages.SHIFTED else span.start
+    return table.open_at(span, pages.BLOCK_SIZE), shifts
+
+
+@gluon.jit
+def fetch(
+    pages: Pages, span: Span, position: gl.tensor, state: gl.tuple, buffers: _Buffers,
+    slot: gl.tensor,
+) -> tuple[gl.tensor, ...]:  # fmt: skip
+    before, shifts = position - pages.TILE, state[1]
+    blocks = table.follow(state[0], span, before, pages.BLOCK_SIZE)
+    VALUES: gl.constexpr = pages.D * pages.KEY_BITS // 8
+    _copy_codes(buffers.value_codes.index(slot), pages, span, blocks, before, VALUES)
+    _copy_headers(buffers.value_headers.index(slot), pages, span, blocks, before, 1)
+    _copy_codes(buffers.key_codes.index(slot), pages, span, blocks, position, 0)
     if pages.KEY_BITS == 8:
-        more = _load_codes(pages, span, position, token, pages.D // 2)
-    return keys, more, key_headers, all_headers, shifts, values, value_headers
+        _copy_codes(buffers.more_codes.index(slot), pages, span, blocks, position, pages.D // 2)
+    _copy_headers(buffers.key_headers.index(slot), pages, span, blocks, position, 0)
+
+    mean_span = (position.to(gl.uint32) // MEAN_SPAN).to(gl.int32)
+    if pages.SHIFTED:
+        if position % (32 * MEAN_SPAN) == 0:
+            shifts = _load_shifts(pages, span, position)
+        mean_span = gl.maximum(mean_span - table.of_lane(shifts, mean_span % 32), 0)
+    mean_span = gl.minimum(mean_span, pages.spans - 1)
+    mean_ptr = pages.key_means_ptr + (mean_span * pages.KV_HEADS + span.kv_head) * pages.D
+    pair = gl.arange(0, pages.D // 2, _line_layout(1, gl.num_warps()))
+    mean_ptrs = mean_ptr.to(gl.pointer_type(gl.int32)) + pair
+    async_copy.async_copy_global_to_shared(buffers.means.index(slot), mean_ptrs)
+    return blocks, shifts
+
+
+@gluon.jit
+def reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
@@ -173,51 +214,95 @@ def _store(
 ) -> None:
     """Store the four quarters of a tile, which hold their channels in pairs."""
     pairs = gl.permute(gl.join(gl.join(x0, x2), gl.join(x1, x3)), (0, 2, 3, 1))
-    target.store(gl.reshape(unpair(pairs, target.dtype), target.shape))
+    rows = gl.reshape(unpair(pairs, target.dtype), [target.shape[0] // 8, 2, 2, 2, target.shape[1]])
+    target.store(gl.reshape(gl.permute(rows, (0, 3, 2, 1, 4)), target.shape))
+
+
+@gluon.constexpr_function
+def _part_len(tile: int, size: int, warps: int) -> int:
+    """The tokens that are dequantized at one time. With more than 64 words, a thread spills."""
+    return min(tile, 2048 * warps // size)
+
+
+@gluon.jit
+def _load_part(
+    buffer: gl.shared_memory_descriptor, slot: gl.tensor, FIRST: gl.constexpr, LEN: gl.constexpr,
+    PAIRS: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """The codes or headers of so many rows."""
+    layout: gl.constexpr = _code_layout(PAIRS, gl.num_warps())
+    rows = buffer.index(slot).slice(FIRST, LEN)
+    return rows.load(layout if len(buffer.shape) == 3 else gl.SliceLayout(1, layout))
+
+
+@gluon.jit
+def _fill_values(target: gl.shared_memory_descriptor, buffers: _Buffers, slot: gl.tensor) -> None:
+    TILE: gl.constexpr = target.shape[0]
+    PAIRS: gl.constexpr = target.shape[1] // 8
+    LEN: gl.constexpr = _part_len(TILE, target.shape[1], gl.num_warps())
+    for first in gl.static_range(0, TILE, LEN):
+        codes = _load_part(buffers.value_codes, slot, first, LEN, PAIRS)
+        headers = _load_part(buffers.value_headers, slot, first, LEN, PAIRS)
+        scale, zero, _share = read_header(headers, 4)
+        step, base = _twice(scale * 64, "bf16"), _twice((8 - zero) * scale, "bf16")
+        c0, c1, c2, c3 = _codes(codes, codes, 4)
+        _store(
+            target.slice(first, LEN), _value_quarter(c0, step, base, False),
+            _value_quarter(c1, step, base, True), _value_quarter(c2, step, base, False),
+            _value_quarter(c3, step, base, True),
+        )  # fmt: skip
+
+
+@gluon.jit
+def _key_quarter(
+    codes: gl.tensor, step: gl.tensor, base: gl.tensor, share: gl.tensor,
+    means: gl.shared_memory_descriptor, QUARTER: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    PAIRS: gl.constexpr = codes.shape[1]
+    mean = means.slice(QUARTER * PAIRS, PAIRS).load(gl.SliceLayout(0, codes.type.layout))
+    return _fma(codes, step, _fma(share, mean[None, :], base, "f16"), "f16")
+
+
+@gluon.jit
+def _fill_keys(
+    target: gl.shared_memory_descriptor, buffers: _Buffers, slot: gl.tensor, BITS: gl.constexpr
+) -> gl.tensor:
+    """Returns the keys' divisor."""
+    TILE: gl.constexpr = target.shape[0]
+    PAIRS: gl.constexpr = target.shape[1] // 8
+    LEN: gl.constexpr = _part_len(TILE, target.shape[1], gl.num_warps())
+    # Each warp reads all headers. A scale is not negative and lies in the highest bits, so they
+    # compare as their scales do.
+    whole: gl.constexpr = gl.BlockedLayout([1, TILE // 32], [1, 32], [gl.num_warps(), 1], [1, 0])
+    largest = gl.max(buffers.key_headers.index(slot).load(gl.SliceLayout(0, whole)))
+    divisor = gl.maximum(read_header(largest, BITS)[0] * 2**9, _MIN_DIVISOR)
+    inverse, means = reciprocal(divisor), buffers.means.index(slot)
+    for first in gl.static_range(0, TILE, LEN):
+        headers = _load_part(buffers.key_headers, slot, first, LEN, PAIRS)
+        scale, zero, share = read_header(headers, BITS)
+        base, share = _twice(zero * (scale * -inverse), "f16"), _twice(share * inverse, "f16")
+        even = _twice(scale * (inverse * UNIT), "f16")
+        odd = _twice(scale * (inverse * (UNIT / 16)), "f16") if BITS == 4 else even
+        codes = _load_part(buffers.key_codes, slot, first, LEN, PAIRS)
+        c0, c1, c2, c3 = _codes(codes, _load_part(buffers.more_codes, slot, first, LEN, PAIRS), BITS)
+        _store(
+            target.slice(first, LEN), _key_quarter(c0, even, base, share, means, 0),
+            _key_quarter(c1, odd, base, share, means, 1),
+            _key_quarter(c2, even, base, share, means, 2),
+            _key_quarter(c3, odd, base, share, means, 3),
+        )  # fmt: skip
+    return divisor
 
 
 @gluon.jit
 def fill(
-    pages: Pages, span: Span, position: gl.tensor, held: gl.tuple, stages: Stages, index: gl.tensor
-) -> None:
-    BITS: gl.constexpr = pages.KEY_BITS
-    PAIRS: gl.constexpr = pages.D // 8
-    keys, more, key_headers, all_headers, shifts, values, value_headers = held
-    mean_span = position // MEAN_SPAN
-    if pages.SHIFTED:
-        mean_span = gl.maximum(mean_span - gl.max(shifts & 255), 0)
-    mean_span = gl.minimum(mean_span, pages.spans - 1)
-    mean_ptr = pages.key_means_ptr + (mean_span * pages.KV_HEADS + span.kv_head) * pages.D
-    pair = gl.arange(0, PAIRS, gl.SliceLayout(0, keys.type.layout))[None, :]
-    mean_ptrs = mean_ptr.to(gl.pointer_type(gl.int32)) + pair
-    m0, m1 = gl.load(mean_ptrs), gl.load(mean_ptrs + PAIRS)
-    m2, m3 = gl.load(mean_ptrs + 2 * PAIRS), gl.load(mean_ptrs + 3 * PAIRS)
-
-    scale, zero, share = read_header(value_headers, 4)
-    step, base = _twice(scale * 64, "bf16"), _twice((8 - zero) * scale, "bf16")
-    c0, c1, c2, c3 = _codes(values, values, 4)
-    _store(
-        stages.value_tiles.index(index), _value_quarter(c0, step, base, False),
-        _value_quarter(c1, step, base, True), _value_quarter(c2, step, base, False),
-        _value_quarter(c3, step, base, True),
-    )  # fmt: skip
-
-    # A scale is never negative and lies in the highest bits, so headers compare as their scales do.
-    divisor = gl.maximum(read_header(gl.max(all_headers), BITS)[0] * 2**9, _MIN_DIVISOR)
-    inverse = gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], gl.float32, is_pure=True, pack=1
-    )
-    scale, zero, share = read_header(key_headers, BITS)
-    base, share = _twice(zero * (scale * -inverse), "f16"), _twice(share * inverse, "f16")
-    even = _twice(scale * (inverse * UNIT), "f16")
-    odd = _twice(scale * (inverse * (UNIT / 16)), "f16") if BITS == 4 else even
-    c0, c1, c2, c3 = _codes(keys, more, BITS)
-    _store(
-        stages.key_tiles.index(index), _fma(c0, even, _fma(share, m0, base, "f16"), "f16"),
-        _fma(c1, odd, _fma(share, m1, base, "f16"), "f16"),
-        _fma(c2, even, _fma(share, m2, base, "f16"), "f16"),
-        _fma(c3, odd, _fma(share, m3, base, "f16"), "f16"),
-    )  # fmt: skip
-    plain: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    stages.divisors.index(index).store(gl.full([ROWS], 1.0, gl.float32, plain) * divisor)
-    hopper.fence_async_shared()
+    pages: Pages, span: Span, position: gl.tensor, state: gl.tuple, buffers: _Buffers,
+    slot: gl.tensor, stages: Stages, index: gl.tensor,
+) -> tuple[gl.tensor, ...]:  # fmt: skip
+    if position > span.start:  # The first stage has no values, and the last no keys.
+        _fill_values(stages.value_tiles.index(index), buffers, slot)
+    if position < gl.maximum(span.end, span.start + 1):
+        divisor = _fill_keys(stages.key_tiles.index(index), buffers, slot, pages.KEY_BITS)
+        ones = gl.full([ROWS], 1.0, gl.float32, _line_layout(1, gl.num_warps()))
+        stages.divisors.index(index).store(ones * divisor)
+    return state

@@ -10,24 +10,26 @@ from vllm_overlay.dotcache.ops.format import PageFormat
 FEW_ROWS = 32  # Up to these, the Triton kernel is faster.
 
 
-def _settings(head_size: int, consumers: int) -> Settings:
-    if head_size == 256:
-        roles = Roles(consumers, 88, shared_queries=True, fetch_early=False, prefetch_tiles=2)
-        return Settings(roles, tile=64, stages=2)
-    if consumers == 1:
-        return Settings(
-            Roles(1, 104, programs_per_sm=2, shared_queries=True, prefetch_tiles=2), 64, 3
-        )
-    return Settings(Roles(2, 120, prefetch_tiles=2), tile=64, stages=4)
+def _settings(form: PageFormat, consumers: int) -> Settings:
+    """Shared memory bounds the tile, the stages and the depth."""
+    if form.head_size == 256 and consumers == 2:
+        roles = Roles(2, 88, shared_queries=True, depth=2)
+        return Settings(roles, 64, stages=2) if form.key_bits == 4 else Settings(roles, 32, stages=3)
+    if form.head_size == 256:
+        return Settings(Roles(1, 120, producer_warps=8, shared_queries=True, depth=2), 64, stages=2)
+    if consumers == 2:
+        return Settings(Roles(2, 120, depth=4), 64, stages=4)
+    depth = 3 if form.key_bits == 4 else 2
+    return Settings(Roles(1, 96, programs_per_sm=2, shared_queries=True, depth=depth), 64, stages=2)
 
 
 def choose(geometry: Geometry, num_reqs: int, limits: gpu.GpuLimits, block_size: int) -> Tuning:
-    consumers = 2 if tuning.can_share(geometry, block_size) else geometry.block_q // 64
-    settings = _settings(geometry.head_size, consumers)
+    form = PageFormat(geometry.head_size, geometry.key_bits)
+    settings = _settings(form, 2 if block_size else geometry.block_q // 64)
     return tuning.tune(geometry, num_reqs, limits, block_size, settings)
 
 
-def specialize_extends(form: PageFormat, block_size: int) -> Settings | None:
+def specialize_extends(form: PageFormat) -> Settings | None:
     """The settings for extends, or None where the Triton kernel runs them."""
     runs = form.head_size <= tuning.MAX_HEAD_SIZE and gpu.runs_on_hopper()
-    return _settings(form.head_size, consumers=2) if runs else None
+    return _settings(form, consumers=2) if runs else None

@@ -14,28 +14,27 @@ from vllm_overlay.common.attention.ops import variants
 from vllm_overlay.common.attention.ops.frame import Queries, Work
 from vllm_overlay.common.attention.ops.geometry import QTiling
 from vllm_overlay.common.attention.ops.hopper import pipeline
-from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Mask, Span, Stages
+from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Mask, Source, Span, Stages
 from vllm_overlay.common.attention.ops.merge import Results
 from vllm_overlay.common.attention.ops.variants import LOG2_E
 from vllm_overlay.common.attention.ops.work_items import PrefixGroup, Request, load_record
 
 
 class Reader(NamedTuple):
-    """A feature's functions, and what they put in the stages. See `pipeline.produce` for two.
+    """A feature's functions, and what they put in the stages.
 
     query, scale = load_queries(pages, kv_head, query_ptrs, live)
     output = finish(pages, kv_head, output, out_ptr)
     """
 
-    fetch: gl.constexpr
-    fill: gl.constexpr
+    source: Source
     load_queries: gl.constexpr
     finish: gl.constexpr
     KEY_TYPE: gl.constexpr
     VALUE_TYPE: gl.constexpr
     D: gl.constexpr  # Padded to a power of two.
     DV: gl.constexpr  # Likewise.
-    DIVIDED: gl.constexpr  # `fill` writes the stages' divisors.
+    FILLED: gl.constexpr  # See `pipeline.COPIED`.
 
 
 class Tail(NamedTuple):
@@ -114,7 +113,7 @@ def _query_ptrs(queries: Queries, rows: _Rows) -> gl.tensor:
 @gluon.jit
 def _attend(
     query: gl.tensor, scale: gl.tensor, span: Span, stages: Stages, step: gl.tensor, item: _Item,
-    launch: Launch, CONSUMER: gl.constexpr, DIVIDED: gl.constexpr, so_far: gl.tuple | None,
+    launch: Launch, CONSUMER: gl.constexpr, FILLED: gl.constexpr, so_far: gl.tuple | None,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """`pipeline.attend`, under the causal mask. The rows of a prefix group see their whole span."""
     tiling: gl.constexpr = launch.tiling
@@ -129,7 +128,7 @@ def _attend(
             seen - WINDOW if WINDOW else None, gl.minimum(seen, span.end), item.seq_len - WINDOW,
             gl.minimum(least, span.end),
         ),
-        stages, step, launch.SOFT_CAP, DIVIDED, so_far,
+        stages, step, launch.SOFT_CAP, FILLED, so_far,
     )  # fmt: skip
 
 
@@ -146,7 +145,7 @@ def _consume(
         operand = pipeline.as_operand(query, TILE, ROLES.shared_queries)
         output, lse, step = _attend(
             operand, scale, item.span, stages, gl.to_tensor(0), item, launch, CONSUMER,
-            reader.DIVIDED, None,
+            reader.FILLED, None,
         )  # fmt: skip
         output = reader.finish(pages, kv_head, output, launch.results.out_ptr)
         rows = _rows(item, launch.work, launch.tiling, CONSUMER, reader.DV)
@@ -158,7 +157,7 @@ def _consume(
                 output, lse, step = _attend(
                     pipeline.as_operand(plain, TILE, ROLES.shared_queries, operand),
                     launch.tail.scale, item.tail, pipeline.viewed_as(stages, plain.dtype), step,
-                    item, launch, CONSUMER, False, (output, lse),
+                    item, launch, CONSUMER, pipeline.COPIED, (output, lse),
                 )  # fmt: skip
                 rows = _rows(item, launch.work, launch.tiling, CONSUMER, reader.DV)
         if launch.queries.sinks_ptr is not None:
@@ -190,8 +189,8 @@ def _store(
 
 
 @gluon.jit
-def _fetch_nothing(pages: gl.tuple, span: Span, position: gl.tensor) -> gl.tensor:
-    return position
+def _stateless(tail: Tail, span: Span) -> gl.tensor:
+    return span.start
 
 
 @gluon.jit
@@ -199,15 +198,16 @@ def _produce(
     reader: Reader, pages: gl.tuple, launch: Launch, item: _Item, stages: Stages,
     ROLES: gl.constexpr,
 ) -> None:  # fmt: skip
+    buffers = reader.source.make_buffers(pages, ROLES.depth) if ROLES.depth else None
     step = pipeline.produce(
-        reader.fetch, reader.fill, pages, item.span, stages, gl.to_tensor(0), ROLES.fetch_early
+        reader.source, pages, buffers, item.span, stages, gl.to_tensor(0), ROLES.depth
     )
     if launch.tail.WIDTH:  # noqa: SIM102 (the first test is decided at compile time)
         if item.tail.start < item.tail.end:
-            plain = pipeline.viewed_as(stages, launch.queries.ptr.dtype.element_ty)
             pipeline.produce(
-                _fetch_nothing, launch.tail.fill, launch.tail, item.tail, plain, step, False
-            )
+                Source(None, _stateless, None, launch.tail.fill), launch.tail, None, item.tail,
+                pipeline.viewed_as(stages, launch.queries.ptr.dtype.element_ty), step, 0,
+            )  # fmt: skip
 
 
 @gluon.jit

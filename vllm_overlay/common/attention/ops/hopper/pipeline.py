@@ -9,11 +9,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from vllm_overlay.common.attention.ops.variants import LOWEST, soft_cap
 
 ROWS = gl.constexpr(64)  # Of a consumer.
+# How a producer fills the stages: by copies alone, also by stores, or with divided keys as well.
+COPIED, STORED, DIVIDED = (gl.constexpr(n) for n in range(3))
 # Among the warps of one partition. Triton 3.8 renamed it.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
@@ -35,6 +37,23 @@ class Span(NamedTuple):
     end: gl.tensor
     table_row_ptr: gl.tensor
     kv_head: gl.tensor
+
+
+class Source(NamedTuple):
+    """A producer's functions. Tokens outside the span must come out finite.
+
+        buffers = make_buffers(pages, DEPTH)  # Its own shared memory, in so many slots.
+        state = begin(pages, span)
+        state = fetch(pages, span, position, state, buffers, slot)  # Starts copies into a slot.
+        state = fill(pages, span, position, state, buffers, slot, stages, index)
+
+    The last two concern the stage with the keys at `position`. With no slots, nothing is fetched.
+    """
+
+    make_buffers: gl.constexpr
+    begin: gl.constexpr
+    fetch: gl.constexpr
+    fill: gl.constexpr
 
 
 class Mask(NamedTuple):
@@ -65,17 +84,21 @@ def shared_layout(columns: int, dtype: gl.dtype) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits)
 
 
+@gluon.constexpr_function
+def plain_layout(rank: int) -> gl.SwizzledSharedLayout:
+    return gl.SwizzledSharedLayout(1, 1, 1, list(range(rank))[::-1])
+
+
 @gluon.jit
 def allocate(
     consumers: gl.tensor, KEY_TYPE: gl.constexpr, VALUE_TYPE: gl.constexpr, D: gl.constexpr,
     DV: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr,
 ) -> Stages:  # fmt: skip
     """Make the stages, for one or two consumers."""
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     stages = Stages(
         gl.allocate_shared_memory(KEY_TYPE, [STAGES, TILE, D], shared_layout(D, KEY_TYPE)),
         gl.allocate_shared_memory(VALUE_TYPE, [STAGES, TILE, DV], shared_layout(DV, VALUE_TYPE)),
-        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], plain),
+        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], plain_layout(1)),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
@@ -111,34 +134,52 @@ def _wait(barriers: gl.shared_memory_descriptor, step: gl.tensor, LAG: gl.conste
 
 
 @gluon.jit
+def _acquire(stages: Stages, step: gl.tensor, FILLED: gl.constexpr) -> gl.tensor:
+    """Wait until a step's stage is full, and return its index."""
+    index = _wait(stages.full, step, 0)
+    if FILLED != COPIED:
+        # For the tensor cores to see it. In the producer, this would wait for all its copies.
+        hopper.fence_async_shared()
+    return index
+
+
+@gluon.jit
 def _arrive(barriers: gl.shared_memory_descriptor, index: gl.tensor) -> None:
     barrier()  # One thread arrives for all.
     mbarrier.arrive(barriers.index(index))
 
 
 @gluon.jit
+def _stop(span: Span, TILE: gl.constexpr) -> gl.tensor:
+    """Past the last stage's position. An empty span has one tile."""
+    return gl.maximum(span.end, span.start + 1) + TILE
+
+
+@gluon.jit
 def produce(
-    fetch: gl.constexpr, fill: gl.constexpr, pages: gl.tuple, span: Span, stages: Stages,
-    step: gl.tensor, EARLY: gl.constexpr,
+    source: Source, pages: gl.tuple, buffers: gl.tuple, span: Span, stages: Stages, step: gl.tensor,
+    DEPTH: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Fill a span's stages, and return the next step. Tokens outside it must come out finite.
-
-        held = fetch(pages, span, position)  # Loads into registers.
-        fill(pages, span, position, held, stages, index)
-
-    If EARLY, the next stage is fetched before this one is filled, which takes twice the registers.
-    """
+    """Fill a span's stages, and return the next step. So many stages' fetches are in flight."""
     TILE: gl.constexpr = stages.key_tiles.shape[1]
-    held = fetch(pages, span, span.start)
-    for position in range(span.start, gl.maximum(span.end, span.start + 1) + TILE, TILE):
-        if EARLY:
-            upcoming = fetch(pages, span, position + TILE)
+    state, slot = source.begin(pages, span), gl.to_tensor(0)
+    if DEPTH:
+        for ahead in range(DEPTH):
+            state = source.fetch(pages, span, span.start + ahead * TILE, state, buffers, ahead)
+            async_copy.commit_group()
+    for position in range(span.start, _stop(span, TILE), TILE):
+        if DEPTH:
+            async_copy.wait_group(DEPTH - 1)
         index = _wait(stages.empty, step, 1)
-        fill(pages, span, position, held, stages, index)
+        state = source.fill(pages, span, position, state, buffers, slot, stages, index)
         _arrive(stages.full, index)
-        if not EARLY:
-            upcoming = fetch(pages, span, position + TILE)
-        held, step = upcoming, step + 1
+        if DEPTH:
+            state = source.fetch(pages, span, position + DEPTH * TILE, state, buffers, slot)
+            async_copy.commit_group()
+            slot = gl.where(slot == DEPTH - 1, 0, slot + 1)
+        step += 1
+    if DEPTH:
+        async_copy.wait_group(0)
     return step
 
 
@@ -146,7 +187,7 @@ def produce(
 def skip(span: Span, stages: Stages, step: gl.tensor) -> gl.tensor:
     """Pass a span's stages on, as a consumer that has no rows in it."""
     TILE: gl.constexpr = stages.key_tiles.shape[1]
-    for _ in range(span.start, gl.maximum(span.end, span.start + 1) + TILE, TILE):
+    for _ in range(span.start, _stop(span, TILE), TILE):
         _arrive(stages.empty, _wait(stages.full, step, 0))
         step += 1
     return step
@@ -185,10 +226,10 @@ def _start_dots(query: gl.tensor, stages: Stages, index: gl.tensor) -> gl.tensor
 
 @gluon.jit
 def _scale_at(
-    scale: gl.tensor, stages: Stages, index: gl.tensor, DIVIDED: gl.constexpr
+    scale: gl.tensor, stages: Stages, index: gl.tensor, FILLED: gl.constexpr
 ) -> gl.tensor:
     by_row: gl.constexpr = gl.SliceLayout(1, product_layout(stages.key_tiles.shape[1]))
-    if DIVIDED:
+    if FILLED == DIVIDED:
         return stages.divisors.index(index).load(by_row) * scale
     else:
         return gl.full([ROWS], 1.0, gl.float32, by_row) * scale
@@ -251,7 +292,7 @@ def _start_sum(
 @gluon.jit
 def attend(
     query: gl.tensor, scale: gl.tensor, span: Span, mask: Mask, stages: Stages, step: gl.tensor,
-    SOFT_CAP: gl.constexpr, DIVIDED: gl.constexpr, so_far: gl.tuple | None = None,
+    SOFT_CAP: gl.constexpr, FILLED: gl.constexpr, so_far: gl.tuple | None = None,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """The normalised output [ROWS, DV] of a span, its lse in base 2, and the next step.
 
@@ -260,9 +301,9 @@ def attend(
     TILE: gl.constexpr = stages.key_tiles.shape[1]
     DV: gl.constexpr = stages.value_tiles.shape[2]
     DTYPE: gl.constexpr = stages.value_tiles.dtype
-    index = _wait(stages.full, step, 0)
+    index = _acquire(stages, step, FILLED)
     dots = _start_dots(query, stages, index)
-    tile_scale = _scale_at(scale, stages, index, DIVIDED)
+    tile_scale = _scale_at(scale, stages, index, FILLED)
     dots = hopper.warpgroup_mma_wait(0, deps=[dots])
     _arrive(stages.empty, index)
     if so_far is None:
@@ -275,8 +316,8 @@ def attend(
     l_i, weights = alpha + gl.sum(exps, axis=1), _round(exps, DTYPE)
     for position in range(span.start + TILE, span.end, TILE):
         step += 1
-        index = _wait(stages.full, step, 0)
-        tile_scale = _scale_at(scale, stages, index, DIVIDED)
+        index = _acquire(stages, step, FILLED)
+        tile_scale = _scale_at(scale, stages, index, FILLED)
         started = _start_dots(query, stages, index)
         summing = _start_sum(weights, acc, alpha, stages, index)
         dots = hopper.warpgroup_mma_wait(1, deps=[started])
@@ -288,7 +329,7 @@ def attend(
         acc = hopper.warpgroup_mma_wait(0, deps=[summing])
         _arrive(stages.empty, index)
         weights = _round(exps, DTYPE)
-    index = _wait(stages.full, step + 1, 0)
+    index = _acquire(stages, step + 1, FILLED)
     acc = hopper.warpgroup_mma_wait(0, deps=[_start_sum(weights, acc, alpha, stages, index)])
     _arrive(stages.empty, index)
     l_i = gl.where(l_i < 1e-30, 1e-30, l_i)

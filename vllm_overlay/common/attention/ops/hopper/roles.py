@@ -15,8 +15,7 @@ class RoleConstants(NamedTuple):
     producer_warps: int
     producer_registers: int
     shared_queries: bool
-    fetch_early: bool
-    prefetch_tiles: int
+    depth: int
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,7 @@ class Roles:
     producer_warps: int = 4
     programs_per_sm: int = 1
     shared_queries: bool = False  # They lie in shared memory, and not in registers.
-    fetch_early: bool = True  # See `pipeline.produce`.
-    prefetch_tiles: int = 0  # How far ahead pages are asked into L2; 0 for not at all.
+    depth: int = 0  # Tiles that the producer fetches ahead, if it must convert them.
 
     @property
     def registers(self) -> int:

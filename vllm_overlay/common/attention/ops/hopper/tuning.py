@@ -25,11 +25,6 @@ def specialize(geometry: Geometry, few_rows: int) -> Geometry:
     return geometry
 
 
-def can_share(geometry: Geometry, block_size: int) -> bool:
-    """Whether two consumers hold the rows of several requests. A window moves past a prefix."""
-    return block_size > 0 and geometry.block_q == 64 and not geometry.sliding_window
-
-
 @cache
 def _splits(programs: int, at_once: int) -> int:
     """How many splits of equal sequences end soonest."""
@@ -45,19 +40,19 @@ def tune(
 ) -> Tuning:
     """Split a batch so that its programs fill whole waves."""
     roles, tile, stages = settings.roles, settings.tile, settings.stages
-    at_once = limits.sms * roles.programs_per_sm
-    wave, splits = (
-        max(at_once // geometry.q_tiles, 1),
-        _splits(num_reqs * geometry.q_tiles, at_once),
-    )
+    programs = num_reqs * geometry.q_tiles
+    # Few sequences would lose in their merge what a second program on each SM gains.
+    at_once = limits.sms * (roles.programs_per_sm if 8 * programs > limits.sms else 1)
+    wave, splits = max(at_once // geometry.q_tiles, 1), _splits(programs, at_once)
     items = min(splits * num_reqs, _MAX_WAVES * wave)
-    sharing = prefix = None
-    if roles.consumers == 2 and can_share(geometry, block_size):
+    rows, sharing, prefix = 64 * roles.consumers, None, None
+    # A window moves past a prefix.
+    if block_size and 2 * geometry.query_rows <= rows and not geometry.sliding_window:
         saved = _MIN_SAVED_TOKENS * min(max(num_reqs, 8), 64) // geometry.kv_heads
-        sharing = SharingRule(block_size, 128 // geometry.query_rows, wave, 256, saved)
-        prefix = PrefixTuning(128, tile, stages)
-    one_wave = items <= wave
-    rule = SplitRule(
-        wave if one_wave else items, tile, 128 if one_wave else 512, not one_wave, sharing
-    )
+        sharing = SharingRule(block_size, rows // geometry.query_rows, wave, 256, saved)
+        prefix = PrefixTuning(rows, tile, stages)
+    if items <= wave:
+        rule = SplitRule(wave, tile, min_split_len=128, sharing=sharing)
+    else:
+        rule = SplitRule(items, tile, min_split_len=512, round_to_nearest=True, sharing=sharing)
     return Tuning(rule, stages, True, prefix=prefix, roles=roles, many_splits=splits > 4)
