@@ -46,8 +46,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 
 def measure_shape(shape: Shape) -> dict[str, Any]:
-    """Microseconds a layer. Fish's kernel is timed also where a server would hand the layer over."""
-    times = {}
+    """Microseconds a layer. Fish's kernel is timed even where a server hands the layer over."""
+    times: dict[str, float] = {}
     for name, dtype in DTYPES.items():
         trial = fish.Decode(shape, dtype, DEVICE)
         times |= {f"flash_{name}": trial.stock_us(), f"fish_{name}": trial.ours_us()}

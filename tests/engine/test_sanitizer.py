@@ -14,8 +14,8 @@ TESTS = Path(__file__).parents[1]
 NAMES = {
     "common": ["split_schedule", "split_prefixes"],
     "recoverssm": ["kernels", "rings", "mamba2_kernels"],
-    "fish_kvcache": ["kernel", "sharing"],
-    "dotcache": ["kernels", "sharing", "extend", "encode"],
+    "fish_kvcache": ["kernel", "sharing", "many_rows"],
+    "dotcache": ["kernels", "sharing", "extend", "encode", "many_rows"],
 }
 FILES = [f"{folder}/test_{name}.py" for folder, names in NAMES.items() for name in names]
 OVERRUN = """

@@ -1,4 +1,4 @@
-"""Many query rows a KV head: the warp-specialised kernel on Hopper, and its Triton twin elsewhere."""
+"""Many query rows a KV head: the warp-specialised kernel on Hopper, or else its Triton twin."""
 
 import random
 from dataclasses import replace

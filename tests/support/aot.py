@@ -104,8 +104,11 @@ def _spills_in_loops(code):
 
 
 def _main():
+    from vllm_overlay.common import gpu
+
     path, name, capability, arguments = pickle.load(sys.stdin.buffer)
     kernels = compile_instead_of_running(capability)
+    gpu.runs_on_hopper = lambda: False  # A launch names its kernel, whatever GPU this host has.
     spec = importlib.util.spec_from_file_location("launches", path)
     module = sys.modules["launches"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -436,9 +436,9 @@ def add_context(
             len(basis.key_means), pages.stride(0), pages.stride(1), block_table.stride(0), lse,
             lse.stride(0), positions if schedule.window else None, **schedule.constants,
             WINDOW=schedule.window, SHIFTED=cache.shifted, TILE=tuning.tile, D=size,
-            CHANNELS=tuning.channels,
-            KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2], SOFT_CAP=soft_cap * LOG2_E.value,
-            STAGES=tuning.stages, ON_GPU=on_gpu, num_warps=tuning.warps,
+            CHANNELS=tuning.channels, KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2],
+            SOFT_CAP=soft_cap * LOG2_E.value, STAGES=tuning.stages, ON_GPU=on_gpu,
+            num_warps=tuning.warps,
         )  # fmt: skip
     _merge_extends_kernel[by_vector](
         out, lse, scratch.partials, scratch.lse, schedule.segments, schedule.totals,

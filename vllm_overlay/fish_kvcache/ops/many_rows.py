@@ -13,7 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from vllm_overlay.common.attention.ops.frame import Queries, Work
 from vllm_overlay.common.attention.ops.geometry import QTiling, padded
 from vllm_overlay.common.attention.ops.hopper import frame, pipeline, table
-from vllm_overlay.common.attention.ops.hopper.pipeline import Source, Span, Stages, plain_layout, unpair
+from vllm_overlay.common.attention.ops.hopper.pipeline import (
+    Source,
+    Span,
+    Stages,
+    plain_layout,
+    unpair,
+)
 from vllm_overlay.common.attention.ops.hopper.table import Table
 from vllm_overlay.common.attention.ops.merge import Results
 
@@ -183,7 +189,9 @@ def _fish_many_rows_kernel(
                 items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr,
                 partial_idx_ptr, MEMBER_ROWS, PREFIX_BLOCK_Q,
             ),
-            Results(out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, None, 1, 0, DV),
+            Results(
+                out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, None, True, 0, DV
+            ),
             QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q),
             frame.Tail(None, None, None, None, None, 0, 0), WINDOW, SOFT_CAP,
         ),

@@ -22,7 +22,7 @@ def _channels(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _scrambling(channel: gl.tensor) -> gl.tensor:
-    """The signs of `basis.hadamard`. Bit by bit, since the compiler knows most bits of a channel."""
+    """The signs of `basis.hadamard`. Bit by bit, as the compiler knows most of a channel's bits."""
     odd = channel & channel >> 1 & 1
     for bit in gl.static_range(1, 7):
         odd ^= (channel >> bit & 1) & (channel >> (bit + 1) & 1)
@@ -111,9 +111,9 @@ def _dotcache_many_rows_kernel(
     BLOCK_Q: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, ROLES: gl.constexpr,
     PDL: gl.constexpr, WARPS: gl.constexpr, WINDOW: gl.constexpr, SHIFTED: gl.constexpr,
     vectors_ptr: gl.tensor | None = None, lengths_ptr: gl.tensor | None = None,
-    entries_ptr: gl.tensor | None = None, WIDTH: gl.constexpr = 0, members_ptr: gl.tensor | None = None,
-    partial_idx_ptr: gl.tensor | None = None, MEMBER_ROWS: gl.constexpr = 0,
-    PREFIX_BLOCK_Q: gl.constexpr = 0,
+    entries_ptr: gl.tensor | None = None, WIDTH: gl.constexpr = 0,
+    members_ptr: gl.tensor | None = None, partial_idx_ptr: gl.tensor | None = None,
+    MEMBER_ROWS: gl.constexpr = 0, PREFIX_BLOCK_Q: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     KV_HEADS: gl.constexpr = Q_TILES // Q_TILES_PER_KV_HEAD
     frame.run(
@@ -131,7 +131,9 @@ def _dotcache_many_rows_kernel(
                 items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr,
                 partial_idx_ptr, MEMBER_ROWS, PREFIX_BLOCK_Q,
             ),
-            Results(out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, None, 1, 0, D),
+            Results(
+                out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, None, True, 0, D
+            ),
             QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q),
             frame.Tail(_fill_tail, vectors_ptr, lengths_ptr, entries_ptr, scale, WIDTH, KV_HEADS),
             WINDOW, SOFT_CAP,

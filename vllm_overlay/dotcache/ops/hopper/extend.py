@@ -189,5 +189,6 @@ def launch(
         scale * LOG2_E.value, tokens, len(means), pages.stride(0), pages.stride(1),
         block_table.stride(0), **schedule.constants, KV_TILE=schedule.tile, D=cache.form.head_size,
         KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2], SOFT_CAP=soft_cap * LOG2_E.value,
-        SHIFTED=cache.shifted, TILE=settings.tile, STAGES=settings.stages, **settings.roles.arguments,
+        SHIFTED=cache.shifted, TILE=settings.tile, STAGES=settings.stages,
+        **settings.roles.arguments,
     )  # fmt: skip

@@ -1,8 +1,8 @@
 """The producer: it dequantizes each tile once, keys to fp16 and values to bf16, still rotated.
 
-A masked code is a subnormal number of either type, so two multiply-adds finish two channels. That is
-no more work than each consumer would have in scaling its scores and weights. Keys come out divided
-by a multiple of their tile's largest scale, so that any size fits fp16.
+A masked code is a subnormal number of either type, so two multiply-adds finish two channels. That
+is about the work that each consumer would have in scaling its scores and weights. Keys come out
+divided by a multiple of their tile's largest scale, so that any size fits fp16.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from vllm_overlay.common.attention.ops.hopper import table
-from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Span, Stages, plain_layout, unpair
+from vllm_overlay.common.attention.ops.hopper.pipeline import (
+    ROWS,
+    Span,
+    Stages,
+    plain_layout,
+    unpair,
+)
 from vllm_overlay.common.attention.ops.hopper.table import Table
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN, read_header
 from vllm_overlay.dotcache.ops.tiles import UNIT
@@ -69,10 +75,11 @@ def _token_of(row: gl.tensor) -> gl.tensor:
 def make_buffers(pages: Pages, DEPTH: gl.constexpr) -> _Buffers:
     CODES: gl.constexpr = [DEPTH, pages.TILE, pages.D // 8]
     keys = gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2))
+    more = keys
+    if pages.KEY_BITS == 8:
+        more = gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2))
     return _Buffers(
-        keys,
-        gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2)) if pages.KEY_BITS == 8 else keys,
-        gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2)),
+        keys, more, gl.allocate_shared_memory(gl.int32, CODES, plain_layout(2)),
         gl.allocate_shared_memory(gl.int32, [DEPTH, pages.TILE], plain_layout(1)),
         gl.allocate_shared_memory(gl.int32, [DEPTH, pages.TILE], plain_layout(1)),
         gl.allocate_shared_memory(gl.int32, [DEPTH, pages.D // 2], plain_layout(1)),
@@ -128,7 +135,9 @@ def _load_shifts(pages: Pages, span: Span, position: gl.tensor) -> gl.tensor:
     CODE_BYTES: gl.constexpr = pages.D * (pages.KEY_BITS + 4) // 8
     token = gl.maximum((position // MEAN_SPAN // 32 * 32 + table.lane()) * MEAN_SPAN, span.start)
     block = gl.load(span.table_row_ptr + token // pages.BLOCK_SIZE, token < span.end, 0)
-    group_ptr = pages.ptr + span.kv_head * pages.head_stride + block.to(gl.int64) * pages.block_stride
+    group_ptr = (
+        pages.ptr + span.kv_head * pages.head_stride + block.to(gl.int64) * pages.block_stride
+    )
     group_ptr += token % pages.BLOCK_SIZE * (CODE_BYTES + 8)  # The token is its group's first.
     header_ptr = (group_ptr + GROUP_TOKENS * (CODE_BYTES + 4)).to(gl.pointer_type(gl.int32))
     return gl.load(header_ptr, token < span.end, 0) & 255
@@ -202,7 +211,7 @@ def _codes(pairs: gl.tensor, more: gl.tensor, BITS: gl.constexpr) -> tuple[gl.te
 def _value_quarter(
     codes: gl.tensor, step: gl.tensor, base: gl.tensor, IS_HIGH: gl.constexpr
 ) -> gl.tensor:
-    """As bf16 a code is 2^-133, so the first factor is 2^127 or 2^123. It leaves (code - 8) / 64."""
+    """In bf16 a code counts 2^-133. A first factor of 2^127 or 2^123 leaves (code - 8) / 64."""
     factor = gl.full_like(codes, 0x7D007D00 if IS_HIGH else 0x7F007F00)
     centred = _fma(codes, factor, gl.full_like(codes, 0xBE00BE00 - 2**32), "bf16")
     return _fma(centred, step, base, "bf16")
@@ -284,7 +293,9 @@ def _fill_keys(
         even = _twice(scale * (inverse * UNIT), "f16")
         odd = _twice(scale * (inverse * (UNIT / 16)), "f16") if BITS == 4 else even
         codes = _load_part(buffers.key_codes, slot, first, LEN, PAIRS)
-        c0, c1, c2, c3 = _codes(codes, _load_part(buffers.more_codes, slot, first, LEN, PAIRS), BITS)
+        c0, c1, c2, c3 = _codes(
+            codes, _load_part(buffers.more_codes, slot, first, LEN, PAIRS), BITS
+        )
         _store(
             target.slice(first, LEN), _key_quarter(c0, even, base, share, means, 0),
             _key_quarter(c1, odd, base, share, means, 1),

@@ -14,7 +14,9 @@ def _settings(form: PageFormat, consumers: int) -> Settings:
     """Shared memory bounds the tile, the stages and the depth."""
     if form.head_size == 256 and consumers == 2:
         roles = Roles(2, 88, shared_queries=True, depth=2)
-        return Settings(roles, 64, stages=2) if form.key_bits == 4 else Settings(roles, 32, stages=3)
+        return (
+            Settings(roles, 64, stages=2) if form.key_bits == 4 else Settings(roles, 32, stages=3)
+        )
     if form.head_size == 256:
         return Settings(Roles(1, 120, producer_warps=8, shared_queries=True, depth=2), 64, stages=2)
     if consumers == 2:
