@@ -1,17 +1,17 @@
 """The warp-specialised decode kernel. On Hopper, other files' cases of many rows take it too."""
 
-import random
 from dataclasses import replace
 
 import pytest
 import torch
 
 from support.aot import SHARED_MEMORY, compile_launches
-from support.coded_cache import BF16, FP16, Case
-from support.paged import Ragged, seeds
+from support.coded_cache import BF16, FP16, Case, error
+from support.paged import Ragged
 from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.geometry import Geometry
-from vllm_overlay.dotcache.ops import decode
+from vllm_overlay.common.attention.ops.reference import attend
+from vllm_overlay.dotcache.ops import decode, reference
 from vllm_overlay.dotcache.ops.encode import encode
 
 hopper = pytest.mark.skipif(not gpu.runs_on_hopper(), reason="needs a Hopper GPU")
@@ -44,26 +44,6 @@ def test_equals_the_reference(device, geometry, key_bits, block_size, dtype, cap
 
 
 @hopper
-@pytest.mark.parametrize(
-    ("geometry", "key_bits", "block_size", "dtype", "capped"), KINDS[:3], ids=str
-)
-def test_random_sharing(device, geometry, key_bits, block_size, dtype, capped):
-    softmax = softmax_of(geometry, capped, device)
-    for seed in seeds(3, device):
-        draw = random.Random(seed)
-        lengths = [draw.randint(300, 3000) for _ in range(draw.randint(9, 20))]
-        queries = [draw.randint(1, geometry.max_query_len) for _ in lengths]
-        batch = Ragged(lengths, queries, block_size, device)
-        case, saved = Case(geometry, key_bits, batch, dtype), batch.seq_lens.new_zeros(1).long()
-        case.encode()
-        for row in range(1, len(lengths)):
-            batch.share(row, draw.randrange(row), draw.choice([0, 256, 2000]) // block_size)
-        plan = case.plan(items=draw.choice([6, 50]), sharing=True, saved=saved)
-        case.check(case.run(plan, **softmax), **softmax)
-        assert saved > 0
-
-
-@hopper
 def test_shifted_means_over_many_spans(device):
     case = Case(COMMON, 4, batch := Ragged([9000], [16], 64, device))
     cache, positions = replace(case.coded, shifted=True), torch.arange(9000, device=device).int()
@@ -79,11 +59,23 @@ def test_shifted_means_over_many_spans(device):
 
 @hopper
 @pytest.mark.parametrize("value_size", [1e-12, 3e3, 1e30])
-def test_huge_key_means_and_extreme_values(device, value_size):
-    case = Case(COMMON, 4, Ragged([250], [16], 64, device), mean_size=40.0)
+def test_extreme_values(device, value_size):
+    case = Case(COMMON, 4, Ragged([250], [16], 64, device))
     case.values[0] *= value_size
     case.encode()
     case.check(case.attend())
+
+
+@hopper
+def test_huge_key_means_cost_far_less_than_in_a_bf16_cache(device):
+    """Unlike the Triton kernel, this one rounds a key together with its mean, to fp16."""
+    case = Case(COMMON, 4, Ragged([250], [16], 64, device), mean_size=40.0)
+    case.encode()
+    keys, values = (each.double() for each in reference.decode(*case.stored(0), case.basis))
+    wanted, rounded = (
+        attend(case.query.double(), each, values, 0.07) for each in (keys, keys.bfloat16().double())
+    )
+    assert error(case.attend(), wanted) < error(rounded, wanted) / 3
 
 
 @hopper
@@ -108,8 +100,7 @@ def test_a_nan_stays_in_its_request(device, where):
 def launch(geometry, key_bits, block_size, dtype, capped):
     batch = Ragged([8], [1], block_size, "cpu")
     case = Case(replace(geometry, warp_specialized=True), key_bits, batch, dtype)
-    for sharing in (False, True):
-        case.attend(softmax_of(geometry, capped, "cpu"), sharing=sharing)
+    case.attend(softmax_of(geometry, capped, "cpu"))
 
 
 @pytest.mark.parametrize(

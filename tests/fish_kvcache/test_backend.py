@@ -217,22 +217,28 @@ def test_what_the_kernel_lacks_is_counted_or_refused(make_group, monkeypatch, re
 
 
 @pytest.mark.parametrize(
-    ("heads", "version", "window", "switch", "reason"),
+    ("heads", "size", "cache", "version", "window", "switch", "reason"),
     [
-        (9, 3, None, "1", Reason.QUERY_ROWS),
-        (8, 3, None, "1", None),
-        (9, 2, None, "1", None),
-        (9, 3, 128, "1", None),
-        (9, 3, None, "required", None),
+        (17, 256, "auto", 3, None, "1", Reason.QUERY_ROWS),
+        (16, 256, "auto", 3, None, "1", None),
+        (17, 128, "auto", 3, None, "1", None),
+        (17, 256, "auto", 2, None, "1", None),
+        (17, 256, "auto", 3, 128, "1", None),
+        (17, 256, "auto", 3, None, "required", None),
+        (5, 128, "fp8", 4, None, "1", Reason.QUERY_ROWS),
+        (4, 128, "fp8", 4, None, "1", None),
+        (17, 256, "fp8", 4, None, "1", None),
+        (17, 128, "fp8", 3, None, "1", None),
     ],
 )
 def test_a_layer_with_many_query_rows_is_handed_over(
-    monkeypatch, heads, version, window, switch, reason
+    monkeypatch, heads, size, cache, version, window, switch, reason
 ):
     monkeypatch.setenv(SWITCH, switch)
     monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: version)
+    monkeypatch.setattr(flash_attn, "flash_attn_supports_kv_cache_dtype", lambda *_, **__: True)
     with set_current_vllm_config(vllm_config("qwen3", **drafts(3))):
-        impl = FishKVCacheBackend.get_impl_cls()(2 * heads, 64, 0.1, 2, None, window, "auto")
+        impl = FishKVCacheBackend.get_impl_cls()(2 * heads, size, 0.1, 2, None, window, cache)
     assert impl.reason is reason
 
 

@@ -26,6 +26,11 @@ KINDS = [
     (Geometry(16, 2, 64, 8, sliding_window=130), FP8, 64, {"sinks": True}),
     (Geometry(8, 1, 128, 16, sliding_window=3), BF16, 16, {}),
 ]
+# Two or three requests of these fit one consumer.
+SHARING = [
+    (Geometry(8, 2, 128, 8), BF16, 64, {}),
+    (Geometry(5, 1, 256, 4), FP8, 16, {"sinks": True}),
+]
 
 
 def make_case(geometry, dtype, batch, layer):
@@ -48,9 +53,7 @@ def test_equals_the_reference(device, geometry, dtype, block_size, layer):
 
 
 @hopper
-@pytest.mark.parametrize(
-    ("geometry", "dtype", "block_size", "layer"), [KINDS[n] for n in (0, 1, 4, 6)], ids=str
-)
+@pytest.mark.parametrize(("geometry", "dtype", "block_size", "layer"), SHARING, ids=str)
 def test_random_sharing(device, geometry, dtype, block_size, layer):
     for seed in seeds(4, device):
         draw = random.Random(seed)
@@ -97,13 +100,11 @@ def test_one_graph_serves_every_length(device, rows):
 def launch(geometry, dtype, block_size, layer):
     case = make_case(geometry, dtype, Ragged([8], [1], block_size, "cpu"), layer)
     geometry = replace(case.geometry, warp_specialized=True)
-    for shared_block_size in (0, block_size):
-        tuning = choose(geometry, 64, gpu.H100, shared_block_size)
-        case.run(plan_with(geometry, tuning, case.batch))
+    case.run(plan_with(geometry, choose(geometry, 64, gpu.H100, block_size), case.batch))
 
 
 @pytest.mark.parametrize(
-    "kind", [KINDS[1], *(pytest.param(k, marks=pytest.mark.slow) for k in KINDS[:1] + KINDS[2:])],
+    "kind", [SHARING[1], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS)],
     ids=str,
 )  # fmt: skip
 def test_compiles_with_its_products_in_flight(kind):

@@ -71,10 +71,11 @@ _SHAPES = (uniform(8, 1024), ragged(64), grouped(32, 8, 2048, 200))
 _WIDE = uniform(4, 2048, ", wide, 4 queries", queries=4, **WIDE)
 _WINDOWED = uniform(32, 1000, ", window and sinks", window=128, **GPT_OSS)
 _CAPPED = uniform(8, 1024, ", soft cap", soft_cap=2.0)
+_MANY_ROWS = uniform(4, 2000, ", 16 queries", queries=16)
 CHECKS = [
     *(
         Check(f"bf16, {shape.name}", partial(Decode, shape, torch.bfloat16))
-        for shape in (*_SHAPES, _WIDE, _WINDOWED, _CAPPED)
+        for shape in (*_SHAPES, _WIDE, _WINDOWED, _CAPPED, _MANY_ROWS)
     ),
     *(
         Check(f"fp8, {shape.name}", partial(Decode, shape, torch.float8_e4m3fn), 90)

@@ -6,7 +6,8 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, max_decode_query_len
 
-from vllm_overlay.fish_kvcache.ops.tuning import FEW_ROWS, HEAD_SIZES, MAX_QUERY_LEN
+from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.fish_kvcache.ops.tuning import HEAD_SIZES, MAX_QUERY_LEN, flash_is_faster
 from vllm_overlay.fish_kvcache.selection import SWITCH, Mode, mode
 
 
@@ -18,7 +19,7 @@ class Reason(Enum):
     DISABLED = f"{SWITCH} is off"
     HEAD_SIZE = f"the head size is not one of {HEAD_SIZES}"
     QUERY_LENGTH = f"speculation gives a request more than {MAX_QUERY_LEN} query tokens"
-    QUERY_ROWS = f"FlashAttention 3 is faster with over {FEW_ROWS} query rows a KV head"
+    QUERY_ROWS = "FlashAttention is faster with so many query rows a KV head"
     SLIDING_WINDOW = "the layer's window keeps the prompt, or moves by chunks"
     ALIBI = "the layer uses ALiBi"
     CONTEXT_PARALLEL = "context parallelism is on"
@@ -54,8 +55,14 @@ def layer_reason(impl: AttentionImpl, vllm_config: VllmConfig | None) -> Reason 
     return next((reason for reason, applies in checks.items() if applies), None)
 
 
+def layer_geometry(impl: AttentionImpl, vllm_config: VllmConfig) -> Geometry:
+    return Geometry(
+        impl.num_heads, impl.num_kv_heads, impl.head_size, max_decode_query_len(vllm_config),
+        impl.sliding_window[0] + 1, impl.value_size,
+        element_size=1 if impl.kv_cache_dtype.startswith("fp8") else 2,
+    )  # fmt: skip
+
+
 def _is_slower(impl: AttentionImpl, vllm_config: VllmConfig) -> bool:
-    rows = impl.num_heads // impl.num_kv_heads * max_decode_query_len(vllm_config)
-    has_window = impl.sliding_window[0] >= 0
     version = getattr(impl, "vllm_flash_attn_version", None)
-    return version == 3 and rows > FEW_ROWS and not has_window
+    return flash_is_faster(layer_geometry(impl, vllm_config), version)

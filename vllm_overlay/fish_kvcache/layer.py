@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, max_decode_query_len
+from vllm.v1.attention.backend import AttentionImpl, AttentionLayer
 
-from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.plan import reserve_scratch
 from vllm_overlay.fish_kvcache.builder import FishMetadata
-from vllm_overlay.fish_kvcache.fallbacks import layer_reason
+from vllm_overlay.fish_kvcache.fallbacks import layer_geometry, layer_reason
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
 from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 from vllm_overlay.fish_kvcache.selection import refuse_if_required
@@ -33,13 +32,9 @@ class FishImpl(AttentionImpl):
             refuse_if_required(self.reason.value)
         self._reserve_scratch: Callable[[], object] | None = None
         if self.reason is None and config is not None:
-            geometry = Geometry(
-                self.num_heads, self.num_kv_heads, self.head_size, max_decode_query_len(config),
-                self.window_tokens, self.value_size,
-                element_size=1 if self.kv_cache_dtype.startswith("fp8") else 2,
-            )  # fmt: skip
+            geometry = for_pages(layer_geometry(self, config))
             self._reserve_scratch = partial(
-                reserve_scratch, for_pages(geometry), choose, config.scheduler_config.max_num_seqs,
+                reserve_scratch, geometry, choose, config.scheduler_config.max_num_seqs,
                 torch.get_default_device(), 16 * config.cache_config.enable_prefix_caching,
             )  # fmt: skip
 

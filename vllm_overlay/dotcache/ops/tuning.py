@@ -28,7 +28,7 @@ def for_codes(geometry: Geometry) -> Geometry:
 def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
     """The decode kernel's settings, for a geometry from `for_codes`."""
     if geometry.warp_specialized:
-        return hopper_tuning.choose(geometry, num_reqs, gpu, block_size)
+        return hopper_tuning.choose(geometry, num_reqs, gpu)
     block_q, size = geometry.block_q, geometry.head_size
     # With no limit, a thread has 255 registers. They bound the query rows of a prefix group.
     if size <= 128 and block_q <= 16:

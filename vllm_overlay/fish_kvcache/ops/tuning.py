@@ -10,8 +10,6 @@ from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
 from vllm_overlay.common.gpu import GpuLimits
 
 MAX_QUERY_LEN = 16
-# With more for a KV head, several programs of the Triton kernel would read each tile.
-FEW_ROWS = 32
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 
 _KIB = 1024
@@ -21,7 +19,19 @@ _MIN_SAVED_ELEMENTS = 768 * _KIB
 
 def for_pages(geometry: Geometry) -> Geometry:
     """Choose a layer's kernel."""
-    return hopper.specialize(geometry, FEW_ROWS)
+    # The warp-specialised one always pays for a second launch, and for 64 rows.
+    is_light = geometry.sliding_window > 0 or geometry.head_size < 128
+    return hopper.specialize(geometry, few_rows=32 if is_light else 16)
+
+
+def flash_is_faster(geometry: Geometry, version: int | None) -> bool:
+    """Whether that version of FlashAttention beats both kernels on a layer, on Hopper."""
+    if geometry.sliding_window or geometry.head_size > 256 or version not in (3, 4):
+        return False
+    if geometry.element_size == 1:  # Version 4 takes both products in FP8, and we only the first.
+        return version == 4 and geometry.query_rows > 16 and geometry.head_size != 256
+    # Other sizes are padded, or leave room for only two stages.
+    return geometry.query_rows > 64 and geometry.head_size not in (64, 128)
 
 
 def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
@@ -29,8 +39,7 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     sizes = padded(geometry.head_size), padded(geometry.value_size)
     geometry = replace(geometry, head_size=sizes[0], head_size_v=sizes[1])
     if geometry.warp_specialized:
-        consumers = 2 if block_size else geometry.block_q // 64
-        return hopper.tune(geometry, num_reqs, gpu, block_size, _specialized(geometry, consumers))
+        return hopper.tune(geometry, num_reqs, gpu, block_size, _specialized(geometry))
     tuning = _with_prefixes(geometry, num_reqs, gpu, block_size)
     # Hopper's matrix unit takes a 16-bit tile of 64 tokens, and holds one more in shared memory.
     # Where a wave then does not fit, three stages of half the size take the place of two.
@@ -41,9 +50,10 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     return tuning
 
 
-def _specialized(geometry: Geometry, consumers: int) -> Settings:
+def _specialized(geometry: Geometry) -> Settings:
     """Shared memory bounds the tile and the stages."""
     fp8, wide = geometry.element_size == 1, max(geometry.head_size, geometry.value_size) > 128
+    consumers = hopper.consumers(geometry)
     programs = 2 if consumers == 1 and not wide else 1
     roles = Roles(consumers, 88, programs_per_sm=programs, shared_queries=True, depth=3 * fp8)
     if wide:

@@ -45,7 +45,7 @@ class Geometry:
     head_size_v: int = 0  # 0 if values are as large as keys.
     element_size: int = 2  # Bytes, in a dense cache.
     max_block_q: int = 32  # A program's accumulator bounds it.
-    warp_specialized: bool = False  # The kernels of `hopper` run it, with q tiles of 64 or 128.
+    warp_specialized: bool = False  # The kernels of `hopper` run it, with q tiles of up to 128.
     key_bits: int = 4  # In a coded cache.
 
     @cached_property
@@ -65,7 +65,7 @@ class Geometry:
     @cached_property
     def block_q(self) -> int:
         if self.warp_specialized:
-            return 64 if self.query_rows <= 64 else 128
+            return min(triton.next_power_of_2(self.query_rows), 128)
         limit = min(self.max_block_q, 32 if self.head_size <= 256 else 16)
         return min(triton.next_power_of_2(self.query_rows), limit)
 

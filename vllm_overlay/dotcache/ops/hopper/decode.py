@@ -112,8 +112,6 @@ def _dotcache_many_rows_kernel(
     PDL: gl.constexpr, WARPS: gl.constexpr, WINDOW: gl.constexpr, SHIFTED: gl.constexpr,
     vectors_ptr: gl.tensor | None = None, lengths_ptr: gl.tensor | None = None,
     entries_ptr: gl.tensor | None = None, WIDTH: gl.constexpr = 0,
-    members_ptr: gl.tensor | None = None, partial_idx_ptr: gl.tensor | None = None,
-    MEMBER_ROWS: gl.constexpr = 0, PREFIX_BLOCK_Q: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     KV_HEADS: gl.constexpr = Q_TILES // Q_TILES_PER_KV_HEAD
     frame.run(
@@ -127,10 +125,7 @@ def _dotcache_many_rows_kernel(
         ),
         frame.Launch(
             Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),
-            Work(
-                items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr,
-                partial_idx_ptr, MEMBER_ROWS, PREFIX_BLOCK_Q,
-            ),
+            Work(items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, None, None, 0, 0),
             Results(
                 out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, None, True, 0, D
             ),

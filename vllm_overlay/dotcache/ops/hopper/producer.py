@@ -1,8 +1,8 @@
 """The producer: it dequantizes each tile once, keys to fp16 and values to bf16, still rotated.
 
-A masked code is a subnormal number of either type, so two multiply-adds finish two channels. That
+A masked code is a subnormal number of either type, so a few multiply-adds finish two channels. That
 is about the work that each consumer would have in scaling its scores and weights. Keys come out
-divided by a multiple of their tile's largest scale, so that any size fits fp16.
+divided by what their tile's largest scale needs to fit fp16.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,6 @@ from vllm_overlay.common.attention.ops.hopper.pipeline import (
 )
 from vllm_overlay.common.attention.ops.hopper.table import Table
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN, read_header
-from vllm_overlay.dotcache.ops.tiles import UNIT
 
 # It leaves room for any share of any mean.
 _MIN_DIVISOR = gl.constexpr(4.0)
@@ -264,12 +263,17 @@ def _fill_values(target: gl.shared_memory_descriptor, buffers: _Buffers, slot: g
 
 @gluon.jit
 def _key_quarter(
-    codes: gl.tensor, step: gl.tensor, base: gl.tensor, share: gl.tensor,
-    means: gl.shared_memory_descriptor, QUARTER: gl.constexpr,
+    codes: gl.tensor, factors: gl.tuple, means: gl.shared_memory_descriptor, QUARTER: gl.constexpr,
+    BITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
+    """In fp16 a code counts 2^-24. A first factor of 2^15 or 2^11 leaves (code - middle) / 512."""
     PAIRS: gl.constexpr = codes.shape[1]
+    FACTOR: gl.constexpr = 0x68006800 if BITS == 4 and QUARTER % 2 == 1 else 0x78007800
+    MINUS_MIDDLE: gl.constexpr = (0xA400A400 if BITS == 4 else 0xB400B400) - 2**32
+    step, base, share = factors
     mean = means.slice(QUARTER * PAIRS, PAIRS).load(gl.SliceLayout(0, codes.type.layout))
-    return _fma(codes, step, _fma(share, mean[None, :], base, "f16"), "f16")
+    centred = _fma(codes, gl.full_like(codes, FACTOR), gl.full_like(codes, MINUS_MIDDLE), "f16")
+    return _fma(centred, step, _fma(share, mean[None, :], base, "f16"), "f16")
 
 
 @gluon.jit
@@ -284,23 +288,25 @@ def _fill_keys(
     # compare as their scales do.
     whole: gl.constexpr = gl.BlockedLayout([1, TILE // 32], [1, 32], [gl.num_warps(), 1], [1, 0])
     largest = gl.max(buffers.key_headers.index(slot).load(gl.SliceLayout(0, whole)))
-    divisor = gl.maximum(read_header(largest, BITS)[0] * 2**9, _MIN_DIVISOR)
+    # A power of two, so that steps and shares stay exact. A step times 512 then fits fp16.
+    divisor = gl.maximum((largest & 0x7F800000).to(gl.float32, bitcast=True) * 2**-5, _MIN_DIVISOR)
     inverse, means = reciprocal(divisor), buffers.means.index(slot)
     for first in gl.static_range(0, TILE, LEN):
         headers = _load_part(buffers.key_headers, slot, first, LEN, PAIRS)
         scale, zero, share = read_header(headers, BITS)
-        base, share = _twice(zero * (scale * -inverse), "f16"), _twice(share * inverse, "f16")
-        even = _twice(scale * (inverse * UNIT), "f16")
-        odd = _twice(scale * (inverse * (UNIT / 16)), "f16") if BITS == 4 else even
+        factors = (
+            _twice(scale * (inverse * 512), "f16"),
+            _twice((2 ** (BITS - 1) - zero) * (scale * inverse), "f16"),
+            _twice(share * inverse, "f16"),
+        )
         codes = _load_part(buffers.key_codes, slot, first, LEN, PAIRS)
         c0, c1, c2, c3 = _codes(
             codes, _load_part(buffers.more_codes, slot, first, LEN, PAIRS), BITS
         )
         _store(
-            target.slice(first, LEN), _key_quarter(c0, even, base, share, means, 0),
-            _key_quarter(c1, odd, base, share, means, 1),
-            _key_quarter(c2, even, base, share, means, 2),
-            _key_quarter(c3, odd, base, share, means, 3),
+            target.slice(first, LEN), _key_quarter(c0, factors, means, 0, BITS),
+            _key_quarter(c1, factors, means, 1, BITS), _key_quarter(c2, factors, means, 2, BITS),
+            _key_quarter(c3, factors, means, 3, BITS),
         )  # fmt: skip
     return divisor
 

@@ -22,16 +22,17 @@ def _settings(form: PageFormat, consumers: int) -> Settings:
     if consumers == 2:
         return Settings(Roles(2, 120, depth=4), 64, stages=4)
     depth = 3 if form.key_bits == 4 else 2
-    return Settings(Roles(1, 96, programs_per_sm=2, shared_queries=True, depth=depth), 64, stages=2)
+    return Settings(
+        Roles(1, 104, programs_per_sm=2, shared_queries=True, depth=depth), 64, stages=2
+    )
 
 
-def choose(geometry: Geometry, num_reqs: int, limits: gpu.GpuLimits, block_size: int) -> Tuning:
+def choose(geometry: Geometry, num_reqs: int, limits: gpu.GpuLimits) -> Tuning:
+    """It shares no prefix, as a request's rows fill more than half of a consumer."""
     form = PageFormat(geometry.head_size, geometry.key_bits)
-    settings = _settings(form, 2 if block_size else geometry.block_q // 64)
-    return tuning.tune(geometry, num_reqs, limits, block_size, settings)
+    return tuning.tune(geometry, num_reqs, limits, 0, _settings(form, tuning.consumers(geometry)))
 
 
 def specialize_extends(form: PageFormat) -> Settings | None:
-    """The settings for extends, or None where the Triton kernel runs them."""
-    runs = form.head_size <= tuning.MAX_HEAD_SIZE and gpu.runs_on_hopper()
-    return _settings(form, consumers=2) if runs else None
+    """The settings for extends. At other head sizes, the Triton kernel is as fast."""
+    return _settings(form, consumers=2) if form.head_size == 128 and gpu.runs_on_hopper() else None

@@ -25,6 +25,10 @@ def specialize(geometry: Geometry, few_rows: int) -> Geometry:
     return geometry
 
 
+def consumers(geometry: Geometry) -> int:
+    return -(-geometry.block_q // 64)
+
+
 @cache
 def _splits(programs: int, at_once: int) -> int:
     """How many splits of equal sequences end soonest."""
@@ -45,8 +49,9 @@ def tune(
     at_once = limits.sms * (roles.programs_per_sm if 8 * programs > limits.sms else 1)
     wave, splits = max(at_once // geometry.q_tiles, 1), _splits(programs, at_once)
     items = min(splits * num_reqs, _MAX_WAVES * wave)
-    rows, sharing, prefix = 64 * roles.consumers, None, None
-    # A window moves past a prefix.
+    rows, sharing, prefix = 64, None, None
+    # Requests with more rows each read a prefix, from L2. Two consumers that shared one were no
+    # faster. A window moves past a prefix.
     if block_size and 2 * geometry.query_rows <= rows and not geometry.sliding_window:
         saved = _MIN_SAVED_TOKENS * min(max(num_reqs, 8), 64) // geometry.kv_heads
         sharing = SharingRule(block_size, rows // geometry.query_rows, wave, 256, saved)
