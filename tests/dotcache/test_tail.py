@@ -79,6 +79,7 @@ class Steps:
         (Geometry(3, 1, 64, 4, 9), False, {"dtype": FP16, "block_size": 48}),
         (Geometry(8, 1, 256, 8, 130), True, {"key_bits": 8}),
         (Geometry(5, 1, 128, 16), False, {}),
+        pytest.param(Geometry(8, 1, 64, 8, 128), True, {}, marks=pytest.mark.gpu),
         (Geometry(4, 1, 512, 2), True, {}),
     ],
     ids=str,
