@@ -13,6 +13,7 @@ import compare_example
 import dotcache_turns
 import dotcache_windows
 import headlines
+import many_rows
 import plan
 import quality_tables
 import self_check
@@ -32,7 +33,7 @@ _ANYWHERE = (
 )
 _MODULES = (
     headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check,
-    compare_example, dotcache_windows,
+    compare_example, dotcache_windows, many_rows,
 )  # fmt: skip
 _BLOCKS = {block.__name__: block for module in _MODULES for block in module.BLOCKS}
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)
@@ -62,7 +63,7 @@ def _commands(measure: bool) -> list[list[str]]:
         print("No GPU here: its figures are not measured again.", flush=True)
     commands = [[name, *gpu_parts] for name in _ON_GPU]
     if not gpu_parts:
-        commands += [["serving"], ["dotcache_turns"], ["compare_example"]]
+        commands += [["serving"], ["dotcache_turns"], ["many_rows"], ["compare_example"]]
     if measure:
         return [*commands, *([name] for name in _ANYWHERE)]
     return [*commands, ["dotcache_quality", "--chart"]]

@@ -15,7 +15,7 @@ from vllm.v1.worker.utils import AttentionGroup
 from harness import model_folder
 from support import cpu_kernels
 from support.configs import batch_of, one_rank, vllm_config
-from vllm_overlay.common import cudagraphs, metrics
+from vllm_overlay.common import cudagraphs, gpu, metrics
 from vllm_overlay.common.attention.ops import reference
 from vllm_overlay.fish_kvcache import builder
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
@@ -240,6 +240,12 @@ def test_a_layer_with_many_query_rows_is_handed_over(
     with set_current_vllm_config(vllm_config("qwen3", **drafts(3))):
         impl = FishKVCacheBackend.get_impl_cls()(2 * heads, size, 0.1, 2, None, window, cache)
     assert impl.reason is reason
+
+
+def test_each_window_of_a_group_gets_its_own_kernel(make_group, monkeypatch):
+    monkeypatch.setattr(gpu, "runs_on_hopper", lambda: True)
+    planners = make_group(drafts(15), head_size=128, windows=(None, 40)).builder.planners
+    assert {w: p.geometry.warp_specialized for w, p in planners.items()} == {0: True, 40: False}
 
 
 def test_context_parallelism_falls_back():

@@ -74,7 +74,7 @@ class FishBuilder(SplitKVBuilder):
         )  # fmt: skip
         # Without the hybrid cache manager, layers with and without a window are in one group.
         windows = set() if self.reason else {impl.window_tokens for impl in impls} or {0}
-        self.make_planners(for_pages(geometry), choose, windows, self._counters.for_scheduler)
+        self.make_planners(geometry, choose, windows, self._counters.for_scheduler, for_pages)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata,

@@ -46,7 +46,7 @@ class SplitKVBuilder(AttentionMetadataBuilder):
 
     def make_planners(
         self, geometry: Geometry, choose: Choose, sliding_windows: Iterable[int],
-        counts: ScheduleCounts,
+        counts: ScheduleCounts, for_kernel: Callable[[Geometry], Geometry] = lambda same: same,
     ) -> None:  # fmt: skip
         """Give the group a planner for each window. Only the first counts the batches."""
         config, device, self.geometry = self.vllm_config, self.device, geometry
@@ -56,7 +56,7 @@ class SplitKVBuilder(AttentionMetadataBuilder):
         self.prefill_view = PrefillView(max_num_seqs, geometry.max_query_len, device)
         self.planners: dict[int, Planner] = {}
         for window in sorted(sliding_windows):  # Only window 0 shares prefixes.
-            own = replace(geometry, sliding_window=window)
+            own = for_kernel(replace(geometry, sliding_window=window))
             self.planners[window] = Planner(own, choose, max_num_seqs, device, block_size, counts)
             counts = ScheduleCounts.allocate(device)
 
