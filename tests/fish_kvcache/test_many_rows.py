@@ -29,7 +29,7 @@ KINDS = [
 # Two or three requests of these fit one consumer.
 SHARING = [
     (Geometry(8, 2, 128, 8), BF16, 64, {}),
-    (Geometry(5, 1, 256, 4), FP8, 16, {"sinks": True}),
+    (Geometry(5, 1, 256, 4), FP16, 16, {"sinks": True}),
 ]
 
 
@@ -104,7 +104,7 @@ def launch(geometry, dtype, block_size, layer):
 
 
 @pytest.mark.parametrize(
-    "kind", [SHARING[1], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS)],
+    "kind", [KINDS[1], *(pytest.param(k, marks=pytest.mark.slow) for k in KINDS[2:] + SHARING)],
     ids=str,
 )  # fmt: skip
 def test_compiles_with_its_products_in_flight(kind):

@@ -20,7 +20,7 @@ _MIN_SAVED_ELEMENTS = 768 * _KIB
 def for_pages(geometry: Geometry) -> Geometry:
     """Choose a layer's kernel."""
     # The warp-specialised one always pays for a second launch, and for 64 rows.
-    is_light = geometry.sliding_window > 0 or geometry.head_size < 128
+    is_light = geometry.sliding_window > 0 or geometry.head_size < 128 or geometry.element_size == 1
     return hopper.specialize(geometry, few_rows=32 if is_light else 16)
 
 
