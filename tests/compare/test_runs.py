@@ -5,6 +5,7 @@ import select
 import shlex
 import signal
 import socket
+import string
 import subprocess
 import sys
 import time
@@ -20,7 +21,8 @@ from harness.server import Server, as_flags
 from harness.serving import with_tokenizer
 from support import cpu_plugin
 from support.dotcache_models import ON_GPU, Checkpoint
-from vllm_overlay.cli.compare.quality import StockAnswers, positions_in
+from vllm_overlay.cli.compare.quality import StockAnswers, StockRecall, positions_in
+from vllm_overlay.cli.compare.recall import KINDS, Item, RecallText
 
 pytestmark = pytest.mark.slow
 
@@ -200,14 +202,36 @@ def test_a_damaged_cache_moves_the_figures_but_not_a_prompts_logprobs(tmp_path, 
 
         reference = StockAnswers.of(server, positions_in(tokens, [], 64, 8))
         sound, of_prompt = reference.figures(server), prompt_logprobs()
+        # Items that the sound model recalls are those that it would write itself.
+        body = {"prompt": tokens[:40], "max_tokens": 3, "temperature": 0, "ignore_eos": True}
+        answer = server.post("/v1/completions", body | {"return_token_ids": True})
+        own = [*tokens[:40], *answer["choices"][0]["token_ids"], 7]
+        places = range(40, 41), range(41, 42), range(42, 44)
+        recall = StockRecall.of(server, RecallText(own, list(map(Item, KINDS, places))), 1)
+        sound |= recall.figures(server)
         damage.touch()
-        damaged = reference.figures(server)
+        damaged = reference.figures(server) | recall.figures(server)
         print(sound, damaged)
         assert prompt_logprobs() == of_prompt
     assert sound["kl"] < 0.01 and damaged["kl"] > 1
+    assert sound["recall_kl"] < 0.01 and damaged["recall_kl"] > 1
+    assert damaged["recalled"] < sound["recalled"] == pytest.approx(2 / 3)
     assert damaged["top1_agreement"] < sound["top1_agreement"] - 0.3
     assert damaged["same_greedy_tokens"] < sound["same_greedy_tokens"]
     assert damaged["perplexity"] != pytest.approx(sound["perplexity"], rel=0.01)
+
+
+def test_the_built_in_text_has_items_to_recall(start, tiny, tmp_path):
+    from tokenizers import Tokenizer, models
+
+    (tmp_path / "text.txt").unlink()
+    letters = {letter: index for index, letter in enumerate(string.printable.replace(" ", ""))}
+    Tokenizer(models.BPE(letters, [])).save(str(tiny / "tokenizer.json"))
+    process = start(tiny, "--only quality --positions 1 --context 896", max_model_len=900)
+    output, results = finish(process, tmp_path)
+    stock, ours = results["servers"].values()
+    assert results["recall"] == {"items": 3, "context": 896} and "items recalled" in output
+    assert stock["recall_kl"] < ours["recall_kl"] and stock["recalled"] == 0
 
 
 def test_a_trained_model(start, tmp_path):

@@ -17,12 +17,15 @@ from harness.decoding import Answer, counter, generate, random_prompts
 from harness.engine import EngineError
 from support import dotcache_models
 from support.dotcache_models import ON_GPU, Checkpoint, ImageCheckpoint
+from support.pair_models import HybridForImages
 
 pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.slow
 
 # Mean logprob gap from float32 that the format and bf16 explain on these weights.
 FORMAT_GAP = 0.06
-PROMPTS, TOKENS = (random_prompts([5, 70, 300, 700]), 32) if ON_GPU else (random_prompts([70]), 8)
+PROMPTS, TOKENS = (
+    (random_prompts([5, 70, 300, 700, 1500]), 32) if ON_GPU else (random_prompts([70]), 8)
+)
 QWEN2 = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 CALIBRATION = random_prompts([1024], seed=9)
 
@@ -115,8 +118,8 @@ def test_every_rank_follows_the_weights(start, tmp_path, split):
         assert {name for rank in engine.call(bases) for name, *_ in rank} == {"rotary_emb.inv_freq"}
 
 
-WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
-WINDOWS["sliding_window"] = 512 if ON_GPU else 32
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}
+WINDOWS["sliding_window"] = 200 if ON_GPU else 32
 WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 CHUNKS = {"attention_chunk_size": 256 if ON_GPU else 64, "no_rope_layers": [1, 0], "moe_layers": []}
 # As Gemma 3n's: the last two layers read the caches of the two before them.
@@ -130,10 +133,11 @@ FAMILIES = {
         | {"attn_logit_softcapping": 1.0, "tie_word_embeddings": True, "query_pre_attn_scalar": 64},
         2,
     ),
-    "gemma4_text": (WINDOWS | SHARED, 1),
+    "gemma4_text": (WINDOWS | SHARED, 2),
     "gpt_oss": (WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}, 2),
     "llama4_text": (CHUNKS | {"intermediate_size_mlp": 256, "interleave_moe_layer_step": 3}, 1),
-    "mistral": ({"sliding_window": 4096}, 2),
+    "mistral": ({"sliding_window": WINDOWS["sliding_window"]}, 2),
+    "olmo3": (WINDOWS, 2),
 }
 
 
@@ -143,19 +147,20 @@ def test_the_one_flag_is_enough(start, tmp_path, family):
         pytest.skip("its experts need a CUDA GPU")
     changes, layers = FAMILIES[family]
     model = Checkpoint(tmp_path, family, **changes)
-    arguments = {"max_num_batched_tokens": 256 if ON_GPU else 48}
+    arguments = {"max_num_batched_tokens": 640 if ON_GPU else 48}
     if family == "gemma4_text" and ON_GPU and not find_spec("cutlass"):
         arguments["attention_backend"] = "TRITON_ATTN"  # FlashAttention 4 needs that package.
     with start(model.path, **arguments) as engine:
-        assert gap_of(engine, model) < FORMAT_GAP
+        # Gemma 4's norms enlarge the format's error: one coded layer gives 0.04, and none 0.01.
+        assert gap_of(engine, model) < FORMAT_GAP * (1.5 if family == "gemma4_text" else 1)
         names = [name for name, *_ in engine.call(bases)[0]]
         assert len(names) == layers and ("none" in names) == (family == "llama4_text")
 
 
-def describe(llm, prompt, picture):
+def describe(llm, prompt, picture, **more):
     from vllm import SamplingParams
 
-    options = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=8)
+    options = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=8, **more)
     inputs = {"prompt_token_ids": prompt, "multi_modal_data": {"image": picture}}
     (request,) = llm.generate(inputs, options, use_tqdm=False)
     output = request.outputs[0]
@@ -164,8 +169,7 @@ def describe(llm, prompt, picture):
 
 
 def test_an_images_tokens_see_each_other(start, tmp_path):
-    # In the CPU engine no backend for exact layers knows of images.
-    layers = WINDOWS if ON_GPU else {"layer_types": ["full_attention"] * 2}
+    layers = WINDOWS | {"sliding_window": 72}
     model = ImageCheckpoint(tmp_path, query_pre_attn_scalar=64, tie_word_embeddings=True, **layers)
     with start(model.path, skip_tokenizer_init=False, max_num_batched_tokens=96) as engine:
         # The picture does not fit the first chunk, so it also attends to cached context.
@@ -175,6 +179,25 @@ def test_an_images_tokens_see_each_other(start, tmp_path):
         model.two_way = False
         print(right, causal := model.gap(*described))
         assert right < FORMAT_GAP < causal
+
+
+def last_shift(llm):
+    def on(worker):
+        builders = (g.get_metadata_builder() for e in worker.model_runner.attn_groups for g in e)
+        return next(int(each._shifts[0]) for each in builders if hasattr(each, "_shifts"))
+
+    return llm.collective_rpc(on)[0]
+
+
+def test_text_after_an_image_takes_an_earlier_mean_key(start, tmp_path):
+    model = HybridForImages(tmp_path, side=144)  # 324 tokens, in 18 rotary positions.
+    with start(model.path, skip_tokenizer_init=False, max_num_batched_tokens=384) as engine:
+        text = list(range(2, 28))
+        described = engine.call(describe, [2, 29, 30, 31, 5], model.picture, allowed_token_ids=text)
+        print(gap := model.gap(*described))
+        assert gap < FORMAT_GAP and engine.call(last_shift) == 1
+        engine.call(generate, [text * 11], 2)
+        assert engine.call(last_shift) == 0
 
 
 @pytest.mark.parametrize("same", [True, False], ids=["itself", "other heads"])

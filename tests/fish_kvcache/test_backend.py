@@ -15,7 +15,7 @@ from vllm.v1.worker.utils import AttentionGroup
 from harness import model_folder
 from support import cpu_kernels
 from support.configs import batch_of, one_rank, vllm_config
-from vllm_overlay.common import cudagraphs, metrics
+from vllm_overlay.common import cudagraphs, gpu, metrics
 from vllm_overlay.common.attention.ops import reference
 from vllm_overlay.fish_kvcache import builder
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
@@ -204,8 +204,8 @@ def test_counters_and_their_reset(make_group, monkeypatch):
     [
         (Reason.SLIDING_WINDOW, {"backend": FishTritonBackend, "chunk_lookback": 1}),
         (Reason.ALIBI, {"alibi_slopes": [0.5] * 4}),
-        (Reason.HEAD_SIZE, {"head_size": 96}),
-        (Reason.QUERY_LENGTH, {"arguments": drafts(8)}),
+        (Reason.HEAD_SIZE, {"head_size": 80}),
+        (Reason.QUERY_LENGTH, {"arguments": drafts(16)}),
     ],
 )
 def test_what_the_kernel_lacks_is_counted_or_refused(make_group, monkeypatch, reason, options):
@@ -217,23 +217,35 @@ def test_what_the_kernel_lacks_is_counted_or_refused(make_group, monkeypatch, re
 
 
 @pytest.mark.parametrize(
-    ("heads", "version", "window", "switch", "reason"),
+    ("heads", "size", "cache", "version", "window", "switch", "reason"),
     [
-        (9, 3, None, "1", Reason.QUERY_ROWS),
-        (8, 3, None, "1", None),
-        (9, 2, None, "1", None),
-        (9, 3, 128, "1", None),
-        (9, 3, None, "required", None),
+        (17, 256, "auto", 3, None, "1", Reason.QUERY_ROWS),
+        (16, 256, "auto", 3, None, "1", None),
+        (17, 128, "auto", 3, None, "1", None),
+        (17, 256, "auto", 2, None, "1", None),
+        (17, 256, "auto", 3, 128, "1", None),
+        (17, 256, "auto", 3, None, "required", None),
+        (5, 128, "fp8", 4, None, "1", Reason.QUERY_ROWS),
+        (4, 128, "fp8", 4, None, "1", None),
+        (17, 256, "fp8", 4, None, "1", None),
+        (17, 128, "fp8", 3, None, "1", None),
     ],
 )
 def test_a_layer_with_many_query_rows_is_handed_over(
-    monkeypatch, heads, version, window, switch, reason
+    monkeypatch, heads, size, cache, version, window, switch, reason
 ):
     monkeypatch.setenv(SWITCH, switch)
     monkeypatch.setattr(flash_attn, "get_flash_attn_version", lambda **_: version)
+    monkeypatch.setattr(flash_attn, "flash_attn_supports_kv_cache_dtype", lambda *_, **__: True)
     with set_current_vllm_config(vllm_config("qwen3", **drafts(3))):
-        impl = FishKVCacheBackend.get_impl_cls()(2 * heads, 64, 0.1, 2, None, window, "auto")
+        impl = FishKVCacheBackend.get_impl_cls()(2 * heads, size, 0.1, 2, None, window, cache)
     assert impl.reason is reason
+
+
+def test_each_window_of_a_group_gets_its_own_kernel(make_group, monkeypatch):
+    monkeypatch.setattr(gpu, "runs_on_hopper", lambda: True)
+    planners = make_group(drafts(15), head_size=128, windows=(None, 40)).builder.planners
+    assert {w: p.geometry.warp_specialized for w, p in planners.items()} == {0: True, 40: False}
 
 
 def test_context_parallelism_falls_back():
@@ -263,7 +275,7 @@ def test_off_wins_over_the_named_backend(make_group, monkeypatch):
     [
         (None, "ALWAYS", {}, "FULL"),
         (None, "UNIFORM_BATCH", {}, "FULL_AND_PIECEWISE"),
-        (None, "ALWAYS", {"head_size": 96}, "FULL_AND_PIECEWISE"),
+        (None, "ALWAYS", {"head_size": 80}, "FULL_AND_PIECEWISE"),
         ("FULL_AND_PIECEWISE", "ALWAYS", {}, "FULL_AND_PIECEWISE"),
     ],
 )

@@ -27,7 +27,7 @@ class Case:
 
     def __init__(self, geometry, key_bits, batch, dtype=BF16, mean_size=3.0):
         self.geometry, self.batch, self.form = (
-            tuning.for_codes(geometry),
+            tuning.for_codes(replace(geometry, key_bits=key_bits)),
             batch,
             PageFormat(geometry.head_size, key_bits),
         )
@@ -74,7 +74,7 @@ class Case:
         if items:
             rule = chosen.rule.sharing
             rule = rule and replace(rule, items=items, min_prefix_len=64, min_saved_tokens=0)
-            chosen = replace(chosen, rule=SplitRule(items, 64, 64, sharing=rule))
+            chosen = replace(chosen, rule=SplitRule(items, chosen.rule.tile, 64, sharing=rule))
         if separate_merge is not None:
             chosen = replace(chosen, separate_merge=separate_merge)
         return plan_with(self.geometry, chosen, self.batch, saved)

@@ -12,10 +12,10 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_overlay.common import connectors
 from vllm_overlay.dotcache.dtypes import is_on
-from vllm_overlay.dotcache.ops.format import FORMATS, HEAD_SIZES
+from vllm_overlay.dotcache.ops.format import DEFAULT_TAIL, FORMATS, LAYER_HEAD_SIZES
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.model_executor.layers.attention import Attention
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -36,6 +36,7 @@ _METHODS = (
     *EXACT_DRAFTERS,
 )
 _MAX_DRAFTS = 15
+_MAX_TAIL = 128
 
 
 @dataclass(frozen=True)
@@ -45,29 +46,57 @@ class Options:
     calibration: Path | None = None
     shadow: bool = False
     calibration_sha256: str | None = None
+    tail: int = DEFAULT_TAIL  # A request's newest tokens that decodes read exactly.
 
     @classmethod
     def of(cls, vllm_config: "VllmConfig") -> Self:
         extra = getattr(vllm_config, "additional_config", {})  # Upstream's tests may leave it out.
         given = extra.get("dotcache", {}) if isinstance(extra, dict) else {}
-        types = {"calibration": str, "shadow": bool, "calibration_sha256": str}
+        types = {"calibration": str, "shadow": bool, "calibration_sha256": str, "tail": int}
         if not (isinstance(given, dict) and all(type(v) is types.get(k) for k, v in given.items())):
             raise ValueError(
                 f'--additional-config gives "dotcache" the value {given!r}. It takes an object '
-                'with "calibration" (a path), "calibration_sha256" and "shadow" (true or false), '
-                "all optional."
+                'with "calibration" (a path), "calibration_sha256", "shadow" (true or false) and '
+                '"tail" (tokens), all optional.'
             )
+        if not 0 <= (tail := given.get("tail", DEFAULT_TAIL)) <= _MAX_TAIL:
+            raise ValueError(f'DotCache\'s "tail" is {tail}. Give 0 to {_MAX_TAIL} tokens.')
         path = given.get("calibration")
         file = None if path is None else Path(path).expanduser()
-        return cls(file, given.get("shadow", False), given.get("calibration_sha256"))
+        return cls(file, given.get("shadow", False), given.get("calibration_sha256"), tail)
 
     def file_digest(self) -> str:
         assert self.calibration is not None
         return hashlib.sha256(self.calibration.read_bytes()).hexdigest()
 
     def page_format(self) -> str:
-        """A name that engines must share to read each other's pages."""
+        """The options' part of `page_format`."""
         return f"{self.file_digest()} shadow={self.shadow}"
+
+
+def page_format(vllm_config: "VllmConfig") -> str:
+    """A name that engines must share to read each other's blocks."""
+    model, cache = vllm_config.model_config, vllm_config.cache_config
+    windows = has_window(model) and "sliding_window" not in cache.kv_cache_dtype_skip_layers
+    changes = " windows=coded" * windows + " chunks=fp8" * chunks_take_fp8(vllm_config)
+    return Options.of(vllm_config).page_format() + changes
+
+
+def has_window(model: "ModelConfig") -> bool:
+    """Whether it has a sliding window that a sequence can outgrow."""
+    return 0 < (model.get_sliding_window() or 0) < model.max_model_len
+
+
+def has_chunks(model: "ModelConfig") -> bool:
+    """The same for chunked attention."""
+    size = getattr(model.hf_text_config, "attention_chunk_size", None)
+    return 0 < (size or 0) < model.max_model_len
+
+
+def chunks_take_fp8(vllm_config: "VllmConfig") -> bool:
+    """They cannot be coded. In shadow mode, the answers are to be those of a dense cache."""
+    wanted = has_chunks(vllm_config.model_config) and not Options.of(vllm_config).shadow
+    return wanted and current_platform.supports_fp8()
 
 
 def must_agree(vllm_config: "VllmConfig") -> bool:
@@ -88,11 +117,32 @@ def max_decode_len(vllm_config: "VllmConfig") -> int:
     return max_decode_query_len(vllm_config)
 
 
+def images_only_in_windows(vllm_config: "VllmConfig") -> bool:
+    """Whether only the layers with a window attend both ways in an image, as in Gemma 4."""
+    text = vllm_config.model_config.hf_text_config
+    return getattr(text, "use_bidirectional_attention", None) == "vision"
+
+
 def images_are_two_way(vllm_config: "VllmConfig") -> bool:
-    """Whether DotCache's layers mask images. Gemma 4 does only in its windows, which stay exact."""
+    """Whether any of DotCache's layers masks images."""
+    exact_windows = "sliding_window" in vllm_config.cache_config.kv_cache_dtype_skip_layers
+    only_exact = exact_windows and images_only_in_windows(vllm_config)
+    return vllm_config.model_config.is_mm_prefix_lm and not only_exact
+
+
+def shifts_means(vllm_config: "VllmConfig") -> bool:
+    """Whether a page may follow an image under M-RoPE: here, or at a connector's other end.
+
+    Not with a window, which may have freed the token whose shift a reader takes.
+    """
     model = vllm_config.model_config
-    in_windows = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
-    return model.is_mm_prefix_lm and not in_windows
+    if not model.uses_mrope or has_window(model):
+        return False
+    return model.supports_multimodal_inputs or vllm_config.kv_transfer_config is not None
+
+
+def is_gemma4(vllm_config: "VllmConfig") -> bool:
+    return getattr(vllm_config.model_config.hf_text_config, "model_type", "").startswith("gemma4")
 
 
 def choose_backend(
@@ -116,7 +166,8 @@ def choose_backend(
     _check_engine(vllm_config, options, named)
     lacks = {
         "MLA or sparse attention": layer.use_mla or layer.use_sparse,
-        f"head size {layer.head_size} (only {HEAD_SIZES})": layer.head_size not in HEAD_SIZES,
+        f"head size {layer.head_size} (only {LAYER_HEAD_SIZES})": layer.head_size
+        not in LAYER_HEAD_SIZES,
         "non-causal attention": layer.attn_type != AttentionType.DECODER or layer.use_non_causal,
     }
     refuse_model({"a sliding window with a reference prefix": layer.use_rswa})
@@ -165,10 +216,12 @@ def _check_engine(
 ) -> None:
     parallel, speculation = vllm_config.parallel_config, vllm_config.speculative_config
     skips = vllm_config.cache_config.kv_cache_dtype_skip_layers
+    # Where FlashAttention 4 does not run, vLLM itself names a backend for Gemma 4.
+    may_name = bool(skips) or is_gemma4(vllm_config) or has_chunks(vllm_config.model_config)
     needs = {
         "an NVIDIA GPU": current_platform.is_cuda(),
         "a model that generates text": vllm_config.model_config.runner_type != "pooling",
-        "no --attention-backend, unless layers stay exact": named is None or bool(skips),
+        "no --attention-backend, unless layers stay exact": named is None or may_name,
         "context parallelism off": (
             parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size == 1
         ),

@@ -2,22 +2,44 @@
 
 from dataclasses import replace
 
-from vllm_overlay.common.attention.ops.geometry import Geometry
+from vllm_overlay.common.attention.ops.geometry import Geometry, padded
+from vllm_overlay.common.attention.ops.hopper import tuning as hopper
+from vllm_overlay.common.attention.ops.hopper.roles import Roles, Settings
 from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill
 from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
 from vllm_overlay.common.gpu import GpuLimits
 
-MAX_QUERY_LEN = 8
-# With more for a KV head, several programs read each tile, and FlashAttention 3 is faster.
-MAX_FAST_QUERY_ROWS = 32
-HEAD_SIZES = (64, 128, 256, 512)
+MAX_QUERY_LEN = 16
+HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 
 _KIB = 1024
 # What sharing must save for each request of a batch. Less is read from L2 sooner than it is merged.
 _MIN_SAVED_ELEMENTS = 768 * _KIB
 
 
+def for_pages(geometry: Geometry) -> Geometry:
+    """Choose a layer's kernel."""
+    # The warp-specialised one always pays for a second launch, and for 64 rows.
+    is_light = geometry.sliding_window > 0 or geometry.head_size < 128 or geometry.element_size == 1
+    return hopper.specialize(geometry, few_rows=32 if is_light else 16)
+
+
+def flash_is_faster(geometry: Geometry, version: int | None) -> bool:
+    """Whether that version of FlashAttention beats both kernels on a layer, on Hopper."""
+    if geometry.sliding_window or geometry.head_size > 256 or version not in (3, 4):
+        return False
+    if geometry.element_size == 1:  # Version 4 takes both products in FP8, and we only the first.
+        return version == 4 and geometry.query_rows > 16 and geometry.head_size != 256
+    # Other sizes are padded, or leave room for only two stages.
+    return geometry.query_rows > 64 and geometry.head_size not in (64, 128)
+
+
 def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
+    """The kernel's settings, for a geometry from `for_pages`."""
+    sizes = padded(geometry.head_size), padded(geometry.value_size)
+    geometry = replace(geometry, head_size=sizes[0], head_size_v=sizes[1])
+    if geometry.warp_specialized:
+        return hopper.tune(geometry, num_reqs, gpu, block_size, _specialized(geometry))
     tuning = _with_prefixes(geometry, num_reqs, gpu, block_size)
     # Hopper's matrix unit takes a 16-bit tile of 64 tokens, and holds one more in shared memory.
     # Where a wave then does not fit, three stages of half the size take the place of two.
@@ -26,6 +48,17 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     if gpu.hopper and shallow and crowded and geometry.block_q <= 8:
         return replace(tuning, rule=replace(tuning.rule, tile=32), stages=3)
     return tuning
+
+
+def _specialized(geometry: Geometry) -> Settings:
+    """Shared memory bounds the tile and the stages."""
+    fp8, wide = geometry.element_size == 1, max(geometry.head_size, geometry.value_size) > 128
+    consumers = hopper.consumers(geometry)
+    programs = 2 if consumers == 1 and not wide else 1
+    roles = Roles(consumers, 88, programs_per_sm=programs, shared_queries=True, depth=3 * fp8)
+    if wide:
+        return Settings(roles, tile=64, stages=3 if fp8 or consumers == 1 else 2)
+    return Settings(roles, tile=64 * consumers, stages=3)
 
 
 def _with_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
