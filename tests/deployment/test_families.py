@@ -63,7 +63,6 @@ REFUSALS = {
     ("deepseek_v3", "dotcache"): other_cache("MLA"),
     ("phi3", "dotcache"): other_cache("head size 96"),
     ("bloom", "dotcache"): other_cache("ALiBi"),
-    ("deepseek_v3", "fish"): Advice(("FISH_KVCACHE", "MLA"), {"attention_backend": None}),
 } | {
     (family, "recoverssm"): Advice(
         ("--use-replayssm", "architecture"), {"use_replayssm": False, "speculative_config": None}

@@ -12,7 +12,9 @@ from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends import fa_utils, flash_attn
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from harness.decoding import counter, distance, generate, random_prompts
@@ -47,6 +49,7 @@ def decode(family, folder, arguments, new_scales):
     model = families.save(family, folder)
     if hasattr(model.config, "kv_lora_rank"):  # MLA has no chunked prefill on the CPU.
         arguments = arguments | {"max_num_batched_tokens": _ARGUMENTS["max_model_len"] + 8}
+        arguments |= {"block_size": None} if arguments.get("attention_backend") else {}
     try:
         llm = LLM(str(folder), **_ARGUMENTS | arguments)
     except ValueError as refusal:
@@ -90,6 +93,7 @@ QwenGatedDeltaNetAttention.forward_cpu = QwenGatedDeltaNetAttention.forward_cuda
 cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
 cpu_moe.cpu_fused_moe = cpu_kernels.fused_moe
 _cpu_ops.mla_decode_kvcache_cpu = cpu_kernels.mla_decode
+MLAAttentionImpl.do_kv_cache_update = CPUMLAImpl.do_kv_cache_update
 for _name in _SHARED_IMPORTS:
     importlib.import_module(_name)
 gc.freeze()  # vLLM collects garbage several times as it starts.

@@ -18,6 +18,7 @@ from vllm_overlay.common.trials.attention import (
 )
 from vllm_overlay.common.trials.timing import time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
+from vllm_overlay.fish_kvcache.mla import checks as mla
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
 from vllm_overlay.fish_kvcache.ops.tuning import choose
 
@@ -79,4 +80,5 @@ CHECKS = [
         Check(f"fp8, {shape.name}", partial(Decode, shape, torch.float8_e4m3fn), 90)
         for shape in (*_SHAPES, _WINDOWED)
     ),
+    *mla.CHECKS,
 ]

@@ -8,8 +8,11 @@ from vllm_overlay.common.feature import Feature, Measured
 def _takes(layer: Any, builder: Any) -> bool | str:
     from vllm_overlay.fish_kvcache.builder import FishBuilder
     from vllm_overlay.fish_kvcache.layer import FishImpl
+    from vllm_overlay.fish_kvcache.mla.backend import FishMLAImpl
 
     impls = layer.impl.get_impl_variants() if hasattr(layer, "impl") else []
+    if any(isinstance(impl, FishMLAImpl) for impl in impls):
+        return True
     ours = [each for each in (*impls, builder) if isinstance(each, FishImpl | FishBuilder)]
     return bool(ours) and next((each.reason.value for each in ours if each.reason), True)
 
@@ -18,7 +21,7 @@ FEATURE = Feature(
     "Fish kvcache",
     "attention",
     {"Fish kvcache": ["--attention-backend", "FISH_KVCACHE"]},
-    backends=("FISH_KVCACHE", "FISH_KVCACHE_IMAGES", "FISH_KVCACHE_TRITON"),
+    backends=("FISH_KVCACHE", "FISH_KVCACHE_IMAGES", "FISH_KVCACHE_TRITON", "FISH_KVCACHE_MLA"),
     measured=Measured(("H100", "H200"), ("FLASH_ATTN",), cache_types=("fp8", "fp8_e4m3")),
     takes=_takes,
 )

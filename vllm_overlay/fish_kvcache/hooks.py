@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_overlay.fish_kvcache.selection import choose_backend
+from vllm_overlay.fish_kvcache.mla import refusals
+from vllm_overlay.fish_kvcache.selection import choose_backend, is_on
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -14,10 +15,12 @@ if TYPE_CHECKING:
 __all__ = ["choose_backend", "configuring_model", "stock_names"]
 
 
-def stock_names(backends: str) -> str:
+def stock_names(backends: str, cache_dtype: str) -> str:
     """Backends' names, sorted and joined by commas, as an engine without FISH_KVCACHE has them."""
     if "FISH_KVCACHE" not in backends:
         return backends
+    if cache_dtype.startswith("fp8"):  # FLASH_ATTN_MLA takes no FP8 cache.
+        backends = backends.replace("FISH_KVCACHE_MLA", "FLASHMLA")
     return ",".join(sorted(set(backends.replace("FISH_KVCACHE", "FLASH_ATTN").split(","))))
 
 
@@ -37,3 +40,5 @@ def configuring_model(vllm_config: "VllmConfig") -> Iterator[None]:
         attention.backend_per_kind.update(dict.fromkeys(kinds, fish))
         if named and attention.backend is flash:
             attention.backend = fish
+    if attention.backend is fish and is_on(vllm_config):
+        refusals.check_model(vllm_config)

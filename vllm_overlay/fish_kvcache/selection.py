@@ -8,6 +8,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+from vllm_overlay.fish_kvcache.mla import refusals
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -17,7 +19,11 @@ logger = init_logger(f"vllm.{__name__}")
 ARCHITECTURE = "FishSpeechSlowARForConditionalGeneration"
 SWITCH = "VLLM_OMNI_FISH_KVCACHE_ATTN"
 # For layers that FlashAttention cannot serve alone. Each is registered when a layer first needs it.
-_FORMS = {"FISH_KVCACHE_IMAGES": "FishImageBackend", "FISH_KVCACHE_TRITON": "FishTritonBackend"}
+_FORMS = {
+    "FISH_KVCACHE_IMAGES": "triton_backend.FishImageBackend",
+    "FISH_KVCACHE_TRITON": "triton_backend.FishTritonBackend",
+    "FISH_KVCACHE_MLA": "mla.backend.FishMLABackend",
+}
 
 
 class Mode(Enum):
@@ -67,6 +73,12 @@ def choose_backend(
 ) -> AttentionBackendEnum | None:
     """The backend for a layer, or None for vLLM's own choice."""
     fish = AttentionBackendEnum.FISH_KVCACHE
+    if named is fish and layer.use_mla:
+        if mode() is Mode.OFF:
+            logger.info_once("%s is off, so vLLM chooses the backend for MLA.", SWITCH)
+            return None
+        refusals.check_layer(layer)
+        return _form("FISH_KVCACHE_MLA")
     if named is fish:
         return _form_for(layer) if current_platform.is_cuda() else fish
     if not _is_fish_speech(vllm_config) or mode() is Mode.OFF:
@@ -92,6 +104,12 @@ def _obstacles(backend: AttentionBackendEnum, layer: "AttentionSelectorConfig") 
     )
 
 
+def _form(name: str) -> AttentionBackendEnum:
+    if name not in AttentionBackendEnum.__members__:
+        register_backend(name, f"{__package__}.{_FORMS[name]}")
+    return AttentionBackendEnum[name]
+
+
 def _form_for(layer: "AttentionSelectorConfig") -> AttentionBackendEnum:
     """The variant of the backend that fits, or the plain one, which vLLM then refuses."""
     fish = AttentionBackendEnum.FISH_KVCACHE
@@ -99,8 +117,6 @@ def _form_for(layer: "AttentionSelectorConfig") -> AttentionBackendEnum:
         "FISH_KVCACHE_IMAGES" if layer.use_mm_prefix else fish.name,
         "FISH_KVCACHE_TRITON",
     ):
-        if name not in AttentionBackendEnum.__members__:
-            register_backend(name, f"{__package__}.triton_backend.{_FORMS[name]}")
-        if not _obstacles(AttentionBackendEnum[name], layer):
-            return AttentionBackendEnum[name]
+        if not _obstacles(_form(name), layer):
+            return _form(name)
     return fish

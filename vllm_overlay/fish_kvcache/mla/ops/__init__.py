@@ -1,0 +1,1 @@
+"""MLA decode kernels, their schedule, and the reference that they must equal."""
