@@ -85,7 +85,7 @@ def _load_q(
     ptrs = row_ptrs[:, None] + gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))[None, :]
     parts = ()
     for part in gl.static_range(PARTS):
-        parts += (gl.load(ptrs + part * COLUMNS, real[:, None], 0.0),)
+        parts += (gl.load(ptrs + part * COLUMNS, real[:, None], 0.0),)  # type: ignore
     return parts
 
 
@@ -123,7 +123,7 @@ def _hold_queries(
         _sync()
         shared.q_part.store(parts[part])
         _sync()
-        pieces += (shared.q_part.load(operand),)
+        pieces += (shared.q_part.load(operand),)  # type: ignore
     _sync()
     shared.q_rope.store(ropes[0])
     hopper.fence_async_shared()
@@ -234,7 +234,7 @@ def _start_item(
     """Load into every stage but the last one used."""
     blocks = ()
     for step in gl.static_range(_STAGES - 1):
-        blocks += (_block_at(table, item, step, BLOCK_SIZE),)
+        blocks += (_block_at(table, item, step, BLOCK_SIZE),)  # type: ignore
     for step in gl.static_range(_STAGES - 1):
         _load_tile(shared, pages, item, step, blocks[step], count + step, BLOCK_SIZE)
 
