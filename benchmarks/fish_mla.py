@@ -155,10 +155,12 @@ def prepare_designs(trial: Decode) -> Callable[[], dict[str, Any]]:
 
 def contest(gib: float = 3, **common: Any) -> serving.Contest:
     common |= {"max_model_len": 18432, "kv_cache_memory_bytes": int(gib * serving.GIB)}
-    stock = common | serving.TUNED | {"block_size": BLOCK_SIZE}
-    servers = {name: stock | {"attention_backend": name} for name in ("FLASH_ATTN_MLA", "FLASHMLA")}
-    servers["FISH_KVCACHE"] = common | {"attention_backend": "FISH_KVCACHE"}
-    loads = (Load(64, 128, 256, 400, shared=16384), Load(64, 512, 256, 400))
+    sizes = [1, 2, 4, 8, 16, 32, 64, *range(128, 1024, 64), 1024, 1280, 1536, 2048]
+    common |= serving.TUNED | {"block_size": BLOCK_SIZE}
+    common["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": sizes}
+    names = ("FLASH_ATTN_MLA", "FLASHMLA", "FISH_KVCACHE")
+    servers = {name: common | {"attention_backend": name} for name in names}
+    loads = (Load(64, 128, 256, 256, shared=16384), Load(64, 512, 256, 256))
     return serving.Contest("mla_16b", servers, loads)
 
 

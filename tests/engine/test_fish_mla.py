@@ -21,6 +21,8 @@ ACCEPTING = {"rejection_sample_method": "synthetic", "synthetic_acceptance_lengt
 MTP = {"method": "mtp", "num_speculative_tokens": 3} | ACCEPTING
 # Every token takes every expert, so that rounding changes no route.
 MOE = {"first_k_dense_replace": 1, "n_routed_experts": 2, "n_group": 1, "topk_group": 1}
+MOE |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
+MOE |= {"routed_scaling_factor": 1.0}
 V3 = MOE | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
 # The mean logprob gaps that rounding explains.
 BF16, FP8 = 0.015, 0.04

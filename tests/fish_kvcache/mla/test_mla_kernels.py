@@ -10,12 +10,14 @@ from support.paged import Ragged, nan_when_empty, seeds
 from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.split_kv import ScheduleCounts
 from vllm_overlay.common.trials.trial import Gap
-from vllm_overlay.fish_kvcache.mla.ops import decode, reference
+from vllm_overlay.fish_kvcache.mla.ops import decode, merge, reference
 from vllm_overlay.fish_kvcache.mla.ops.schedule import Planner
 from vllm_overlay.fish_kvcache.mla.ops.work_items import WorkItem
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 SCALE, PADDING = 0.1, 3
+# Hopper sums FP8 products in about 14 bits, which doubles the error of 16-bit ones.
+LIMITS = {BF16: 6e-3, FP16: 1e-3, FP8: 1.2e-2}
 
 
 class Case:
@@ -64,7 +66,7 @@ class Case:
                 wanted = reference.attend(
                     query[tokens], cache[batch.places(row)], self.latent, SCALE
                 )
-                assert Gap.between("", out[tokens], wanted, 0).error < 8e-3, row
+                assert Gap.between("", out[tokens], wanted, 0).error < LIMITS[self.dtype], row
             else:
                 assert (out[tokens] == 0).all()
         assert (out[batch.offsets[-1] :] == 0).all()
@@ -190,7 +192,7 @@ def launch_each_kind(capability):
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_compiles_within_the_gpus_limits(capability):
     kernels = compile_launches(launch_each_kind, capability, capability)
-    assert [kernel.name for kernel in kernels].count("_merge_kernel") == 3
+    assert [kernel.name for kernel in kernels].count("_merge_kernel") == len(merge.SHAPES)
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_MEMORY[capability], kernel.name
         # Hopper's keeps a few addresses there. Queries or outputs would take hundreds of bytes.

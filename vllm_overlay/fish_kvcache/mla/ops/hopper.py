@@ -36,6 +36,21 @@ class _Queries(NamedTuple):
     num_tokens: tl.tensor
 
 
+class _Pages(NamedTuple):
+    latents: tma.tensor_descriptor
+    ropes: tma.tensor_descriptor
+    block_table_ptr: tl.tensor
+    table_row_stride: tl.tensor
+
+
+class _Cursor(NamedTuple):
+    """The tile to load next, which may belong to a later work item."""
+
+    item: WorkItem
+    step: tl.tensor
+    block: tl.tensor
+
+
 class _Shared(NamedTuple):
     """Shared memory. The first six have a part for each stage."""
 
@@ -44,10 +59,9 @@ class _Shared(NamedTuple):
     weights: (
         gl.shared_memory_descriptor
     )  # With a 16-bit cache, they take the place of the scored `ropes`.
-    decays: gl.shared_memory_descriptor
+    decays: gl.shared_memory_descriptor  # An item's last, like its weights, also normalizes.
     loaded: gl.shared_memory_descriptor
     scored: gl.shared_memory_descriptor
-    totals: gl.shared_memory_descriptor
     q_first: gl.shared_memory_descriptor
     q_rope: gl.shared_memory_descriptor
     q_part: gl.shared_memory_descriptor  # Queries pass through it on their way to registers.
@@ -141,8 +155,12 @@ def _add_product(
 
 @gluon.jit
 def _multiply(
-    shared: _Shared, pieces: tl.tuple, stage: tl.tensor, layout: gl.constexpr
+    shared: _Shared, pieces: tl.tuple, stage: tl.tensor, owed: tl.tensor, layout: gl.constexpr
 ) -> tl.tensor:
+    """A tile's scores. If the tile before is `owed` to the summing warps, they get it near the end.
+
+    Their product then runs beside this tile's softmax. Any sooner, it would only delay these.
+    """
     FIRST: gl.constexpr = shared.q_first.shape[1]
     latents, ropes = shared.latents.index(stage), shared.ropes.index(stage).permute((1, 0))
     scores = gl.zeros([BLOCK_Q, TILE], gl.float32, layout)
@@ -151,6 +169,8 @@ def _multiply(
     scores = _add_product(scores, pieces[0], latents, FIRST)
     scores = _add_product(scores, pieces[1], latents, 2 * FIRST)
     for piece in gl.static_range(2, len(pieces)):
+        if piece == len(pieces) - 2:
+            mbarrier.arrive(shared.scored.index((stage + _STAGES - 1) % _STAGES), pred=owed)
         scores = _add_product(scores, pieces[piece], latents, (piece - 1) * 4 * FIRST)
     return hopper.warpgroup_mma_wait(0, [scores])
 
@@ -173,90 +193,86 @@ def _score(
         unmasked = gl.minimum(item.first_row // HEADS + item.causal_offset, item.kv_len) // TILE
         masked_from = count + unmasked - item.first_tile - item.rotation
         wraps_at, end = count + item.tiles - item.rotation, count + item.tiles
+        owed = gl.to_tensor(False)
         while count < end:
             stage = count % _STAGES
             mbarrier.wait(shared.loaded.index(stage), count // _STAGES & 1)
-            scores = _multiply(shared, q, stage, layout)
+            scores = _multiply(shared, q, stage, owed, layout)
             if gl.where(count < wraps_at, count, count - item.tiles) >= masked_from:
                 scores = _mask(scores, load_item(items_ptr, index), end - count, HEADS)
-            # With whole peaks a decay is a power of two, which bf16 holds exactly.
-            new_peak = gl.maximum(peak, gl.ceil(gl.max(scores, 1) * scale))
+            new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
             weights, decay = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
             peak, total = new_peak, total * decay + gl.sum(weights, 1)
+            count += 1
+            if count == end:
+                inverse = 1 / gl.maximum(
+                    total, 1e-30
+                )  # A split may lie wholly after a row's token.
+                weights, decay = weights * inverse[:, None], decay * inverse
             _sync()  # Every warp has read the ropes.
             shared.weights.index(stage).store(weights.to(shared.weights.dtype))
-            shared.decays.index(stage).store(decay.to(gl.bfloat16))
-            shared.totals.store(total)
+            shared.decays.index(stage).store(decay)
             hopper.fence_async_shared()
             _sync()
-            mbarrier.arrive(shared.scored.index(stage))
-            count += 1
+            owed = count < end
+            mbarrier.arrive(shared.scored.index(stage), pred=not owed)
         item, lane = load_item(items_ptr, index), gl.arange(0, BLOCK_Q, by_row)
         gl.store(lse_ptr + item.out_row + lane, peak + gl.log2(total), lane < item.rows)
         index = item.next
 
 
 @gluon.jit
-def _block_at(
-    table: tl.tuple, item: WorkItem, step: tl.tensor, BLOCK_SIZE: gl.constexpr
-) -> tl.tensor:
-    row_ptr = table[0] + item.req.to(gl.int64) * table[1]
-    return gl.load(row_ptr + tile_at(item, step) // (BLOCK_SIZE // TILE), step < item.tiles, 0)
+def _point_at(pages: _Pages, item: WorkItem, step: tl.tensor, BLOCK_SIZE: gl.constexpr) -> _Cursor:
+    row_ptr = pages.block_table_ptr + item.req.to(gl.int64) * pages.table_row_stride
+    block = gl.load(row_ptr + tile_at(item, step) // (BLOCK_SIZE // TILE), step < item.tiles, 0)
+    return _Cursor(item, step, block)
 
 
 @gluon.jit
 def _load_tile(
-    shared: _Shared, pages: tl.tuple, item: WorkItem, step: tl.tensor, block: tl.tensor,
-    count: tl.tensor, BLOCK_SIZE: gl.constexpr,
-) -> None:  # fmt: skip
-    """A last tile is loaded early enough to end with the request, since what follows may be NaN.
+    shared: _Shared, pages: _Pages, cursor: _Cursor, items_ptr: tl.tensor, stage: tl.tensor,
+    BLOCK_SIZE: gl.constexpr,
+) -> _Cursor:  # fmt: skip
+    """Start to load the cursor's tile, if there is one, and move on.
 
-    It then starts with earlier tokens, or with the zeros that TMA reads before a block.
+    A last tile is loaded early enough to end with the request, since what follows may be NaN. It
+    then starts with earlier tokens, or with the zeros that TMA reads before a block.
     """
     LATENT: gl.constexpr = shared.latents.shape[2]
     ROPE: gl.constexpr = shared.ropes.shape[2]
     BYTES: gl.constexpr = TILE * (LATENT + ROPE) * shared.latents.dtype.primitive_bitwidth // 8
-    first, stage, exists = tile_at(item, step) * TILE, count % _STAGES, step < item.tiles
+    item, step, block = cursor
+    first, exists, loaded = (
+        tile_at(item, step) * TILE,
+        step < item.tiles,
+        shared.loaded.index(stage),
+    )
     slot = first % BLOCK_SIZE - gl.maximum(first + TILE - item.kv_len, 0)
-    loaded = shared.loaded.index(stage)
     latents = shared.latents.index(stage).reshape([1, TILE, LATENT])
     ropes = shared.ropes.index(stage).reshape([1, TILE, ROPE])
     mbarrier.expect(loaded, BYTES, pred=exists)
-    tma.async_copy_global_to_shared(pages[0], [block, slot, 0], loaded, latents, pred=exists)
-    tma.async_copy_global_to_shared(pages[1], [block, slot, LATENT], loaded, ropes, pred=exists)
-
-
-@gluon.jit
-def _start_item(
-    shared: _Shared, pages: tl.tuple, table: tl.tuple, item: WorkItem,
-    count: tl.tensor, BLOCK_SIZE: gl.constexpr,
-) -> None:  # fmt: skip
-    """Load into every stage but the last one used."""
-    blocks = ()
-    for step in gl.static_range(_STAGES - 1):
-        blocks += (_block_at(table, item, step, BLOCK_SIZE),)  # type: ignore
-    for step in gl.static_range(_STAGES - 1):
-        _load_tile(shared, pages, item, step, blocks[step], count + step, BLOCK_SIZE)
+    tma.async_copy_global_to_shared(pages.latents, [block, slot, 0], loaded, latents, pred=exists)
+    tma.async_copy_global_to_shared(pages.ropes, [block, slot, LATENT], loaded, ropes, pred=exists)
+    step += 1
+    if step == item.tiles:
+        item, step = load_item(items_ptr, item.next), 0
+    return _point_at(pages, item, step, BLOCK_SIZE)
 
 
 @gluon.jit
 def _sum_values(
-    shared: _Shared, pages: tl.tuple, table: tl.tuple, items_ptr: tl.tensor,
-    out_ptr: tl.tensor, k_scale: tl.tensor, BLOCK_SIZE: gl.constexpr,
+    shared: _Shared, pages: _Pages, cursor: _Cursor, items_ptr: tl.tensor, out_ptr: tl.tensor,
+    k_scale: tl.tensor, BLOCK_SIZE: gl.constexpr,
 ) -> None:  # fmt: skip
     LATENT: gl.constexpr = shared.latents.shape[2]
     FP8: gl.constexpr = shared.latents.dtype.primitive_bitwidth == 8
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 2], [16, LATENT // 2, 16])
-    by_row: gl.constexpr = gl.SliceLayout(1, layout)
-    item, count = load_item(items_ptr, gl.program_id(0)), gl.to_tensor(0)
-    _start_item(shared, pages, table, item, count, BLOCK_SIZE)
-    while item.tiles > 0:
+    index, count = gl.program_id(0), 0
+    while load_item(items_ptr, index).tiles > 0:
         acc = gl.zeros([BLOCK_Q, LATENT], gl.float32, layout)
-        block = _block_at(table, item, _STAGES - 1, BLOCK_SIZE)
-        for step in range(item.tiles):
-            ahead = step + _STAGES - 1
-            _load_tile(shared, pages, item, ahead, block, count + _STAGES - 1, BLOCK_SIZE)
-            block = _block_at(table, item, ahead + 1, BLOCK_SIZE)
+        for _ in range(load_item(items_ptr, index).tiles):
+            free = (count + _STAGES - 1) % _STAGES
+            cursor = _load_tile(shared, pages, cursor, items_ptr, free, BLOCK_SIZE)
             stage, phase = count % _STAGES, count // _STAGES & 1
             mbarrier.wait(shared.loaded.index(stage), phase)
             if FP8:
@@ -270,27 +286,28 @@ def _sum_values(
             else:
                 values = shared.latents.index(stage)
             mbarrier.wait(shared.scored.index(stage), phase)
-            acc *= shared.decays.index(stage).load(by_row).to(gl.float32)[:, None]
+            acc *= shared.decays.index(stage).load(gl.SliceLayout(1, layout))[:, None]
             acc = hopper.warpgroup_mma(shared.weights.index(stage), values, acc, is_async=True)
             acc = hopper.warpgroup_mma_wait(0, [acc])
             _sync()
             count += 1
 
-        stage, out_row, rows = (count - 1) % _STAGES, item.out_row, item.rows
-        # A split may lie wholly after a row's token.
-        acc *= (k_scale / gl.maximum(shared.totals.load(by_row), 1e-30))[:, None]
-        staged = shared.dequantized if FP8 else shared.latents.index(stage)
-        staged.store(acc.to(out_ptr.dtype.element_ty).to(staged.dtype, bitcast=True))
+        # The output passes through the values' memory, so that each thread stores 16 bytes.
+        item = load_item(items_ptr, index)
+        dtype: gl.constexpr = out_ptr.dtype.element_ty
+        staged = shared.dequantized if FP8 else shared.latents.index((count - 1) % _STAGES)
+        staged.store((acc * k_scale if FP8 else acc).to(dtype).to(staged.dtype, bitcast=True))
         _sync()
-        item = load_item(items_ptr, item.next)
-        _start_item(shared, pages, table, item, count, BLOCK_SIZE)
         wide: gl.constexpr = _by_rows(LATENT, 16, 8)
-        lane = gl.arange(0, BLOCK_Q, gl.SliceLayout(1, wide))[:, None]
-        ptrs = out_ptr + (out_row + lane).to(gl.int64) * LATENT
-        ptrs += gl.arange(0, LATENT, gl.SliceLayout(0, wide))[None, :]
-        gl.store(ptrs, staged.load(wide).to(out_ptr.dtype.element_ty, bitcast=True), lane < rows)
+        out = staged.load(wide).to(dtype, bitcast=True)
         hopper.fence_async_shared()
         _sync()
+        lane = gl.arange(0, BLOCK_Q, gl.SliceLayout(1, wide))[:, None]
+        ptrs = out_ptr + (item.out_row + lane).to(gl.int64) * LATENT
+        gl.store(
+            ptrs + gl.arange(0, LATENT, gl.SliceLayout(0, wide))[None, :], out, lane < item.rows
+        )
+        index = item.next
 
 
 @gluon.jit
@@ -311,20 +328,20 @@ def _allocate(DTYPE: gl.constexpr, LATENT: gl.constexpr, ROPE: gl.constexpr) -> 
     else:
         gl.static_assert(ROPE == TILE)
         weights, values, q_part = ropes, latents, q_rope
-    decays = gl.allocate_shared_memory(gl.bfloat16, [_STAGES, BLOCK_Q], flat)
-    totals = gl.allocate_shared_memory(gl.float32, [BLOCK_Q], flat)
+    decays = gl.allocate_shared_memory(gl.float32, [_STAGES, BLOCK_Q], flat)
     loaded = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     scored = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(_STAGES):
         mbarrier.init(loaded.index(stage), count=1)
         mbarrier.init(scored.index(stage), count=1)
     hopper.fence_async_shared()
-    return _Shared(
-        latents, ropes, weights, decays, loaded, scored, totals, q_first, q_rope, q_part, values
-    )
+    return _Shared(latents, ropes, weights, decays, loaded, scored, q_first, q_rope, q_part, values)
 
 
-@gluon.jit(do_not_specialize=["table_row_stride", "num_tokens"])
+@gluon.jit(
+    do_not_specialize=["table_row_stride", "num_tokens"],
+    do_not_specialize_on_alignment=["block_table_ptr", "q_scale_ptr", "k_scale_ptr"],
+)
 def attention_kernel(
     latent_desc: tma.tensor_descriptor, rope_desc: tma.tensor_descriptor,
     q_ptr: tl.tensor, q_token_stride: tl.tensor, q_head_stride: tl.tensor,
@@ -338,11 +355,14 @@ def attention_kernel(
     shared = _allocate(latent_desc.dtype, LATENT, ROPE)
     dependent_launch.wait(PDL)
     dependent_launch.release(PDL)
+    pages = _Pages(latent_desc, rope_desc, block_table_ptr, table_row_stride)
+    cursor = _point_at(pages, load_item(items_ptr, gl.program_id(0)), gl.to_tensor(0), BLOCK_SIZE)
+    for stage in gl.static_range(_STAGES - 1):
+        cursor = _load_tile(shared, pages, cursor, items_ptr, stage, BLOCK_SIZE)
     k_scale = gl.to_tensor(1.0)
     if k_scale_ptr is not None:
         k_scale = gl.load(k_scale_ptr)
         scale *= gl.load(q_scale_ptr) * k_scale
-    pages, table = (latent_desc, rope_desc), (block_table_ptr, table_row_stride)
     queries = _Queries(
         (q_ptr, q_token_stride, q_head_stride),
         (q_rope_ptr, q_rope_token_stride, q_rope_head_stride), grouped_tokens_ptr, num_tokens,
@@ -350,27 +370,36 @@ def attention_kernel(
     SCORING_REGISTERS: gl.constexpr = 152 if k_scale_ptr is not None else 184
     gl.warp_specialize(
         [
-            (_sum_values, (shared, pages, table, items_ptr, out_ptr, k_scale, BLOCK_SIZE)),
+            (_sum_values, (shared, pages, cursor, items_ptr, out_ptr, k_scale, BLOCK_SIZE)),
             (_score, (shared, queries, items_ptr, lse_ptr, scale, HEADS)),
         ],
         [4], [SCORING_REGISTERS],
     )  # fmt: skip
 
 
+class _Address(NamedTuple):
+    """What a descriptor needs of a tensor. Unlike the tensor, it keeps no memory alive."""
+
+    value: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+def describe(kv_cache: torch.Tensor, latent: int) -> tuple[TensorDescriptor, ...]:
+    """TMA's views of a tile's latents and of its ropes."""
+    address = _Address(kv_cache.data_ptr(), kv_cache.dtype)
+    return _describe(address, kv_cache.shape[1:], kv_cache.stride(), latent)
+
+
 @cache
-def _tile_layout(size: int, itemsize: int) -> gl.NVMMASharedLayout:
-    return _swizzled(size, 8 * itemsize, 3)
-
-
-def describe(kv_cache: torch.Tensor, latent: int) -> list[TensorDescriptor]:
-    """TMA's views of a tile's latents and of its ropes.
-
-    They do not end with the cache, which vLLM may extend after a graph has captured them.
-    """
-    shape, strides = [2**31 - 1, *kv_cache.shape[1:]], list(kv_cache.stride())
-    return [
-        TensorDescriptor(
-            kv_cache, shape, strides, [1, TILE.value, size], _tile_layout(size, kv_cache.itemsize)
-        )
-        for size in (latent, shape[2] - latent)
-    ]
+def _describe(
+    address: _Address, page: tuple[int, ...], strides: tuple[int, ...], latent: int
+) -> tuple[TensorDescriptor, ...]:
+    # They do not end with the cache, which vLLM may extend after a graph has captured them.
+    whole, bits = (address, [2**31 - 1, *page], [*strides]), 8 * address.dtype.itemsize
+    return tuple(
+        TensorDescriptor(*whole, [1, TILE.value, size], _swizzled(size, bits, 3))
+        for size in (latent, page[1] - latent)
+    )

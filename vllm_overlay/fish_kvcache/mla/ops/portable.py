@@ -11,7 +11,10 @@ LAUNCH = {"num_warps": 8, "num_stages": 2}
 _ROWS, _KEYS = tl.constexpr(32), tl.constexpr(TILE.value // 2)
 
 
-@triton.jit(do_not_specialize=["table_row_stride", "num_tokens"])
+@triton.jit(
+    do_not_specialize=["table_row_stride", "num_tokens"],
+    do_not_specialize_on_alignment=["block_table_ptr", "q_scale_ptr", "k_scale_ptr"],
+)
 def attention_kernel(
     cache_ptr: tl.tensor, cache_block_stride: tl.tensor, cache_token_stride: tl.tensor,
     q_ptr: tl.tensor, q_token_stride: tl.tensor, q_head_stride: tl.tensor,

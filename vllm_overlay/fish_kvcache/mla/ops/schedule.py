@@ -42,7 +42,20 @@ class Segment(NamedTuple):
     token_offset: tl.tensor  # From a token of the request to its number in this segment.
 
 
+class Splits(NamedTuple):
+    """Where a query row's splits lie. The first on its own keys is at the row itself.
+
+    Any split n > 0 is n q tiles after `own_spare_row` or `prefix_spare_row`.
+    """
+
+    counts: tl.tensor  # Those on its own keys, plus 2^16 times those on its prefix. 0 for padding.
+    own_spare_row: tl.tensor
+    prefix_row: tl.tensor
+    prefix_spare_row: tl.tensor
+
+
 _SEGMENT_FIELDS = tl.constexpr(len(Segment._fields))
+_SPLITS_FIELDS = tl.constexpr(len(Splits._fields))
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class Schedule:
     links: torch.Tensor
     segments: torch.Tensor  # [requests, 2, fields]: a request's own, and its group's.
     chunk: torch.Tensor
-    token_reqs: torch.Tensor  # Each token's request, or -1 for padding.
+    splits: torch.Tensor  # [query rows, fields]
     grouped_tokens: torch.Tensor  # The tokens that share a prefix, group by group.
     items: torch.Tensor  # Each program's first, the end of all lists, then one for each q tile.
 
@@ -60,19 +73,26 @@ class Schedule:
     ) -> Self:
         q_tiles = 2 * (triton.cdiv(max_tokens * heads, BLOCK_Q.value) + max_reqs)
         shapes = (
-            (max_reqs, 3), (max_reqs, 2, _SEGMENT_FIELDS.value), (1,), (max_tokens,),
-            (max_tokens,), (programs + 1 + q_tiles, ITEM_FIELDS.value),
+            (max_reqs, 3), (max_reqs, 2, _SEGMENT_FIELDS.value), (1,),
+            (max_tokens * heads, _SPLITS_FIELDS.value), (max_tokens,),
+            (programs + 1 + q_tiles, ITEM_FIELDS.value),
         )  # fmt: skip
         return cls(*(torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes))
 
 
 @triton.jit
-def load_segment(segments_ptr: tl.tensor, index: tl.tensor) -> Segment:
+def _load_segment(segments_ptr: tl.tensor, index: tl.tensor) -> Segment:
     ptr = segments_ptr + index * _SEGMENT_FIELDS
     return Segment(
         tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3), tl.load(ptr + 4),
         tl.load(ptr + 5), tl.load(ptr + 6), tl.load(ptr + 7),
     )  # fmt: skip
+
+
+@triton.jit
+def load_splits(splits_ptr: tl.tensor, row: tl.tensor) -> Splits:
+    ptr = splits_ptr + row * _SPLITS_FIELDS
+    return Splits(tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3))
 
 
 @triton.jit
@@ -158,26 +178,43 @@ def _segments_kernel(
 
 
 @triton.jit
-def _index_tokens(
-    query_start_loc_ptr: tl.tensor, segments_ptr: tl.tensor, token_reqs_ptr: tl.tensor,
-    grouped_tokens_ptr: tl.tensor, num_reqs: tl.tensor, num_tokens: tl.tensor,
-    PROGRAMS: tl.constexpr,
+def _find_splits(segment: Segment, row: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many splits a row of the segment has, and its place among the first one's spare rows."""
+    place = row - segment.first_row
+    start = segment.start + place // BLOCK_Q * (SETUP + segment.tiles) + SETUP
+    program = start // chunk
+    count = tl.where(segment.tiles > 0, (start + segment.tiles - 1) // chunk - program + 1, 0)
+    return count, program * BLOCK_Q + place % BLOCK_Q
+
+
+@triton.jit
+def _index_rows(
+    query_start_loc_ptr: tl.tensor, segments_ptr: tl.tensor, splits_ptr: tl.tensor,
+    grouped_tokens_ptr: tl.tensor, chunk: tl.tensor, num_reqs: tl.tensor, num_tokens: tl.tensor,
+    first_spare_row: tl.tensor, HEADS: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    for start in range(tl.program_id(0) * 32, num_tokens, PROGRAMS * 32):
-        token = start + tl.arange(0, 32)
+    for start in range(tl.program_id(0) * 128, num_tokens * HEADS, PROGRAMS * 128):
+        row = start + tl.arange(0, 128)
+        token = row // HEADS
         req = find_request(query_start_loc_ptr, num_reqs, token)
-        real = token < tl.load(query_start_loc_ptr + req + 1)
-        real &= load_segment(segments_ptr, 2 * req).tiles > 0
-        tl.store(token_reqs_ptr + token, tl.where(real, req, -1), mask=token < num_tokens)
-        prefix = load_segment(segments_ptr, 2 * req + 1)
-        place = token + prefix.token_offset - num_tokens
-        tl.store(grouped_tokens_ptr + place, token, mask=real & (prefix.tiles > 0))
+        own, prefix = _load_segment(segments_ptr, 2 * req), _load_segment(segments_ptr, 2 * req + 1)
+        real, prefix_row = row < own.first_row + own.rows, row + prefix.token_offset * HEADS
+        own_count, own_spare = _find_splits(own, row, chunk)
+        prefix_count, prefix_spare = _find_splits(prefix, prefix_row, chunk)
+        splits = Splits(
+            tl.where(real, own_count + (prefix_count << 16), 0), first_spare_row + own_spare,
+            prefix_row, first_spare_row + prefix_spare,
+        )  # fmt: skip
+        for field in tl.static_range(_SPLITS_FIELDS):
+            tl.store(splits_ptr + row * _SPLITS_FIELDS + field, splits[field], token < num_tokens)
+        grouped = real & (prefix_count > 0) & (row % HEADS == 0)
+        tl.store(grouped_tokens_ptr + token + prefix.token_offset - num_tokens, token, grouped)
 
 
 @triton.jit(do_not_specialize=["num_reqs", "num_tokens", "first_spare_row"])
 def _items_kernel(
     query_start_loc_ptr: tl.tensor, segments_ptr: tl.tensor, chunk_ptr: tl.tensor,
-    token_reqs_ptr: tl.tensor, grouped_tokens_ptr: tl.tensor, items_ptr: tl.tensor,
+    splits_ptr: tl.tensor, grouped_tokens_ptr: tl.tensor, items_ptr: tl.tensor,
     num_reqs: tl.tensor, num_tokens: tl.tensor, first_spare_row: tl.tensor,
     HEADS: tl.constexpr, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -186,13 +223,13 @@ def _items_kernel(
     In that order, and with the rotation, programs that read the same keys do so at the same time.
     All but one of them then hit L2, however long the keys are.
     """
-    _index_tokens(
-        query_start_loc_ptr, segments_ptr, token_reqs_ptr, grouped_tokens_ptr, num_reqs,
-        num_tokens, PROGRAMS,
-    )  # fmt: skip
     program, chunk = tl.program_id(0), tl.load(chunk_ptr)
+    _index_rows(
+        query_start_loc_ptr, segments_ptr, splits_ptr, grouped_tokens_ptr, chunk, num_reqs,
+        num_tokens, first_spare_row, HEADS, PROGRAMS,
+    )  # fmt: skip
     index = tl.arange(0, 2 * BLOCK)
-    every = load_segment(segments_ptr, tl.minimum(index, 2 * num_reqs - 1))
+    every = _load_segment(segments_ptr, tl.minimum(index, 2 * num_reqs - 1))
     ends = every.start + tl.cdiv(every.rows, BLOCK_Q) * (SETUP + every.tiles)
     ends = tl.where((index < 2 * num_reqs) & (every.rows > 0), ends, 0)
     low = program * chunk
@@ -200,7 +237,7 @@ def _items_kernel(
     high, slot = top, program
     while high > low:
         found = tl.max(tl.where((every.start < high) & (high <= ends), index, 0))
-        segment = load_segment(segments_ptr, found)
+        segment = _load_segment(segments_ptr, found)
         places = SETUP + segment.tiles
         q_tile = (high - 1 - segment.start) // places
         start = segment.start + q_tile * places
@@ -261,7 +298,7 @@ class Planner:
     ) -> Plan:  # fmt: skip
         """Schedule a batch on the device, which a graph may capture. Valid until the next call."""
         schedule, counts, num_reqs = self._schedule, self._counts, len(seq_lens)
-        assert 0 < num_reqs <= len(schedule.links) and num_tokens <= len(schedule.token_reqs)
+        assert 0 < num_reqs <= len(schedule.links) and num_tokens <= len(schedule.grouped_tokens)
         if self._max_query_len:
             link_requests(
                 query_start_loc, seq_lens, block_table, self._max_query_len, TILE.value,
@@ -278,7 +315,7 @@ class Planner:
         grouped_tokens = min(num_tokens, num_reqs * self._max_query_len)
         first_spare_row = (num_tokens + grouped_tokens) * self._heads
         _items_kernel[(self._programs,)](
-            query_start_loc, schedule.segments, schedule.chunk, schedule.token_reqs,
+            query_start_loc, schedule.segments, schedule.chunk, schedule.splits,
             schedule.grouped_tokens, schedule.items, num_reqs, num_tokens, first_spare_row,
             BLOCK=block, **sizes,
         )  # fmt: skip
