@@ -40,7 +40,7 @@ _ONE_GROUP = grouped(64, 64, 16384, 512)
 ONE_GROUP = [_layer(_ONE_GROUP), _layer(_ONE_GROUP, queries=4), _layer(_ONE_GROUP, heads=128)]
 SHAPES = [
     *ONE_GROUP,
-    *(_layer(_ONE_GROUP, heads=8), _layer(grouped(64, 8, 16384, 512))),
+    _layer(grouped(64, 8, 16384, 512)),
     *(_layer(grouped(16, 16, 1024, 256)), _layer(uniform(1, 1024)), _layer(uniform(8, 1024))),
     *(_layer(uniform(64, 640)), _layer(uniform(256, 300)), _layer(uniform(32, 4096))),
     *(_layer(uniform(1, 32768)), _layer(ragged(64)), _layer(skewed(30000, 63, 200))),
@@ -63,25 +63,15 @@ def checked(trial: Decode, kernels: dict[str, Attend]) -> dict[str, Attend]:
     return kernels
 
 
-def prepare_kernels(trial: Decode) -> Callable[[], dict[str, Any]]:
-    """Checks and compiles now, and returns what times."""
-    kernels, shape = (
-        checked(trial, {"ours": trial.attend, **trial.stock_backends()}),
-        trial.batch.shape,
-    )
-
-    def measure() -> dict[str, Any]:
-        times = {name: trial.batch.time_us(attend) for name, attend in kernels.items()}
-        planning = trial.planning_us()
-        row = _describe(shape) | {
-            "dtype": "fp8" if trial.scales else "bf16",
-            "shared": shape.shared,
-        }
-        row |= {"ours_us": round(times.pop("ours") + planning / LAYERS, 2), "planning_us": planning}
-        print(row := row | {"stock_us": times}, flush=True)
-        return row
-
-    return measure
+def measure_kernels(shape: Shape, dtype: str) -> dict[str, Any]:
+    trial = Decode(shape, DTYPES[dtype], DEVICE)
+    kernels = checked(trial, {"ours": trial.attend, **trial.stock_backends()})
+    times = {name: trial.batch.time_us(attend) for name, attend in kernels.items()}
+    planning = trial.planning_us()
+    ours = round(times.pop("ours") + planning / LAYERS, 2)
+    row = _describe(shape) | {"dtype": dtype, "ours_us": ours, "planning_us": planning}
+    print(row := row | {"stock_us": times}, flush=True)
+    return row
 
 
 def _flash_attention(**arguments: Any) -> Any:
@@ -136,44 +126,31 @@ def expanded_prefix(shape: Shape) -> tuple[Attend, int]:
     return lambda _: call()[0], k.nbytes + v.nbytes
 
 
-def prepare_designs(trial: Decode) -> Callable[[], dict[str, Any]]:
-    """The expanded prefix's time lacks the requests' own tokens, so `own` gives ours on those."""
-    shape = trial.batch.shape
-    kernels = checked(trial, {"ours": trial.attend, "two_calls": two_flash_attention_calls(trial)})
+def measure_designs(shape: Shape) -> dict[str, Any]:
+    trial = Decode(shape, torch.bfloat16, DEVICE)
+    kernels = checked(trial, {"two_calls": two_flash_attention_calls(trial)})
     kernels["expanded"], size = expanded_prefix(shape)
-    lengths = tuple(length - shape.shared for length in shape.lengths)
-    own = Decode(replace(shape, lengths=lengths, shared=0, group=1), torch.bfloat16, DEVICE)
-
-    def measure() -> dict[str, Any]:
-        row = _describe(shape) | {"own_us": own.ours_us(), "expanded_mb": round(size / 1e6)}
-        row |= {f"{name}_us": trial.batch.time_us(attend) for name, attend in kernels.items()}
-        print(row, flush=True)
-        return row
-
-    return measure
+    row = _describe(shape) | {"expanded_mb": round(size / 1e6)}
+    row |= {f"{name}_us": trial.batch.time_us(attend) for name, attend in kernels.items()}
+    print(row, flush=True)
+    return row
 
 
-def contest(gib: float = 3, **common: Any) -> serving.Contest:
-    common |= {"max_model_len": 18432, "kv_cache_memory_bytes": int(gib * serving.GIB)}
+def contest() -> serving.Contest:
+    common: dict[str, Any] = {"max_model_len": 18432, "kv_cache_memory_bytes": 3 * serving.GIB}
     sizes = [1, 2, 4, 8, 16, 32, 64, *range(128, 1024, 64), 1024, 1280, 1536, 2048]
     common |= serving.TUNED | {"block_size": BLOCK_SIZE}
     common["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": sizes}
     names = ("FLASH_ATTN_MLA", "FLASHMLA", "FISH_KVCACHE")
     servers = {name: common | {"attention_backend": name} for name in names}
-    loads = (Load(64, 128, 256, 256, shared=16384), Load(64, 512, 256, 256))
+    loads = (Load(64, 128, 256, 600, shared=16384), Load(64, 512, 256, 600))
     return serving.Contest("mla_16b", servers, loads)
 
 
 if __name__ == "__main__":
     parts: dict[str, Callable[[], Any]] = {
-        "kernels": lambda: [
-            prepare_kernels(Decode(shape, dtype, DEVICE))()
-            for dtype in DTYPES.values()
-            for shape in SHAPES
-        ],
-        "designs": lambda: [
-            prepare_designs(Decode(shape, torch.bfloat16, DEVICE))() for shape in ONE_GROUP
-        ],
+        "kernels": lambda: [measure_kernels(shape, dtype) for dtype in DTYPES for shape in SHAPES],
+        "designs": lambda: [*map(measure_designs, ONE_GROUP)],
         "serving": partial(serving.compare, contest()),
     }
     results.main("fish_mla", __doc__, parts)

@@ -25,7 +25,7 @@ MOE |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": 
 MOE |= {"routed_scaling_factor": 1.0}
 V3 = MOE | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
 # The mean logprob gaps that rounding explains.
-BF16, FP8 = 0.015, 0.04
+BF16, FP8 = 0.015, 0.02
 
 
 def traffic(seed=0):

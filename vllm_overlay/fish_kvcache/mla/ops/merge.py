@@ -10,8 +10,8 @@ from vllm_overlay.fish_kvcache.mla.ops.schedule import Plan, load_splits
 from vllm_overlay.fish_kvcache.mla.ops.work_items import BLOCK_Q
 
 # The most query rows of a batch; then the rows, splits and channels that a program reads at once,
-# and its warps. The fewer the rows, the more splits each has.
-SHAPES = ((64, 1, 64, 64, 4), (512, 1, 16, 256, 4), (2048, 1, 4, 512, 2), (2**31, 4, 2, 512, 4))
+# and its warps. The fewer the rows, the more splits each has. A sum across warps is slow.
+SHAPES = ((256, 1, 16, 128, 1), (2048, 1, 8, 256, 1), (2**31, 4, 2, 512, 4))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
