@@ -98,6 +98,57 @@ def fish_engine() -> str:
     return f"{table(heading, modes.values())}\n\n{where}"
 
 
+def _with_note(section: str) -> tuple[Any, str]:
+    """A section may have a note on how it was measured, which the next measurement drops."""
+    data, where = _measured("fish_mla", section)
+    return data, f"{where} {newest('fish_mla', section)[1].get('note', '')}".strip()
+
+
+def fish_mla_kernels() -> str:
+    data, where = _with_note("kernels")
+    shapes: dict[tuple[object, ...], dict[str, list[str]]] = {}
+    for row in data:
+        best, us = min(row["stock_us"].items(), key=lambda each: each[1])
+        cells = [f"{row['ours_us']:.1f}", f"{us / row['ours_us']:.2f}x `{best}`"]
+        shapes.setdefault((row["shape"], row["heads"], row["queries"]), {})[row["dtype"]] = cells
+    blank = ["", ""]
+    rows = ([*key, *by.get("bf16", blank), *by.get("fp8", blank)] for key, by in shapes.items())
+    heading = ["Rows, tokens", "Heads", "Queries", "bf16, µs", "Against", "FP8, µs", "Against"]
+    return f"{table(heading, rows)}\n\n{where}"
+
+
+def fish_mla_designs() -> str:
+    data, where = _with_note("designs")
+    heading = ["Heads", "Queries", "Two calls, µs", "Expanded prefix alone, µs", "Its MB a layer"]
+    rows = [
+        [
+            *(row["heads"], row["queries"], f"{row['two_calls_us']:.0f}"),
+            *(f"{row['expanded_us']:.0f}", f"{row['expanded_mb']:,}"),
+        ]
+        for row in data
+    ]
+    return f"{table(heading, rows)}\n\n{where}"
+
+
+def fish_mla_serving() -> str:
+    data, where = _measured("fish_mla", "serving")
+    ours = {
+        row["load"]: row["tokens_per_s"] for row in data["rows"] if row["server"] == "FISH_KVCACHE"
+    }
+    rows = [
+        [
+            *(load, f"`{row['server']}`", f"{row['tokens_per_s']:,.0f}"),
+            f"{rate / row['tokens_per_s']:.2f}x" * (row["server"] != "FISH_KVCACHE"),
+            *(f"{row['gpu_busy']:.0%}", f"{row['first_token_ms']:,.0f}"),
+        ]
+        for load, rate in ours.items()
+        for row in data["rows"]
+        if row["load"] == load
+    ]
+    heading = ["Load", "Backend", "Tokens a second", "Our gain", "GPU busy", "First token, ms"]
+    return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
+
+
 def dotcache_speed() -> str:
     kernels, _ = _measured("dotcache", "kernels")
     engines, where = _measured("dotcache", "engine")
@@ -190,6 +241,13 @@ def dry_runs() -> str:
 
 BLOCKS = (
     *(recoverssm_kernels, recoverssm_engine, recoverssm_accuracy),
-    *(fish_sharing, fish_kernels, fish_engine),
+    *(
+        fish_sharing,
+        fish_kernels,
+        fish_engine,
+        fish_mla_kernels,
+        fish_mla_designs,
+        fish_mla_serving,
+    ),
     *(dotcache_speed, dotcache_kernels, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )
