@@ -18,7 +18,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 ARCHITECTURE = "FishSpeechSlowARForConditionalGeneration"
 SWITCH = "VLLM_OMNI_FISH_KVCACHE_ATTN"
-# For layers that FlashAttention cannot serve alone. Each is registered when a layer first needs it.
+# For layers that FLASH_ATTN cannot serve alone. Each is registered when a layer first needs it.
 _FORMS = {
     "FISH_KVCACHE_IMAGES": "triton_backend.FishImageBackend",
     "FISH_KVCACHE_TRITON": "triton_backend.FishTritonBackend",

@@ -79,8 +79,9 @@ class FishMLAMetadataBuilder(MLACommonMetadataBuilder[MLACommonMetadata]):
         return metadata
 
     def _build_decode(
-        self, block_table_tensor: torch.Tensor, seq_lens_device: torch.Tensor,
-        query_start_loc_device: torch.Tensor, num_decode_tokens: int, **_: object,
+        self, block_table_tensor: torch.Tensor, seq_lens_device: torch.Tensor, max_seq_len: int,
+        query_start_loc_cpu: torch.Tensor, query_start_loc_device: torch.Tensor,
+        num_decode_tokens: int, max_query_len: int, dcp_tot_seq_lens_device: torch.Tensor | None,
     ) -> FishMLADecodeMetadata:  # fmt: skip
         logger.info_once("FISH_KVCACHE: the first batch takes the fast path.")
         batch = query_start_loc_device, seq_lens_device, block_table_tensor, num_decode_tokens
