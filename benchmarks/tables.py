@@ -145,7 +145,7 @@ def fish_mla_serving() -> str:
         for row in data["rows"]
         if row["load"] == load
     ]
-    heading = ["Load", "Backend", "Tokens a second", "Our gain", "GPU busy", "First token, ms"]
+    heading = ["Load", "Backend", "Tokens a second", "Our gain", "GPU busy", "TTFT, ms"]
     return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
 
 
