@@ -209,7 +209,10 @@ def scale_refresh_calls() -> str:
     rows = [
         [f"One of {data['calls']:,} calls, stock", f"{data['stock_us']:.1f} µs"],
         ["The same, ours", f"{data['ours_us']:.1f} µs"],
-        [f"Applying them all, with {data['captures']} captures", f"{data['settle_s'] * 1e3:.0f} ms"],
+        [
+            f"Applying them all, with {data['captures']} captures",
+            f"{data['settle_s'] * 1e3:.0f} ms",
+        ],
         ["The first time, as the scales leave 1", f"{data['first_s']:.1f} s"],
         ["A check that finds no change", f"{data['look_ms']:.0f} ms"],
         [f"Of that, summing {data['weights_gib']} GiB of weights", f"{data['checksum_ms']:.0f} ms"],
