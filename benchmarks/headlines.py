@@ -3,13 +3,14 @@
 import re
 from pathlib import Path
 
-from harness.results import RESULTS, Served, beside_best, load, newest
+from harness.results import RESULTS, Served, beside_best, load, newest, newest_served
+from quality_tables import worst_text
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
 # For each feature: its part of serving.py, its server, and how many of the first loads are shown.
 _PARTS = {
-    "RecoverSSM, 3 drafts": ("recoverssm", "RecoverSSM", 3),
+    "RecoverSSM, 3 drafts": ("recoverssm", "RecoverSSM", 4),
     "Fish kvcache on FP8": ("attention", "Fish", 4),
     "DotCache `k4v4`": ("attention", "k4v4", 4),
 }
@@ -18,10 +19,13 @@ _PARTS = {
 def _served(feature: str) -> tuple[str, dict[str, Served]]:
     """The card, and the pair of servers under each load."""
     part, server, count = _PARTS[feature]
-    card, section = newest("serving", part)
+    card, section = newest_served(part, server)
     pairs = [pair for pair in beside_best(section["data"]["rows"]) if pair.ours["server"] == server]
-    agents = r"clients, \d+ conversations.*"
-    return card.split()[1], {re.sub(agents, "agents", p.ours["load"]): p for p in pairs[:count]}
+    return card.split()[1], {_short(pair.ours["load"]): pair for pair in pairs[:count]}
+
+
+def _short(load: str) -> str:
+    return re.sub(r"clients, \d+ conversations.*", "agents" if "shared" in load else "chats", load)
 
 
 def headlines() -> str:
@@ -43,19 +47,16 @@ def headline_costs() -> str:
         caches[f"dotcache_{name}"]["tokens_a_gib"] / caches["auto"]["tokens_a_gib"]
         for name in ("k4v4", "k8v4")
     )
-    pooled, by_text = [], []
+    pooled = []
     for result in load(RESULTS / "dotcache_quality.json").values():
         fp8, codes = (result["formats"][name] for name in ("fp8", "dotcache_k4v4"))
         pooled.append(codes["kl"] / fp8["kl"])
-        by_text += [
-            (kl / fp8["kl_by_text"][text], text) for text, kl in codes["kl_by_text"].items()
-        ]
-    worst, text = max(by_text)
+    worst, text = worst_text()
     return (
         f"- RecoverSSM fits {ours / stock:.2f}x as many requests of 2,048 tokens as upstream's "
         "ring, with 3 drafts.\n"
         f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`. That is "
-        f"{k4 / 2:.2f}x and {k8 / 2:.2f}x those of FP8, in layers with no sliding window.\n"
+        f"{k4 / 2:.2f}x and {k8 / 2:.2f}x those of FP8.\n"
         f"- `k4v4`'s KL from an exact cache is {min(pooled):.2f}x to {max(pooled):.2f}x FP8's over "
         f"all texts, and {worst:.2f}x on the benchmark's worst kind, {text}."
     )

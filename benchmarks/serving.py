@@ -66,6 +66,7 @@ def _agents(count: int, tokens_per_client: int) -> Conversations:
 
 
 _FP8: dict[str, Any] = {"kv_cache_memory_bytes": 6 * GIB, "kv_cache_dtype": "fp8"}
+_SMALL_FP8 = _FP8 | {"kv_cache_memory_bytes": 3 * GIB}
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
 _SHORT_ANSWERS = Load(64, 512, 256, 600)
 _ONE_CLIENT = Load(1, 512, 150, 450, spread=0)
@@ -81,11 +82,21 @@ COMPARISONS = {
         Load(1, 512, 300, 900, spread=0),
         drafts=True,
     ),
-    "no_drafts": _hybrid("qwen3_5_4b", 14, Load(64, 512, 1024, 700), _ONE_CLIENT),
-    "nemotron": _hybrid("nemotron_h_4b", 16, _SHORT_ANSWERS, _ONE_CLIENT),
+    "no_drafts": _hybrid("qwen3_5_4b", 19, Load(64, 512, 1024, 700), _ONE_CLIENT),
+    "nemotron": _hybrid("nemotron_h_4b", 18, _SHORT_ANSWERS, _ONE_CLIENT),
     "nemotron_drafts": _hybrid("nemotron_h_4b", 20, Load(64, 512, 256, 900), drafts=True),
     "granite": _hybrid("granite_h_3b", 8, _SHORT_ANSWERS, _ONE_CLIENT, ring=False),
     "lfm2": _hybrid("lfm2_4b", 3, _SHORT_ANSWERS, _ONE_CLIENT, ring=False),
+    # 3 GiB hold about 37 such requests in FP8, and 70 in k4v4.
+    "windows": Contest(
+        "gemma3_4b",
+        {
+            "tuned": _SMALL_FP8 | TUNED,
+            "full": _SMALL_FP8 | TUNED | {"compilation_config": _FULL},
+            "k4v4": _SMALL_FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
+        },
+        (Load(64, 1000, 800, 1000),),
+    ),
     "attention": Contest(
         "qwen3_4b",
         {

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from harness.results import STOCK, NotMeasuredError, Served, beside_best, gpu_us_a_token, newest
-from tables import _measured, table
+from harness.results import STOCK, NotMeasuredError, Served, beside_best, gpu_us_a_token, newest_served
+from tables import described, table
 
 _HYBRIDS = dict.fromkeys(("no_drafts", "nemotron", "granite", "lfm2"), "no drafts")
 _HYBRIDS["nemotron_drafts"] = "3 drafts"
@@ -16,7 +16,7 @@ _COLUMNS = {
 
 
 def _served(part: str, ours: str) -> str:
-    data, where = _measured("serving", part)
+    data, where = described(*newest_served(part, ours))
     rows = []
     for own in (each.ours for each in beside_best(data["rows"]) if each.ours["server"] == ours):
         stock = [r for r in data["rows"] if r["load"] == own["load"] and r["server"] in STOCK]
@@ -43,7 +43,7 @@ def hybrid_serving() -> str:
     rows = []
     for part, drafts in _HYBRIDS.items():
         with suppress(NotMeasuredError):
-            card, section = newest("serving", part)
+            card, section = newest_served(part, "RecoverSSM")
             model = f"`{section['data']['model']}`, {drafts}"
             for index, pair in enumerate(beside_best(section["data"]["rows"])):
                 sides = pair.stock, pair.ours

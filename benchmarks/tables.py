@@ -15,7 +15,10 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _measured(name: str, section: str) -> tuple[Any, str]:
     """A section's data, and a sentence on what it was measured on."""
-    card, result = newest(name, section)
+    return described(*newest(name, section))
+
+
+def described(card: str, result: dict[str, Any]) -> tuple[Any, str]:
     vllm, torch, triton = (result["versions"][p].split("+")[0] for p in ("vllm", "torch", "triton"))
     return result["data"], f"{card}, vLLM {vllm}, torch {torch}, Triton {triton}."
 

@@ -21,7 +21,7 @@ class Measured:
     cards: Sequence[str] = ()  # Parts of their names.
     stock_backends: Sequence[str] = ()
     cache_types: Sequence[str] = ()
-    speculative_methods: Sequence[str] = ()  # Beside none.
+    speculative_methods: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

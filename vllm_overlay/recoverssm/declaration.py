@@ -16,7 +16,7 @@ FEATURE = Feature(
     upstream_title="ReplaySSM",
     measured=Measured(
         ("H100", "H200"),
-        ("GDN_ATTN", "PLE_SHORT_CONV_ATTN", "MAMBA2_ATTN"),
+        ("GDN_ATTN", "PLE_SHORT_CONV_ATTN"),
         speculative_methods=("mtp",),
     ),
 )

@@ -178,7 +178,7 @@ def _unmeasured(
     for form, known, here in (
         ("against {}", measured.stock_backends, {layer.backend for layer in layers}),
         ("on a {} cache", measured.cache_types, {layer.cache_type for layer in layers}),
-        ("with {} drafts", measured.speculative_methods, {stock.speculative_method} - {""}),
+        ("with {} drafts", measured.speculative_methods, {stock.speculative_method or "no"}),
     ):
         if known and (others := here - {*known}):
             return form.format(min(others))
