@@ -27,11 +27,11 @@ torch.cuda.synchronize()
 """
 
 
-def sanitized(tool, *arguments):
+def sanitized(tool, *arguments, without=()):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "99"]
-    for kernel in sorted(our_kernels()):
+    for kernel in sorted(our_kernels() - {*without}):
         command += ["--kernel-name", f"kernel_name={kernel}"]
     # Inside the caching allocator's large blocks, an overrun would go unseen.
     environment = child_environment({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
@@ -49,7 +49,18 @@ def test_the_files_exist():
 def test_the_kernels_are_clean(file, tool):
     # Graphs need that allocator, and the others launch nothing new.
     selection = "not graph and not compiles and not thousand"
-    assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, TESTS / file) == 0
+    without = ["_fish_many_rows_kernel"] if tool == "synccheck" else []  # See the next test.
+    assert (
+        sanitized(tool, "-m", "pytest", "-q", "-k", selection, TESTS / file, without=without) == 0
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.xfail(reason="synccheck reports an overflow where cp.async raises a barrier's count")
+def test_fishs_kernel_for_many_rows_passes_synccheck():
+    file = TESTS / "fish_kvcache/test_many_rows.py"
+    assert sanitized("synccheck", "-m", "pytest", "-q", "-k", "random_sharing", file) == 0
 
 
 @pytest.mark.gpu

@@ -195,6 +195,7 @@ def _load_shift(
     D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     _, end, table_ptr, head_ptr, block_stride, _, _, _ = kv
+    position = tl.cast(position, tl.int32)  # In the interpreter, a loop gives a plain int.
     block = tl.load(table_ptr + position // BLOCK_SIZE, mask=position < end, other=0)
     page_ptr = head_ptr + block.to(tl.int64) * block_stride
     _, _, header_ptr = quarters.locate(page_ptr, position % BLOCK_SIZE, D, KEY_BITS)
