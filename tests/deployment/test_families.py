@@ -58,7 +58,6 @@ def other_cache(cause):
 GDN = ("qwen3_next", "qwen3_5_text")
 REFUSALS = {
     ("deepseek_v3", "dotcache"): other_cache("MLA"),
-    ("phi3", "dotcache"): other_cache("head size 96"),
     ("bloom", "dotcache"): other_cache("ALiBi"),
 } | {
     (family, "recoverssm"): Advice(
@@ -68,7 +67,7 @@ REFUSALS = {
     if family not in GDN
 }
 # Fish gives every layer of these to FlashAttention.
-NO_FAST_PATH = ("phi3", "bloom")
+NO_FAST_PATH = ("bloom",)
 # vLLM has no FP8 cache for MLA on the CPU. tests/engine has that case.
 CASES = [
     (f, name) for f in FAMILIES for name in FEATURES if (f, name) != ("deepseek_v3", "refresh")
