@@ -108,3 +108,9 @@ def handshake_factors(vllm_config: "VllmConfig") -> dict[str, str]:
     if not is_on(vllm_config):
         return {}
     return {"dotcache": page_format(vllm_config)}  # NIXL without a file was refused.
+
+
+def overrides_backend(backend: "type[AttentionBackend]", cache_dtype: str) -> bool:
+    """Whether a model has picked it for a coded layer, only as values and keys differ in size."""
+    picks = ("FlashAttentionDiffKVBackend", "TritonAttentionDiffKVBackend", "FishDiffKVBackend")
+    return cache_dtype in FORMATS and backend.__name__ in picks

@@ -18,15 +18,17 @@ from vllm_overlay.common.trials.attention import (
 )
 from vllm_overlay.common.trials.timing import time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
+from vllm_overlay.fish_kvcache.mla import checks as mla
 from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
-from vllm_overlay.fish_kvcache.ops.tuning import choose
+from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 
 
 class Decode(Trial):
     def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
         self.batch = batch = Batch(shape, dtype.itemsize, device)
         self.cache, self.query = batch.dense_cache(dtype), batch.query.to(dtype)
-        self.planner = batch.planner(replace(shape.geometry, element_size=dtype.itemsize), choose)
+        geometry = for_pages(replace(shape.geometry, element_size=dtype.itemsize))
+        self.planner = batch.planner(geometry, choose)
         self.plan = self.make_plan(batch.tables[0])
         self.factors, self.scales = (1.0, 1.0, 1.0), None
         if dtype.itemsize == 1:
@@ -70,13 +72,15 @@ _SHAPES = (uniform(8, 1024), ragged(64), grouped(32, 8, 2048, 200))
 _WIDE = uniform(4, 2048, ", wide, 4 queries", queries=4, **WIDE)
 _WINDOWED = uniform(32, 1000, ", window and sinks", window=128, **GPT_OSS)
 _CAPPED = uniform(8, 1024, ", soft cap", soft_cap=2.0)
+_MANY_ROWS = uniform(4, 2000, ", 16 queries", queries=16)
 CHECKS = [
     *(
         Check(f"bf16, {shape.name}", partial(Decode, shape, torch.bfloat16))
-        for shape in (*_SHAPES, _WIDE, _WINDOWED, _CAPPED)
+        for shape in (*_SHAPES, _WIDE, _WINDOWED, _CAPPED, _MANY_ROWS)
     ),
     *(
         Check(f"fp8, {shape.name}", partial(Decode, shape, torch.float8_e4m3fn), 90)
         for shape in (*_SHAPES, _WINDOWED)
     ),
+    *mla.CHECKS,
 ]
