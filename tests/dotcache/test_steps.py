@@ -158,6 +158,16 @@ def test_a_drafters_builder_goes_on_with_the_tails_of_its_targets(configure):
     assert lengths == [1, 2, 3, 4] and head.impl.tail_index is target.impl.tail_index
 
 
+@pytest.mark.parametrize(
+    ("window", "has_3", "version"), [(0, True, 4), (9, True, 3), (9, False, 4)]
+)
+def test_windows_take_flash_attention_3_if_it_runs(configure, monkeypatch, window, has_3, version):
+    config = configure()
+    monkeypatch.setattr(fa_utils, "get_flash_attn_version", lambda **_: 4)
+    monkeypatch.setattr(fa_utils, "is_fa_version_supported", lambda _: has_3)
+    assert flash.version_for(256, config, window) == version
+
+
 def test_a_step_of_fresh_prompts_has_no_extends(make_steps):
     steps = make_steps()
     steps.check(metadata := steps.builder.build(0, steps.batch([(50, 1), (0, 20)])))

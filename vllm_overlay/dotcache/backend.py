@@ -207,7 +207,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.soft_cap, self.sinks = logits_soft_cap or 0.0, sinks
         sizes = num_heads, num_kv_heads, head_size, config.max_decode_len(vllm_config)
         self.geometry = tuning.for_codes(Geometry(*sizes, self.window, key_bits=self.form.key_bits))
-        version = flash.version_for(head_size, vllm_config)
+        version = flash.version_for(head_size, vllm_config, self.window)
         self._flash = flash.Options(self.scale, self.soft_cap, version, self.window)
         self._max_num_seqs = vllm_config.scheduler_config.max_num_seqs
         self._max_num_tokens = vllm_config.scheduler_config.max_num_batched_tokens

@@ -29,11 +29,13 @@ class Options(NamedTuple):
     window: int = 0  # The tokens up to its own that a query sees; 0 for all.
 
 
-def version_for(head_size: int, vllm_config: VllmConfig) -> int | None:
+def version_for(head_size: int, vllm_config: VllmConfig, window: int = 0) -> int | None:
     """FlashAttention's version. Gemma 4 asks for 4, unless another backend is named."""
     if head_size > _MAX_HEAD_SIZE and vllm_config.attention_config.flash_attn_version != 4:
         return None
-    return fa_utils.get_flash_attn_version(head_size=head_size)
+    version = fa_utils.get_flash_attn_version(head_size=head_size)
+    # Version 3 takes every window, and has nothing to compile at start-up.
+    return 3 if window and version == 4 and fa_utils.is_fa_version_supported(3) else version
 
 
 def takes_windows(head_size: int) -> bool:
