@@ -2,7 +2,14 @@
 
 from contextlib import suppress
 
-from harness.results import STOCK, NotMeasuredError, Served, beside_best, gpu_us_a_token, newest_served
+from harness.results import (
+    STOCK,
+    NotMeasuredError,
+    Served,
+    beside_best,
+    gpu_us_a_token,
+    newest_served,
+)
 from tables import described, table
 
 _HYBRIDS = dict.fromkeys(("no_drafts", "nemotron", "granite", "lfm2"), "no drafts")
