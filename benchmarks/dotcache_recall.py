@@ -83,7 +83,7 @@ def _figures(texts: list[RecallText], exact: torch.Tensor, ours: torch.Tensor) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
+    parser.add_argument("models", nargs="*", default=MODELS[:1], metavar="MODEL")
     path = RESULTS / "dotcache_recall.json"
     for name in parser.parse_args().models:
         with torch.inference_mode():
