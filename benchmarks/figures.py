@@ -23,6 +23,7 @@ from harness.results import NotMeasuredError
 
 ROOT = Path(__file__).parents[1]
 _ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh")
+_WITHOUT_CHARTS = ("serving", "dotcache_turns", "many_rows", "fish_mla", "compare_example")
 _ANYWHERE = (
     "tooling",
     "dotcache_quality",
@@ -63,7 +64,7 @@ def _commands(measure: bool) -> list[list[str]]:
         print("No GPU here: its figures are not measured again.", flush=True)
     commands = [[name, *gpu_parts] for name in _ON_GPU]
     if not gpu_parts:
-        commands += [["serving"], ["dotcache_turns"], ["many_rows"], ["compare_example"]]
+        commands += [[name] for name in _WITHOUT_CHARTS]
     if measure:
         return [*commands, *([name] for name in _ANYWHERE)]
     return [*commands, ["dotcache_quality", "--chart"]]

@@ -51,22 +51,28 @@ FAMILIES = {
         "mistral", "MistralForCausalLM",
         _dense(131072, 5120, 32768, 40, 32, 8, 128) | {"sliding_window": None},
     ),
-    "Mixtral 8x7B": Family("mixtral", "MixtralForCausalLM"),
-    "Qwen2.5 7B": Family("qwen2", "Qwen2ForCausalLM", _dense(152064, 3584, 18944, 28, 28, 4)),
     "Qwen3 8B": Family("qwen3", "Qwen3ForCausalLM", _dense(151936, 4096, 12288, 36, 32, 8, 128)),
-    "Qwen3 30B-A3B": Family(
-        "qwen3_moe", "Qwen3MoeForCausalLM", {"num_hidden_layers": 48, "head_dim": 128}
+    "Qwen3 235B-A22B": Family(
+        "qwen3_moe", "Qwen3MoeForCausalLM",
+        _dense(151936, 4096, 12288, 94, 64, 4, 128)
+        | {"moe_intermediate_size": 1536, "quantization_config": _FP8_BLOCKS}, gpus=4,
     ),
     "Qwen3-Next 80B-A3B": Family("qwen3_next", "Qwen3NextForCausalLM", gpus=2),
     "Qwen3.5 9B": Family(
         "qwen3_5", "Qwen3_5ForConditionalGeneration",
         {"text_config": _MTP, "vision_config": {"out_hidden_size": 4096}},
     ),
+    "Qwen3.5 27B": Family(
+        "qwen3_5", "Qwen3_5ForConditionalGeneration",
+        {
+            "text_config": _dense(248320, 5120, 17408, 64, 24, 4) | {"linear_num_value_heads": 48},
+            "vision_config": {"out_hidden_size": 5120},
+        },
+    ),
     "Qwen3.5 35B-A3B": Family(
         "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration",
         {"text_config": _MTP, "vision_config": {"out_hidden_size": 2048}},
     ),
-    "Gemma 2 9B": Family("gemma2", "Gemma2ForCausalLM", _dense(256000, 3584, 14336, 42, 16, 8)),
     "Gemma 3 27B": Family(
         "gemma3", "Gemma3ForConditionalGeneration",
         {
@@ -74,7 +80,12 @@ FAMILIES = {
             "vision_config": _GEMMA3_VISION,
         },
     ),
-    "Gemma 4": Family("gemma4_text", "Gemma4ForCausalLM"),
+    "Gemma 4 31B": Family(
+        "gemma4_text", "Gemma4ForCausalLM",
+        _dense(262144, 5376, 21504, 60, 32, 16, 256)
+        | {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 4},
+    ),
     "gpt-oss 120B": Family("gpt_oss", "GptOssForCausalLM", {"quantization_config": _MXFP4}),
     "DeepSeek V3": Family(
         "deepseek_v3", "DeepseekV3ForCausalLM", {"quantization_config": _FP8_BLOCKS} | _LONG, gpus=8
@@ -84,7 +95,6 @@ FAMILIES = {
         "minimax_m2", "MiniMaxM2ForCausalLM",
         {"quantization_config": _FP8_BLOCKS, "rotary_dim": 64, "scoring_func": "sigmoid"}, gpus=4,
     ),
-    "Phi-3 mini": Family("phi3", "Phi3ForCausalLM"),
     "Phi-4": Family(
         "phi3", "Phi3ForCausalLM",
         _dense(100352, 5120, 17920, 40, 40, 10) | {"max_position_embeddings": 16384},
@@ -92,11 +102,27 @@ FAMILIES = {
     "OLMo 3 7B": Family(
         "olmo3", "Olmo3ForCausalLM", {"vocab_size": 100278, "max_position_embeddings": 65536}
     ),
-    "Command R7B": Family(
-        "cohere2", "Cohere2ForCausalLM", _dense(256000, 4096, 14336, 32, 32, 8) | _LONG
-    ),
     "Nemotron-H 8B": Family(
         "nemotron_h", "NemotronHForCausalLM",
         {"hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"},
+    ),
+    "Nemotron 3 Nano 30B-A3B": Family(
+        "nemotron_h", "NemotronHForCausalLM",
+        {"hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
+        | {"hidden_size": 2688, "num_key_value_heads": 2, "mamba_num_heads": 64}
+        | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+        | {"moe_shared_expert_intermediate_size": 3712} | _LONG,
+    ),
+    "Granite 4 H Micro": Family(
+        "granitemoehybrid", "GraniteMoeHybridForCausalLM",
+        _dense(100352, 2048, 8192, 40, 32, 8) | _LONG
+        | {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4}
+        | {"shared_intermediate_size": 8192, "num_local_experts": 0, "num_experts_per_tok": 0}
+        | {"mamba_n_heads": 64, "mamba_d_state": 128, "position_embedding_type": "nope"},
+    ),
+    "LFM2 1.2B": Family(
+        "lfm2", "Lfm2ForCausalLM",
+        _dense(65536, 2048, 12288, 16, 32, 8)
+        | {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "conv_dim": 2048, "block_dim": 2048},
     ),
 }  # fmt: skip
