@@ -8,11 +8,12 @@ from math import gcd
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.kv_cache_utils import BlockHash, KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_overlay.recoverssm.end_states import EndStates
+from vllm_overlay.recoverssm.eviction import Eviction
 from vllm_overlay.recoverssm.last_boundaries import LastBoundaries
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class RecurrentCacheManager(KVCacheManager):
         self.block_size = gcd(*(manager.block_size for manager in managers))
         self.end_states: EndStates | None = None
         self._boundaries = LastBoundaries(self)
+        is_fine = self.acts_at_boundaries and self.coordinator.enable_partial_hash_hits
+        self._eviction = Eviction(self) if is_fine else None
         self._drafts = vllm_config.num_speculative_tokens
         self._commits_late = self._drafts and vllm_config.parallel_config.pipeline_parallel_size > 1
         # By request: the lengths at which no group has anything to allocate, cache or free.
@@ -40,6 +43,8 @@ class RecurrentCacheManager(KVCacheManager):
     def new_step_starts(self) -> None:
         super().new_step_starts()
         self._boundaries.new_step_starts()
+        if self._eviction:
+            self._eviction.new_step_starts()
         # A session goes on from its page, which must hold no draft from beyond a turn's end.
         for request in self._sessions.values():
             request.spec_token_ids = []
@@ -63,14 +68,20 @@ class RecurrentCacheManager(KVCacheManager):
             self._settle(request, end)
         elif request.resumable and self._drafts:
             self._sessions[name] = request
-        elif self.end_states and not request.resumable:
-            self.end_states.admit(request, options.get("new_computed_blocks"))
+        elif not request.resumable:
+            if self.end_states:
+                self.end_states.admit(request)
+            if self._eviction:
+                hit = options.get("num_new_computed_tokens", 0)
+                self._eviction.admit(request, hit, options.get("new_computed_blocks"))
         return blocks
 
     def _settle(self, request: Request, end: int) -> None:
         """Skip the request until the next boundary, if all is done for its prompt and the last."""
         boundary = end // self.block_size * self.block_size
         processed = request.num_computed_tokens - request.num_in_flight_tokens
+        if self._eviction and processed > request.num_prompt_tokens:
+            self._eviction.after_prefill(request)
         hashed = len(request.block_hashes) * self.block_pool.hash_block_size
         if (
             self.acts_at_boundaries
@@ -86,13 +97,14 @@ class RecurrentCacheManager(KVCacheManager):
     def free(self, request: Request) -> None:
         unlikely = self._release(request)
         super().free(request)
-        self.block_pool.deprioritize_blocks(unlikely)
+        if self._eviction:
+            self._eviction.evict_first(unlikely)
 
     def pop_blocks_for_free(self, request: Request) -> list[KVCacheBlock]:
         self._release(request)
         return super().pop_blocks_for_free(request)
 
-    def _release(self, request: Request) -> list[KVCacheBlock]:
+    def _release(self, request: Request) -> set[BlockHash | None]:
         """Forget a request. Returns those of its states that are least likely to be hit."""
         self._settled.pop(request.request_id, None)
         self._sessions.pop(request.request_id, None)
@@ -100,4 +112,7 @@ class RecurrentCacheManager(KVCacheManager):
         if self._commits_late:
             # Earlier pipeline ranks may never commit its last step, so vLLM must not cache that.
             request.num_computed_tokens = max(0, request.num_computed_tokens - self._drafts - 1)
-        return self.end_states.release(request) if self.end_states else []
+        end_state = self.end_states.release(request) if self.end_states else 0
+        if self._eviction and request.is_finished():
+            return self._eviction.finish(request, end_state)
+        return set()
