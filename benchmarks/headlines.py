@@ -1,10 +1,10 @@
 """The README's figures: served tokens a second beside stock's best server, and capacity."""
 
-import re
 from pathlib import Path
 
 from harness.results import RESULTS, Served, beside_best, load, newest, newest_served
 from quality_tables import worst_text
+from serving_tables import short
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
@@ -21,11 +21,7 @@ def _served(feature: str) -> tuple[str, dict[str, Served]]:
     part, server, count = _PARTS[feature]
     card, section = newest_served(part, server)
     pairs = [pair for pair in beside_best(section["data"]["rows"]) if pair.ours["server"] == server]
-    return card.split()[1], {_short(pair.ours["load"]): pair for pair in pairs[:count]}
-
-
-def _short(load: str) -> str:
-    return re.sub(r"clients, \d+ conversations.*", "agents" if "shared" in load else "chats", load)
+    return card.split()[1], {short(pair.ours["load"]): pair for pair in pairs[:count]}
 
 
 def headlines() -> str:
@@ -33,11 +29,9 @@ def headlines() -> str:
     for feature in _PARTS:
         card, pairs = _served(feature)
         for index, (traffic, pair) in enumerate(pairs.items()):
-            rates = (f"{row['tokens_per_s']:,.0f}" for row in (pair.stock, pair.ours))
             gains = f"**{pair.gain:.2f}x**", f"{pair.gain_in_gpu_time:.2f}x"
-            rows.append([feature * (index == 0), traffic, *rates, *gains, card])
-    heading = ["Feature", "Traffic", "Stock's tokens a second", "Ours", "Gain"]
-    return table([*heading, "Gain in GPU time a token", "Card"], rows)
+            rows.append([feature * (index == 0), traffic, *gains, card * (index == 0)])
+    return table(["Feature", "Traffic", "Tokens a second", "In GPU time", "Card"], rows)
 
 
 def headline_costs() -> str:
@@ -56,9 +50,9 @@ def headline_costs() -> str:
         f"- RecoverSSM fits {ours / stock:.2f}x as many requests of 2,048 tokens as upstream's "
         "ring, with 3 drafts.\n"
         f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`. That is "
-        f"{k4 / 2:.2f}x and {k8 / 2:.2f}x those of FP8.\n"
-        f"- `k4v4`'s KL from an exact cache is {min(pooled):.2f}x to {max(pooled):.2f}x FP8's over "
-        f"all texts, and {worst:.2f}x on the benchmark's worst kind, {text}."
+        f"{k4 / 2:.2f}x and {k8 / 2:.2f}x those of FP8. Its tails cost up to 2.8% of those.\n"
+        f"- `k4v4`'s KL from an exact cache is {max(pooled):.2f}x FP8's over all texts, "
+        f"and {worst:.2f}x on the worst kind, {text}."
     )
 
 

@@ -82,20 +82,22 @@ def plan_families() -> str:
                 reasons.setdefault(f"{title}: {why}", []).append(name)
                 rows[-1].append("-")
                 continue
-            layers = "All" if cell["takes"] == cell["of"] else f"{cell['takes']} of"
-            gain = f", {cell[unit]:.2f}x the {unit}" if unit else ""
-            rows[-1].append(f"{layers} {cell['of']} layers{gain}")
+            some = f", {cell['takes']} of {cell['of']} layers" * (cell["takes"] < cell["of"])
+            rows[-1].append((f"{cell[unit]:.2f}x" if unit else "Yes") + some)
     most = max(reasons, key=lambda why: len(reasons[why]))
     refusals = [
         f"- {why} ({'the others' if why == most else ', '.join(names)})"
         for why, names in sorted(reasons.items(), key=lambda item: (item[0] == most, item[0]))
     ]
-    return "\n".join([table(["Family", f"{CARD}s", *COLUMNS], rows), "", *refusals])
+    titles = (f"{title}, {unit}" if unit else title for title, unit in COLUMNS.items())
+    return "\n".join([table(["Family", f"{CARD}s", *titles], rows), "", *refusals])
 
 
 def plan_example() -> str:
     command = shlex.join(["vllm-graft", "plan", EXAMPLE[1], "--card", CARD, *EXAMPLE[2]])
-    return "\n".join(["```console", f"$ {command}", *load(DATA)["example"], "```"])
+    lines = load(DATA)["example"]
+    first, *_, last = (index for index, line in enumerate(lines) if line.startswith("# "))
+    return "\n".join(["```console", f"$ {command}", *lines[:first], "...", *lines[last:], "```"])
 
 
 BLOCKS = (plan_families, plan_example)

@@ -9,7 +9,7 @@ import sys
 from harness.results import RESULTS, load, write
 
 DATA = RESULTS / "self_check.json"
-_PATCHES_SHOWN = 3
+_ROWS_SHOWN = 1
 
 
 def _session(command: str, lines: list[str]) -> str:
@@ -19,11 +19,12 @@ def _session(command: str, lines: list[str]) -> str:
 def info_example() -> str:
     lines = load(DATA)["info"]
     first = next(index for index, line in enumerate(lines) if line.startswith(" "))
-    return _session("info", [*lines[: first + _PATCHES_SHOWN], "  ..."])
+    return _session("info", [*lines[: first + _ROWS_SHOWN], "  ..."])
 
 
 def verify_example() -> str:
-    return _session("verify", load(DATA)["verify"])
+    *lines, verdict = load(DATA)["verify"]
+    return _session("verify", [*lines[: 2 + _ROWS_SHOWN], "...", verdict])
 
 
 BLOCKS = (info_example, verify_example)

@@ -19,8 +19,9 @@ def _measured(name: str, section: str) -> tuple[Any, str]:
 
 
 def described(card: str, result: dict[str, Any]) -> tuple[Any, str]:
-    vllm, torch, triton = (result["versions"][p].split("+")[0] for p in ("vllm", "torch", "triton"))
-    return result["data"], f"{card}, vLLM {vllm}, torch {torch}, Triton {triton}."
+    versions = result["versions"]
+    torch, triton = (versions[package].split("+")[0] for package in ("torch", "triton"))
+    return result["data"], f"{card}, {versions['vllm']}, torch {torch}, Triton {triton}."
 
 
 def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
@@ -120,19 +121,6 @@ def fish_mla_kernels() -> str:
     return f"{table(heading, rows)}\n\n{where}"
 
 
-def fish_mla_designs() -> str:
-    data, where = _with_note("designs")
-    heading = ["Heads", "Queries", "Two calls, µs", "Expanded prefix alone, µs", "Its MB a layer"]
-    rows = [
-        [
-            *(row["heads"], row["queries"], f"{row['two_calls_us']:.0f}"),
-            *(f"{row['expanded_us']:.0f}", f"{row['expanded_mb']:,}"),
-        ]
-        for row in data
-    ]
-    return f"{table(heading, rows)}\n\n{where}"
-
-
 def fish_mla_serving() -> str:
     data, where = _measured("fish_mla", "serving")
     ours = {
@@ -182,6 +170,8 @@ def dotcache_kernels() -> str:
     rows = []
     for row in data["rows"]:
         us, (heads, kv_heads, head_size, queries) = row["us"], row["layer"]
+        if heads // kv_heads * queries > 32:  # many_rows.py has that kernel's table.
+            continue
         cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
         cells += [queries, f"{us['dotcache_k4v4']:.0f}"]
         for ours, stock in (("k4v4", "bf16"), ("k4v4", "FP8"), ("k8v4", "FP8")):
@@ -250,7 +240,6 @@ BLOCKS = (
         fish_kernels,
         fish_engine,
         fish_mla_kernels,
-        fish_mla_designs,
         fish_mla_serving,
     ),
     *(dotcache_speed, dotcache_kernels, scale_refresh, scale_refresh_calls, build_time, dry_runs),

@@ -43,10 +43,14 @@ def newest_served(part: str, server: str) -> tuple[str, dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Served:
-    """One of our servers under one load, and the fastest of stock's."""
+    """One of our servers under one load. Each gain is over stock's best server in that respect."""
 
     ours: dict[str, Any]
-    stock: dict[str, Any]
+    stocks: list[dict[str, Any]]
+
+    @property
+    def stock(self) -> dict[str, Any]:
+        return max(self.stocks, key=lambda row: row["tokens_per_s"])
 
     @property
     def gain(self) -> float:
@@ -54,7 +58,7 @@ class Served:
 
     @property
     def gain_in_gpu_time(self) -> float:
-        return gpu_us_a_token(self.stock) / gpu_us_a_token(self.ours)
+        return min(map(gpu_us_a_token, self.stocks)) / gpu_us_a_token(self.ours)
 
 
 def gpu_us_a_token(row: dict[str, Any]) -> float:
@@ -63,11 +67,10 @@ def gpu_us_a_token(row: dict[str, Any]) -> float:
 
 
 def beside_best(rows: list[dict[str, Any]]) -> list[Served]:
-    def best(load: str) -> dict[str, Any]:
-        stock = (row for row in rows if row["load"] == load and row["server"] in STOCK)
-        return max(stock, key=lambda row: row["tokens_per_s"])
+    def stocks(load: str) -> list[dict[str, Any]]:
+        return [row for row in rows if row["load"] == load and row["server"] in STOCK]
 
-    return [Served(row, best(row["load"])) for row in rows if row["server"] not in STOCK]
+    return [Served(row, stocks(row["load"])) for row in rows if row["server"] not in STOCK]
 
 
 def save(path: Path, section: str, data: Any) -> None:
