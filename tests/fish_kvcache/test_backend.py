@@ -19,7 +19,7 @@ from vllm_overlay.common import cudagraphs, gpu, metrics
 from vllm_overlay.common.attention.ops import reference
 from vllm_overlay.fish_kvcache import builder
 from vllm_overlay.fish_kvcache.backend import FishKVCacheBackend
-from vllm_overlay.fish_kvcache.counters import Counts, read_counters
+from vllm_overlay.fish_kvcache.counters import Counts, counters, read_counters
 from vllm_overlay.fish_kvcache.fallbacks import Reason
 from vllm_overlay.fish_kvcache.ops import tuning
 from vllm_overlay.fish_kvcache.selection import SWITCH
@@ -181,6 +181,7 @@ def test_decodes_get_graphs_if_no_image_outruns_a_window(make_group, tmp_path, w
 def test_counters_and_their_reset(make_group, monkeypatch):
     monkeypatch.setenv(SWITCH, "required")  # A prefill is no error.
     monkeypatch.setattr(tuning, "_MIN_SAVED_ELEMENTS", 0)
+    counters.cache_clear()  # An earlier test's may have joined a list of sources of its own.
     group = make_group({"enable_prefix_caching": True})
     metrics.collect()
     assert group.route([1, 30], [9, 30]) is Reason.PREFILL
