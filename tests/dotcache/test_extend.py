@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.aot import SHARED_MEMORY, compile_launches
+from support.aot import SHARED_MEMORY, check_warp_specialized, compile_launches
 from support.paged import Ragged
 from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops import dense
@@ -221,3 +221,15 @@ def test_the_kernels_compile(capability, head_size, key_bits):
     kernels = compile_launches(launch_an_extend, capability, head_size, key_bits, limit)
     assert "_extend_kernel" in [kernel.name for kernel in kernels]
     assert max(kernel.shared_bytes for kernel in kernels) <= limit
+
+
+def launch_on_hopper(key_bits, block_size, soft_cap):
+    gpu.runs_on_hopper = lambda: True
+    Step(torch.device("cpu"), [(16, 2), (16, 2)], (8, 2, 128), key_bits, block_size).run(soft_cap)
+
+
+@pytest.mark.parametrize(
+    "kind", [(4, 64, 0.0), pytest.param((8, 48, 2.0), marks=pytest.mark.slow)], ids=str
+)
+def test_hoppers_kernel_compiles_with_its_products_in_flight(kind):
+    check_warp_specialized(compile_launches(launch_on_hopper, 90, *kind))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.aot import SHARED_MEMORY, compile_launches
+from support.aot import check_warp_specialized, compile_launches
 from support.coded_cache import BF16, FP16, Case, error
 from support.paged import Ragged
 from vllm_overlay.common import gpu
@@ -13,6 +13,7 @@ from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.reference import attend
 from vllm_overlay.dotcache.ops import decode, reference
 from vllm_overlay.dotcache.ops.encode import encode
+from vllm_overlay.dotcache.ops.tail import TailPool, Tails
 
 hopper = pytest.mark.skipif(not gpu.runs_on_hopper(), reason="needs a Hopper GPU")
 COMMON = Geometry(8, 2, 128, 16)
@@ -97,18 +98,27 @@ def test_a_nan_stays_in_its_request(device, where):
     assert out[:16].isnan().all() and out[16:].isfinite().all()
 
 
-def launch(geometry, key_bits, block_size, dtype, capped):
-    batch = Ragged([8], [1], block_size, "cpu")
-    case = Case(replace(geometry, warp_specialized=True), key_bits, batch, dtype)
-    case.attend(softmax_of(geometry, capped, "cpu"))
+def launch(geometry, key_bits, block_size, dtype, capped, shifted=False):
+    """With a tail, as a server has one."""
+    gpu.runs_on_hopper = lambda: True
+    case = Case(geometry, key_bits, Ragged([8], [1], block_size, "cpu"), dtype)
+    pool = TailPool.allocate(16, geometry.kv_heads, geometry.head_size, dtype, "cpu")
+    decode.attend(
+        case.query, replace(case.coded, tail=pool, shifted=shifted), case.batch.table, case.plan(),
+        0.07, torch.empty_like(case.query), **softmax_of(geometry, capped, "cpu"),
+        tails=Tails.allocate(1, 15 + geometry.max_query_len, 16, "cpu"),
+    )  # fmt: skip
+
+
+RARER = [
+    *KINDS[1:],
+    (Geometry(8, 1, 64, 8, sliding_window=128), 4, 64, BF16, True),
+    (Geometry(16, 1, 256, 4), 4, 2176, BF16, False, True),
+]
 
 
 @pytest.mark.parametrize(
-    "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])], ids=str
+    "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in RARER)], ids=str
 )
 def test_compiles_with_its_products_in_flight(kind):
-    kernels = [k for k in compile_launches(launch, 90, *kind) if "many_rows" in k.name]
-    assert kernels
-    for kernel in kernels:
-        assert kernel.shared_bytes <= SHARED_MEMORY[90]
-        assert kernel.overlaps_products
+    check_warp_specialized(compile_launches(launch, 90, *kind))

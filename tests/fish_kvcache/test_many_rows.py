@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.aot import SHARED_MEMORY, compile_launches
+from support.aot import check_warp_specialized, compile_launches
 from support.dense_decode import BF16, FP8, FP16, Case, plan_for
 from support.paged import Ragged, seeds
 from support.plans import make_planner, plan_batch, plan_with
@@ -108,8 +108,4 @@ def launch(geometry, dtype, block_size, layer):
     ids=str,
 )  # fmt: skip
 def test_compiles_with_its_products_in_flight(kind):
-    kernels = [k for k in compile_launches(launch, 90, *kind) if "many_rows" in k.name]
-    assert kernels
-    for kernel in kernels:
-        assert kernel.shared_bytes <= SHARED_MEMORY[90]
-        assert kernel.overlaps_products
+    check_warp_specialized(compile_launches(launch, 90, *kind))

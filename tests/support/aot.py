@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,18 @@ def compile_launches(launch, capability, *arguments):
         command = [sys.executable, "-P", "-m", "support.aot", result.name]
         subprocess.run(command, input=pickle.dumps(job), env=environment, check=True)
         return [Compiled(*fields) for fields in pickle.load(result)]
+
+
+def check_warp_specialized(kernels):
+    """What can be seen of the kernels for many rows without running them."""
+    kernels = [kernel for kernel in kernels if "many_rows" in kernel.name]
+    assert kernels
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_MEMORY[90] and kernel.overlaps_products
+        # One thread arrives for its warp group, so all must have finished with the stage.
+        uses = r"bar\.sync|cp\.async\.[cm]|[ls][dt]\.shared|wgmma\.wait|\smbarrier\.arrive"
+        order = [use.strip() for use in re.findall(uses, kernel.ptx)]
+        assert {a for a, b in pairwise(order) if b == "mbarrier.arrive"} == {"bar.sync"}
 
 
 def compile_instead_of_running(capability):
