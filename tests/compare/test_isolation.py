@@ -93,6 +93,7 @@ def test_of_a_cluster_this_machines_engines_run(line, size, capsys):
 
 def test_the_environment():
     shared = ("VLLM_PORT", "VLLM_DP_MASTER_IP", "PROMETHEUS_MULTIPROC_DIR", "OTEL_SERVICE_NAME")
+    shared += ("GRAFT_METRICS_ADDRESS",)
     for side in both("", **dict.fromkeys((*shared, "VLLM_HOST_IP", "VLLM_NO_USAGE_STATS"), "0")):
         assert not side.environment.keys() & shared
         assert side.environment["VLLM_HOST_IP"] == "127.0.0.1"

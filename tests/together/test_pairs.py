@@ -19,6 +19,7 @@ from support import weight_updates as updates
 from support.dotcache_models import ON_GPU
 from support.pair_models import VOCABULARY
 from support.pairs import FEATURES, LORA, TOKENS, Bench, Pair, Settings, ask, score
+from support.scraping import free_port, scrape
 
 # On the CPU, a block is of 64 tokens.
 LENGTHS, LONG = ([3, 40, 150, 300, 700, 9], 1900) if ON_GPU else ([3, 9], 70)
@@ -29,7 +30,7 @@ IMAGES = Settings("images", {"limit_mm_per_prompt": {"image": 1, "video": 0}}, f
 QUANTIZED = Settings("quantized", {"quantization": "fp8"})
 LAYERWISE = Settings("layerwise")
 _RUST = {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_SERVER_DEV_MODE": "1"}
-RUST = Settings("rust", {"environment": _RUST}, kind=Server)
+RUST = Settings("rust", kind=Server)
 
 
 def prompts_of(seed, lengths=LENGTHS):
@@ -186,7 +187,9 @@ def rust_front_end(pair):
         pair.check_apart(prompts, complete())
         rpc("write_kept_tensors")
     pair.check(prompts, complete())
-    assert "does not show Graft's metrics" in pair.engine.log.read_text()
+    complete()  # A count rides on a later step.
+    (port,) = re.findall(r"metrics are at /metrics on port (\d+)", pair.engine.log.read_text())
+    assert scrape(port)[pair.feature.metric][0].value > 0
 
 
 ROWS = {
@@ -237,6 +240,8 @@ def _run(bench, name, settings, rows):
     extra = _connected(bench, name) if settings is LAYERWISE else {}
     if (name, settings) == ("DotCache", IMAGES) and ON_GPU:
         extra = {"attention_backend": "TRITON_ATTN"}  # For the window, as on cards before Hopper.
+    if settings is RUST:
+        extra = {"environment": _RUST | {"GRAFT_METRICS_ADDRESS": f"127.0.0.1:{free_port()}"}}
     with bench.start(feature.hybrid, settings, **feature.arguments | extra) as engine:
         judge = bench.stock(feature.hybrid, IMAGES if settings is IMAGES else LORA)
         for row in rows:

@@ -63,8 +63,12 @@ def _calibrate(args: argparse.Namespace) -> None:
     if args.out.is_dir():
         raise ValueError(f"{args.out} is a folder. Give --out the name of a file.")
     text = _read_sample(args.text) if args.text else None
+    from vllm_overlay.cli.isolation import isolated_environment
+
     # In one process, a function can be sent to the workers.
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    environment = isolated_environment(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    os.environ.clear()
+    os.environ.update(environment)
     from vllm import EngineArgs, LLMEngine
 
     from vllm_overlay.dotcache.calibration.measuring import join_ranks

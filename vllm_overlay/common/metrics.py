@@ -3,6 +3,8 @@
 Upstream's core imports this module, so it imports nothing heavy.
 """
 
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from vllm.v1.metrics.utils import PromMetric
 
 logger = init_logger(f"vllm.{__name__}")
+
+ADDRESS_VARIABLE = "GRAFT_METRICS_ADDRESS"  # See `metrics_endpoint.py`.
 
 
 class Sample(NamedTuple):
@@ -33,10 +37,11 @@ _sources: list[Callable[[], Iterable[Sample]]] = []
 
 def add_source(source: Callable[[], Iterable[Sample]]) -> None:
     """The worker calls it after each step. It must not wait for the GPU."""
-    if envs.VLLM_USE_RUST_FRONTEND is not False:  # None leaves the choice to vLLM.
+    may_use_rust = envs.VLLM_USE_RUST_FRONTEND is not False  # None leaves the choice to vLLM.
+    if may_use_rust and not os.environ.get(ADDRESS_VARIABLE):
         logger.warning_once(
             "vLLM's Rust front end does not show Graft's metrics, since it has a fixed list. "
-            "For them, set VLLM_USE_RUST_FRONTEND=0."
+            f"For them, set {ADDRESS_VARIABLE}=HOST:PORT, or VLLM_USE_RUST_FRONTEND=0."
         )
     if source not in _sources:
         _sources.append(source)
@@ -75,26 +80,37 @@ class Counter:
                 yield Sample(self._name, self._description, "counter", labels, increase)
 
 
-class Exporter:
-    """Part of vLLM's Prometheus logger. A metric appears with its first sample."""
+class Recorder(ABC):
+    """The receiving side. A metric appears with its first sample."""
 
-    def __init__(self, logger: "PrometheusStatLogger") -> None:
-        self._logger = logger
-        self._metrics: dict[str, PromMetric] = {}
+    def __init__(self) -> None:
         self._peaks: dict[int, float] = {}
 
     def record(self, stats: "SchedulerStats", engine: int) -> None:
-        """From the scheduler's statistics, in which a sample arrives as a plain list."""
+        """From the scheduler's statistics, in which a sample may arrive as a plain list."""
         usage = stats.kv_cache_usage
         self._peaks[engine] = max(usage, self._peaks.get(engine, 0.0))
-        shares = {"gauge": 1.0, "cache_share": usage, "cache_peak": self._peaks[engine]}
+        shares = {"cache_share": usage, "cache_peak": self._peaks[engine]}
         for sample in map(Sample._make, stats.overlay_samples or ()):
-            engine_labels = self._logger.per_engine_labelvalues[engine]
-            series = self._metric(sample).labels(*engine_labels, *sample.labels.values())
-            if sample.kind == "counter":
-                series.inc(sample.value)
-            else:
-                series.set(sample.value * shares[sample.kind])
+            self.update(sample._replace(value=sample.value * shares.get(sample.kind, 1)), engine)
+
+    @abstractmethod
+    def update(self, sample: Sample, engine: int) -> None:
+        """Add to a counter, or set a gauge."""
+
+
+class Exporter(Recorder):
+    """Part of vLLM's Prometheus logger."""
+
+    def __init__(self, logger: "PrometheusStatLogger") -> None:
+        super().__init__()
+        self._logger = logger
+        self._metrics: dict[str, PromMetric] = {}
+
+    def update(self, sample: Sample, engine: int) -> None:
+        engine_labels = self._logger.per_engine_labelvalues[engine]
+        series = self._metric(sample).labels(*engine_labels, *sample.labels.values())
+        (series.inc if sample.kind == "counter" else series.set)(sample.value)
 
     def _metric(self, sample: Sample) -> "PromMetric":
         if sample.name not in self._metrics:
