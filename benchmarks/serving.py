@@ -16,7 +16,7 @@ from typing import Any
 
 import cpuinfo
 
-from harness import results
+from harness import MODELS, results
 from harness.engine import UPSTREAMS_RING
 from harness.server import Server
 from harness.serving import gpu_gauges, with_tokenizer
@@ -49,14 +49,19 @@ class Contest:
     loads: tuple[Traffic, ...]
 
 
+def _drafts(count: int, accepted: float, **drafter: str) -> dict[str, Any]:
+    """Seeded weights accept nothing, so the mean acceptance length is set."""
+    synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": accepted}
+    return {"speculative_config": drafter | {"num_speculative_tokens": count, **synthetic}}
+
+
 def _hybrid(
     model: str, gib: int, *loads: Traffic, drafts: bool = False, ring: bool = True
 ) -> Contest:
     """RecoverSSM beside tuned stock, which has its ring if it takes the model."""
     common: dict[str, Any] = {"kv_cache_memory_bytes": gib * GIB}
     if drafts:
-        synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
-        common["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 3, **synthetic}
+        common |= _drafts(3, 3, method="mtp")
     stock = common | TUNED | (UPSTREAMS_RING if ring else {})
     return Contest(model, {"tuned": stock, "RecoverSSM": common | {"use_replayssm": True}}, loads)
 
@@ -67,6 +72,8 @@ def _agents(count: int, tokens_per_client: int) -> Conversations:
 
 _FP8: dict[str, Any] = {"kv_cache_memory_bytes": 6 * GIB, "kv_cache_dtype": "fp8"}
 _SMALL_FP8 = _FP8 | {"kv_cache_memory_bytes": 3 * GIB}
+_SEVEN_DRAFTS = _FP8 | {"kv_cache_memory_bytes": 21 * GIB}
+_SEVEN_DRAFTS |= _drafts(7, 4.2, method="draft_model", model=str(MODELS / "qwen3_4b_draft"))
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
 _SHORT_ANSWERS = Load(64, 512, 256, 600)
 _ONE_CLIENT = Load(1, 512, 150, 450, spread=0)
@@ -80,8 +87,13 @@ COMPARISONS = {
         _agents(24, 900),
         Conversations(64, 64, 300, 100, 200, 10, 700),
         Load(1, 512, 300, 900, spread=0),
+        Load(1, 8192, 8, 48, spread=0),
+        # Nothing was tuned on this one.
+        Load(20, 2500, 400, 900, shared=1000, temperature=0.7),
         drafts=True,
     ),
+    "wide": _hybrid("qwen3_5_27b_quarter", 17, Load(32, 1000, 256, 800), drafts=True),
+    "experts": _hybrid("qwen3_5_35b_fifth", 7, Load(32, 1000, 256, 1000), drafts=True),
     "no_drafts": _hybrid("qwen3_5_4b", 19, Load(64, 512, 1024, 700), _ONE_CLIENT),
     "nemotron": _hybrid("nemotron_h_4b", 18, _SHORT_ANSWERS, _ONE_CLIENT),
     "nemotron_drafts": _hybrid("nemotron_h_4b", 20, Load(64, 512, 256, 900), drafts=True),
@@ -96,6 +108,15 @@ COMPARISONS = {
             "k4v4": _SMALL_FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
         },
         (Load(64, 1000, 800, 1000),),
+    ),
+    # Either cache holds all the requests.
+    "many_drafts": Contest(
+        "qwen3_4b",
+        {
+            "tuned": _SEVEN_DRAFTS | TUNED,
+            "k4v4": _SEVEN_DRAFTS | {"kv_cache_dtype": "dotcache_k4v4"},
+        },
+        (Load(32, 8000, 512, 700),),
     ),
     "attention": Contest(
         "qwen3_4b",

@@ -47,7 +47,7 @@ def _parts(server: str, *parts: str) -> str:
 
 
 def recoverssm_serving() -> str:
-    others = ("no_drafts", "nemotron", "nemotron_drafts", "granite", "lfm2")
+    others = ("wide", "experts", "no_drafts", "nemotron", "nemotron_drafts", "granite", "lfm2")
     return _parts("RecoverSSM", "recoverssm", *others)
 
 
@@ -56,7 +56,7 @@ def fish_serving() -> str:
 
 
 def dotcache_serving() -> str:
-    return _parts("k4v4", "attention", "windows")
+    return _parts("k4v4", "attention", "windows", "many_drafts")
 
 
 BLOCKS = (recoverssm_serving, fish_serving, dotcache_serving)
