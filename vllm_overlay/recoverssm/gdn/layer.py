@@ -36,6 +36,8 @@ class RecoverSSMGatedDeltaNet(RecurrentLayer, stock.QwenGatedDeltaNetAttention):
         self.use_replayssm = False
         self.replayssm_buffer_len = None
         self.requires_grid_checkpoint_alignment = False
+        # Stock's warm-up then compiles the norm that `_prefill_as_stock` runs.
+        self.enable_fused_gdn_spec_decode = True
         self._forward_method = self.forward_cuda
         self._launches = Launches(vllm_config)
 
