@@ -110,6 +110,11 @@ def _without_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits) -> Tuni
     if programs < sms * 15 // 16:
         items = max(1, sms * (1 if fills_sm else 2) // geometry.q_tiles)
         return Tuning(SplitRule(items, tile, tile), 3, separate_merge=True, warps=warps)
+    # Two programs on an SM are too few to hide the latency of a tile of 16 KiB.
+    light = (geometry.element_size, tile_bytes) == (1, 16 * _KIB) and geometry.block_q <= 8
+    if gpu.hopper and light and programs <= 2 * sms and not geometry.sliding_window:
+        rule = SplitRule(num_reqs, 2 * tile, min_split_len=256, round_to_nearest=True)
+        return Tuning(rule, 3, separate_merge=False)
     # With a stage less, more programs fit on an SM. Where they then run in one wave, their number
     # hides the latency; the few of a last wave need the depth.
     one_wave = sms * 3 // 2 < programs <= 4 * sms and tile_bytes > 16 * _KIB
