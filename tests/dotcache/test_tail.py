@@ -80,6 +80,7 @@ class Steps:
         (Geometry(8, 1, 256, 8, 130), True, {"key_bits": 8}),
         (Geometry(5, 1, 128, 16), False, {}),
         pytest.param(Geometry(8, 1, 64, 8, 128), True, {}, marks=pytest.mark.gpu),
+        pytest.param(Geometry(8, 1, 128, 4, 200), True, {"dtype": FP16}, marks=pytest.mark.gpu),
         (Geometry(4, 1, 512, 2), True, {}),
     ],
     ids=str,
@@ -95,6 +96,13 @@ def test_decodes_read_their_tails_and_their_windows(device, geometry, separate_m
     steps.check(settings)
     if device.type == "cuda" or geometry.head_size == 64:
         steps.check(settings, soft_cap=2.0, sinks=torch.randn(geometry.heads, device=device))
+
+
+def test_many_rows_read_a_tail_of_several_tiles(device):
+    steps = Steps(Geometry(8, 1, 64, 4), [400], device, length=150)
+    steps.write([(0, 396)])
+    assert steps.write([(396, 400)]) == [150]
+    steps.check({"items": 3})
 
 
 def test_the_check_can_fail(device):

@@ -200,8 +200,9 @@ def test_preemption(engines, name):
     assert gap.mean < PREFILL_GAP
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen4_exp", "granite_h", "granite_h-plain"])
+@pytest.mark.parametrize("name", ["flashinfer", "qwen4_exp", "granite_h", "granite_h-plain"])
 def test_a_prefix_hit_on_a_boundary_that_drafts_crossed(engines, name):
+    """These caches have room. In a full one, such a state is the first to go."""
     engine = engines[name]
     boundary = engine.call(block_size)
     prompts = prompts_of([boundary - 20 - i for i in range(3)], seed=4)

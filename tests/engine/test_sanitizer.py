@@ -15,7 +15,7 @@ NAMES = {
     "common": ["split_schedule", "split_prefixes"],
     "recoverssm": ["kernels", "rings", "mamba2_kernels"],
     "fish_kvcache": ["kernel", "sharing", "many_rows"],
-    "dotcache": ["kernels", "sharing", "extend", "encode", "many_rows"],
+    "dotcache": ["kernels", "sharing", "extend", "encode", "many_rows", "tail"],
 }
 FILES = [f"{folder}/test_{name}.py" for folder, names in NAMES.items() for name in names]
 OVERRUN = """
@@ -31,6 +31,7 @@ def sanitized(tool, *arguments, without=()):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "99"]
+    command += ["--report-api-errors", "no"]  # Triton 3.8 gets one as it loads any kernel.
     for kernel in sorted(our_kernels() - {*without}):
         command += ["--kernel-name", f"kernel_name={kernel}"]
     # Inside the caching allocator's large blocks, an overrun would go unseen.

@@ -78,12 +78,12 @@ def test_recoverssm_with_another_attention(engines, name, dtype, metric):
 def test_then_an_update_that_changes_the_scales(engines):
     """Under the new scales, cached keys and values read 16 times too large."""
     fish, prompts = engines["fish"], PROMPTS[1:2]
-    fish.call(updates.rpc, "write_weights", seed=0, scale=1 / 32)
+    fish.call(updates.rpc, "write_weights", seed=0, scale=1 / 64)
     fish.call(updates.rpc, "refresh_host_scales")
     (captures,) = fish.call(updates.rpc, "captures")
     fish.call(generate, prompts, 1)
     for engine in (fish, engines["off"]):
-        engine.call(updates.behind_the_engine, "write_weights", seed=1, scale=1 / 2)
+        engine.call(updates.behind_the_engine, "write_weights", seed=1, scale=1 / 4)
     engines["off"].call(updates.rpc, "refresh_host_scales")
 
     stale = fish.call(generate, prompts, TOKENS)
@@ -94,6 +94,7 @@ def test_then_an_update_that_changes_the_scales(engines):
     assert changes and fresh[0].cached_tokens == 0
     assert gap_to_dense(engines, prompts, fresh) < ROUNDING["fp8"]
     assert stale_gap > 10 * ROUNDING["fp8"]
-    assert fish.call(updates.rpc, "captures") == [captures]  # Fish reads its scales on the device.
+    # Fish reads its scales on the device. So does FlashAttention 4, while none of them is 1.
+    assert fish.call(updates.rpc, "captures") == [captures]
     assert fish.call(counter, "vllm:scale_refreshes") == 2
     assert not late_kernels(fish.log) & our_kernels()

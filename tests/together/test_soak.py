@@ -84,7 +84,7 @@ def soak(server, case):
     updates, memory = case.arguments is FISH, []
     for turn in range(ROUNDS):
         if updates and turn:
-            rpc(server, "write_weights", seed=0, scale=0.5**turn)
+            rpc(server, "write_weights", seed=0, scale=0.5 ** (turn + 1))
             rpc(server, "refresh_host_scales")
         finished = traffic.send(server, traffic.requests(REQUESTS, seed=turn))
         for request, answer in finished:
@@ -142,7 +142,7 @@ def test_soak(soaks, name):
     assert gap.mean < case.gap and gap.widest_tie < case.tie
     assert all(math.isfinite(count) and count > 0 for count in counts.values())
     assert server.metric("vllm:corrupted_requests_total") == 0
-    # The first round fills the allocators, and the second has the first update.
+    # The first round fills the allocators, and the second follows the only update that captures.
     for first, last, growth in zip(memory[1], memory[-1], (0.005, 0.001, 0.01), strict=True):
         assert last <= (1 + growth) * first
     if case.system_prompt:
