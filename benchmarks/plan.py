@@ -18,16 +18,7 @@ from vllm_overlay.cli.plan.results import Assessment, PlanError, Query, Recommen
 
 DATA = RESULTS / "plan.json"
 CARD, LONGEST = "H200", 32768
-EXAMPLE = (
-    "Qwen3.5 9B",
-    "Qwen/Qwen3.5-9B",
-    [
-        "--speculative-config",
-        '{"method": "mtp", "num_speculative_tokens": 3}',
-        "--kv-cache-dtype",
-        "fp8",
-    ],
-)
+EXAMPLE = "Qwen3.5 9B", "Qwen/Qwen3.5-9B", ["--kv-cache-dtype", "fp8"]
 # The feature's title, and what its gain in capacity is counted in.
 COLUMNS = {"RecoverSSM": "requests", "Fish kvcache": None, "DotCache k4v4": "tokens"}
 

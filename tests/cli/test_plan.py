@@ -131,9 +131,10 @@ def test_the_line_keeps_the_flags_and_adds_only_what_is_lossless(run, plans):
     echo = subprocess.check_output(
         ["sh", "-c", f"printf '%s\\n' {out.splitlines()[-1]}"], text=True
     )
-    assert (status, echo.splitlines()) == (0, [*line, *RECOVERSSM, *FISH])
+    assert (status, echo.splitlines()) == (0, [*line, *RECOVERSSM])
     offered = [offer.added for offer in plans["hybrid"].offers]
-    assert offered == [[*RECOVERSSM, FP8[0], f"dotcache_k{bits}v4"] for bits in (8, 4)]
+    lossy = [[*RECOVERSSM, FP8[0], f"dotcache_k{bits}v4"] for bits in (8, 4)]
+    assert offered == [[*RECOVERSSM, *FISH], *lossy]
     assert "It is lossy." in out and "Estimated: activations" in out
 
 
@@ -161,6 +162,22 @@ def test_a_feature_is_on_only_where_it_has_gained(plans):
     ):
         found = assessment(plan, title)
         assert found.verdict == "offered" and f"not been measured {where}" in found.why
+
+
+def test_what_has_gained_on_an_h200():
+    cases = {
+        "mamba2": (ask("nemotron_h"), "RecoverSSM", None),
+        "short conv": (ask("lfm2"), "RecoverSSM", None),
+        "dense": (ask("qwen3", FP8), "Fish kvcache", None),
+        "mla": (ask("mla"), "Fish kvcache", None),
+        "mla, fp8": (ask("mla", FP8), "Fish kvcache", "against"),
+        "drafts": (ask("qwen3_5", [*MTP, *FP8]), "Fish kvcache", "with 32 query rows"),
+    }
+    plans = planned("H200", **{name: case[0] for name, case in cases.items()})
+    for name, (_, title, where) in cases.items():
+        found = assessment(plans[name], title)
+        assert found.verdict == ("offered" if where else "used"), name
+        assert not where or f"not been measured {where}" in found.why
 
 
 def test_stocks_own_gain_is_recommended_and_is_not_counted_as_ours(run, plans):
@@ -335,7 +352,7 @@ def test_a_bad_model(tmp_path, capsys, contents, name, words):
 
 def test_added_flags_raises_if_the_engine_would_not_start(monkeypatch, plans):
     monkeypatch.setattr(command, "make_plans", lambda requests, _: [plans[requests[0].model]])
-    assert command.added_flags("hybrid", []) == RECOVERSSM + FISH
+    assert command.added_flags("hybrid", []) == RECOVERSSM
     with pytest.raises(PlanError, match="does not fit"):
         command.added_flags("too_large", [])
 

@@ -15,13 +15,14 @@ LayerKind = Literal["attention", "recurrent"]
 class Measured:
     """Where a server has gained from a feature. Only there does `plan` turn it on.
 
-    An empty list means that the gain does not depend on that.
+    An empty field means that the gain does not depend on that.
     """
 
     cards: Sequence[str] = ()  # Parts of their names.
     stock_backends: Sequence[str] = ()
     cache_types: Sequence[str] = ()
-    speculative_methods: Sequence[str] = ()
+    speculative_methods: Sequence[str] = ()  # Or "no".
+    max_query_rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Feature:
     # Its flag is upstream's too, and goes to upstream's mode if this option of ours is false.
     upstream_switch: str | None = None
     upstream_title: str = ""  # Of upstream's mode under that flag.
-    measured: Measured | None = None
+    measured: Sequence[Measured] = ()  # Each for other backends of stock.
     remedies: Sequence[Remedy] = ()
     # For a layer and its metadata builder, if any: whether it takes the layer, or why it leaves it
     # to stock's kernels. By default it takes the layers of its backends.

@@ -25,6 +25,9 @@ FEATURE = Feature(
         "FISH_KVCACHE",
         *(f"FISH_KVCACHE_{form}" for form in ("IMAGES", "TRITON", "DIFFKV", "MLA")),
     ),
-    measured=Measured(("H100", "H200"), ("FLASH_ATTN",), cache_types=("fp8", "fp8_e4m3")),
+    measured=(
+        Measured(("H100", "H200"), ("FLASH_ATTN",), ("fp8", "fp8_e4m3"), max_query_rows=8),
+        Measured(("H200",), ("FLASH_ATTN_MLA",), ("bfloat16",), max_query_rows=16),
+    ),
     takes=_takes,
 )

@@ -2,6 +2,8 @@
 
 from vllm_overlay.common.feature import Feature, Measured
 
+_UPSTREAMS = ("GDN_ATTN", "PLE_SHORT_CONV_ATTN", "MAMBA2_ATTN", "SHORT_CONV_ATTN")
+
 FEATURE = Feature(
     "RecoverSSM",
     "recurrent",
@@ -14,9 +16,5 @@ FEATURE = Feature(
     ),
     upstream_switch="recoverssm",
     upstream_title="ReplaySSM",
-    measured=Measured(
-        ("H100", "H200"),
-        ("GDN_ATTN", "PLE_SHORT_CONV_ATTN"),
-        speculative_methods=("mtp",),
-    ),
+    measured=[Measured(("H100", "H200"), _UPSTREAMS, speculative_methods=("no", "mtp"))],
 )

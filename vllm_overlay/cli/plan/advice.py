@@ -111,11 +111,13 @@ class Adviser:
             return "Your flags turn it off."
         if not self._query.measured_only:
             return None
-        if feature.measured is None:
+        if not feature.measured:
             return "Its gain has not been measured."
         names = {layer.name for layer in found.takes}
         layers = [layer for layer in self._stock.layers if layer.name in names]
-        where = _unmeasured(feature.measured, self._card, self._stock, layers)
+        backends = {layer.backend for layer in layers}
+        nearest = min(feature.measured, key=lambda each: backends.isdisjoint(each.stock_backends))
+        where = _unmeasured(nearest, self._card, self._stock, layers)
         return where and f"Its gain has not been measured {where}."
 
     def _stock_gains(self, added: Flags) -> Iterator[Assessment]:
@@ -182,6 +184,9 @@ def _unmeasured(
     ):
         if known and (others := here - {*known}):
             return form.format(min(others))
+    rows = max((layer.query_rows for layer in layers), default=0)
+    if measured.max_query_rows and rows > measured.max_query_rows:
+        return f"with {rows} query rows a KV head"
     return None
 
 

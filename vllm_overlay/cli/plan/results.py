@@ -41,6 +41,7 @@ class LayerReport:
     backend: str
     cache_type: str
     drafts: bool
+    query_rows: int  # Of a KV head in a decode step, on one GPU. 0 in a recurrent layer.
     # The features that have a hand in it. Each has None, or why it leaves the layer to stock.
     features: dict[str, str | None]
 

@@ -30,7 +30,9 @@ def describe(vllm_config: VllmConfig, groups: Sequence[AttentionGroup]) -> Itera
         hands = {key: None if says is True else says for key, says in answers.items() if says}
         if (cache_type := str(getattr(layer, "kv_cache_dtype", ""))) == "auto":
             cache_type = str(vllm_config.model_config.dtype).removeprefix("torch.")
-        yield LayerReport(name, kind, backend, cache_type, layer.is_draft_layer, hands)
+        group = getattr(layer, "num_heads", 0) // getattr(layer, "num_kv_heads", 1)
+        rows = group * (1 + vllm_config.num_speculative_tokens) if kind == "attention" else 0
+        yield LayerReport(name, kind, backend, cache_type, layer.is_draft_layer, rows, hands)
 
 
 def _has_impl(layer: AttentionLayerBase) -> bool:
