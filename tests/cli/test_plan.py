@@ -167,6 +167,7 @@ def test_a_feature_is_on_only_where_it_has_gained(plans):
 def test_what_has_gained_on_an_h200():
     cases = {
         "mamba2": (ask("nemotron_h"), "RecoverSSM", None),
+        "gdn": (ask("qwen3_5"), "RecoverSSM", None),
         "short conv": (ask("lfm2"), "RecoverSSM", None),
         "dense": (ask("qwen3", FP8), "Fish kvcache", None),
         "mla": (ask("mla"), "Fish kvcache", None),
@@ -178,6 +179,8 @@ def test_what_has_gained_on_an_h200():
         found = assessment(plans[name], title)
         assert found.verdict == ("offered" if where else "used"), name
         assert not where or f"not been measured {where}" in found.why
+    # Without drafts, upstream's ring costs requests too, and so is not the measure of ours.
+    assert plans["gdn"].chosen.stock.capacity == plans["gdn"].stock.capacity
 
 
 def test_stocks_own_gain_is_recommended_and_is_not_counted_as_ours(run, plans):

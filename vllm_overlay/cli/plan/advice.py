@@ -89,7 +89,7 @@ class Adviser:
         base, stock, kind = self._stock_flags, self._stock, feature.layer_kind
         if feature.upstream_switch:  # Without the switch that stock may have been given.
             base = for_stock(self._flags)
-            stock = self._search.run(self._search.stock_for(base | own))
+            stock = self._best_stock(base, own)
         change = Change(own, self._given)  # A cache type that the user names may have options.
         if self._given.cache_dtype not in words or not self._given.taken_by(name):
             change = self._search.turn_on(name, base, own)
@@ -167,8 +167,13 @@ class Adviser:
             for word in group
         ]
         shared = change.flags.without([*_NOT_FOR_STOCK, "max_model_len"])
-        stock = self._search.run(self._search.stock_for(self._flags | shared))
+        stock = self._best_stock(self._flags, shared)
         return Line(title, kept, change.flags.words(), change.outcome, stock, change.calibrates)
+
+    def _best_stock(self, flags: Flags, added: Flags) -> DryRun:
+        """Stock with these flags added. It takes upstream's mode only if more requests then fit."""
+        choices = (self._search.stock_for(flags | each) for each in (for_stock(added), added))
+        return max(map(self._search.run, choices), key=_requests)
 
 
 def _unmeasured(
