@@ -2,7 +2,7 @@
 
     python benchmarks/compare_example.py [--out DIR] [CASE ...]
 
-It needs 40 GiB of a GPU. The case `trained` downloads its model.
+It needs 40 GiB of a GPU. The cases on trained weights download their model.
 """
 
 import argparse
@@ -33,25 +33,26 @@ _ENGINE |= {"max_model_len": 8192, "max_num_seqs": 64}
 _SHORT_RUN = {"num_prompts": 128, "output_len": 128, "positions": 128, "num_runs": 2}
 
 
+# On trained weights, each with its cache type.
+TRAINED = {"trained": "dotcache_k4v4", "trained_fp8": "fp8"}
 _TRAINED = (
     "HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-memory-bytes 4G --max-num-seqs 64 "
-    "--our-flags=--kv-cache-dtype=dotcache_k4v4 --request-rate 20 --num-prompts 200 "
-    "--goodput ttft:200 tpot:20 --min-attainment 0.95 --max-kl 0.02"
+    "--gpu-memory-utilization 0.1 --only quality --max-kl 0.02"
 )
 
 
-def run_trained() -> dict[str, Any]:
-    """The `results.json` of a roll-out's decision on trained weights, with the built-in text."""
+def run_trained(cache_type: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as out:
-        if (status := cli.main(["compare", *_TRAINED.split(), "--out", out])) == FAILED:
+        words = [*_TRAINED.split(), f"--our-flags=--kv-cache-dtype={cache_type}", "--out", out]
+        if (status := cli.main(["compare", *words])) == FAILED:
             raise SystemExit(status)
         return json.loads(Path(out, "results.json").read_text())
 
 
 def run(case: str) -> dict[str, Any]:
     """The command's `results.json`."""
-    if case == "trained":
-        return run_trained()
+    if case in TRAINED:
+        return run_trained(TRAINED[case])
     name, flags = CASES[case]
     os.environ.update(child_environment())  # The servers import the harness's weights.
     with tempfile.TemporaryDirectory() as folder:
@@ -70,12 +71,22 @@ def compare_example() -> str:
     return f"```text\n{report.table(data)}\n```\n\n`{data['model']}`. {where}"
 
 
-BLOCKS = (compare_example,)
+def compare_trained() -> str:
+    data, where = _measured("compare", "trained")
+    fp8 = _measured("compare", "trained_fp8")[0]["servers"]["ours"]
+    return (
+        f"```text\n{report.table(data)}\n```\n\n`{data['model']}`. {where} "
+        f"With vLLM's FP8 cache in its place, the two KLs are {fp8['kl']:.4f} and "
+        f"{fp8['recall_kl']:.4f}."
+    )
+
+
+BLOCKS = (compare_example, compare_trained)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    cases = [*CASES, "trained"]
+    cases = [*CASES, *TRAINED]
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
     parser.add_argument("--out", type=Path, default=RESULTS, metavar="DIR")
     args = parser.parse_args()

@@ -182,11 +182,7 @@ def draw(card: str, sections: dict[str, Any], path: Path) -> None:
 
     rows = sections["kernels"]["data"]["rows"][:2]
     panels = {f"Decode kernel, {row['shape']} (µs)": row["us"] for row in rows}
-    steps = {name: engine["step_ms"] for name, engine in sections["engine"]["data"].items()}
-    panels[f"Engine step, {BATCH} x {LENGTH} (ms)"] = {
-        n.replace("auto", "bf16"): t for n, t in steps.items()
-    }
-    figure, all_axes = pyplot.subplots(len(panels), figsize=(7, 6), layout="constrained")
+    figure, all_axes = pyplot.subplots(len(panels), figsize=(7, 4), layout="constrained")
     for axes, (title, times) in zip(all_axes, panels.items(), strict=True):
         colours = ["C1" if name in FORMATS else "C0" for name in times]
         axes.bar_label(
@@ -199,4 +195,5 @@ def draw(card: str, sections: dict[str, Any], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    results.main("dotcache", __doc__, {"kernels": measure_kernels, "engine": measure_engine}, draw)
+    parts = {"kernels": measure_kernels, "engine": measure_engine}
+    results.main("dotcache", __doc__, parts, draw, drawn=["kernels"])

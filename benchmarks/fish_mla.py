@@ -1,8 +1,8 @@
-"""FISH_KVCACHE on MLA beside vLLM's backends: decode kernel time, other designs, and serving.
+"""FISH_KVCACHE on MLA beside vLLM's backends: decode kernel time, and other designs.
 
-    python benchmarks/fish_mla.py [kernels] [designs] [serving]
+    python benchmarks/fish_mla.py [kernels] [designs]
 
-Each needs a Hopper GPU and updates the data file. The servers start side by side, on 110 GiB.
+Each needs a Hopper GPU and updates the data file. serving.py has the tokens a second.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,8 @@ from typing import Any
 
 import torch
 
-import serving
 from harness import results
 from vllm_overlay.cli.node import DEVICE
-from vllm_overlay.cli.serving.traffic import Load
 from vllm_overlay.common.trials.attention import (
     BLOCK_SIZE,
     FA3_SPLITS,
@@ -136,21 +134,9 @@ def measure_designs(shape: Shape) -> dict[str, Any]:
     return row
 
 
-def contest() -> serving.Contest:
-    common: dict[str, Any] = {"max_model_len": 18432, "kv_cache_memory_bytes": 3 * serving.GIB}
-    sizes = [1, 2, 4, 8, 16, 32, 64, *range(128, 1024, 64), 1024, 1280, 1536, 2048]
-    common |= serving.TUNED | {"block_size": BLOCK_SIZE}
-    common["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": sizes}
-    names = ("FLASH_ATTN_MLA", "FLASHMLA", "FISH_KVCACHE")
-    servers = {name: common | {"attention_backend": name} for name in names}
-    loads = (Load(64, 128, 256, 600, shared=16384), Load(64, 512, 256, 600))
-    return serving.Contest("mla_16b", servers, loads)
-
-
 if __name__ == "__main__":
     parts: dict[str, Callable[[], Any]] = {
         "kernels": lambda: [measure_kernels(shape, dtype) for dtype in DTYPES for shape in SHAPES],
         "designs": lambda: [*map(measure_designs, ONE_GROUP)],
-        "serving": partial(serving.compare, contest()),
     }
     results.main("fish_mla", __doc__, parts)

@@ -11,8 +11,12 @@ CHART = RESULTS / "headlines.png"
 # For each feature: its part of serving.py, its server, and how many of the first loads are shown.
 _PARTS = {
     "RecoverSSM, 3 drafts": ("recoverssm", "RecoverSSM", 4),
+    "RecoverSSM, no drafts": ("no_drafts", "RecoverSSM", 1),
+    "RecoverSSM on Nemotron, no drafts": ("nemotron", "RecoverSSM", 1),
     "Fish kvcache on FP8": ("attention", "Fish", 4),
+    "Fish kvcache on MLA": ("mla", "Fish", 1),
     "DotCache `k4v4`": ("attention", "k4v4", 4),
+    "DotCache `k4v4` on Gemma 3": ("windows", "k4v4", 1),
 }
 
 
@@ -62,7 +66,7 @@ BLOCKS = (headlines, headline_costs)
 def draw(path: Path = CHART) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(9, 3.6), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 5), layout="constrained")
     loads: list[str] = []
     for feature in _PARTS:
         pairs = _served(feature)[1]
@@ -76,5 +80,5 @@ def draw(path: Path = CHART) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set(xlabel="tokens a second, times stock vLLM's")
-    figure.legend(loc="outside upper right", ncols=len(_PARTS))
+    figure.legend(loc="outside upper right", ncols=3)
     figure.savefig(path, dpi=100)

@@ -2,7 +2,7 @@
 
     python benchmarks/serving.py [PART ...]
 
-A part's servers start side by side, which takes up to 72 GiB of a GPU, and are timed one at a time.
+A part's servers start side by side, which takes up to 90 GiB of a GPU, and are timed one at a time.
 The servers and the traffic are those of `vllm-graft compare`.
 """
 
@@ -75,6 +75,9 @@ _SMALL_FP8 = _FP8 | {"kv_cache_memory_bytes": 3 * GIB}
 _SEVEN_DRAFTS = _FP8 | {"kv_cache_memory_bytes": 21 * GIB}
 _SEVEN_DRAFTS |= _drafts(7, 4.2, method="draft_model", model=str(MODELS / "qwen3_4b_draft"))
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
+_MLA_SIZES = [1, 2, 4, 8, 16, 32, 64, *range(128, 1024, 64), 1024, 1280, 1536, 2048]
+_MLA = TUNED | {"max_model_len": 18432, "kv_cache_memory_bytes": 3 * GIB, "block_size": 64}
+_MLA["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": _MLA_SIZES}
 _SHORT_ANSWERS = Load(64, 512, 256, 600)
 _ONE_CLIENT = Load(1, 512, 150, 450, spread=0)
 # A server of ours is named after its feature, and stock's are those in `results.STOCK`.
@@ -117,6 +120,15 @@ COMPARISONS = {
             "k4v4": _SEVEN_DRAFTS | {"kv_cache_dtype": "dotcache_k4v4"},
         },
         (Load(32, 8000, 512, 700),),
+    ),
+    # FLASHMLA's kernel is the slower one on every shape of fish_mla.py in bf16.
+    "mla": Contest(
+        "mla_16b",
+        {
+            "tuned": _MLA | {"attention_backend": "FLASH_ATTN_MLA"},
+            "Fish": _MLA | {"attention_backend": "FISH_KVCACHE"},
+        },
+        (Load(64, 128, 256, 600, shared=16384), Load(64, 512, 256, 600)),
     ),
     "attention": Contest(
         "qwen3_4b",

@@ -1,6 +1,7 @@
 """Each feature's serving tables, from the data file of serving.py."""
 
 import re
+from collections import defaultdict
 
 from harness.results import NotMeasuredError, beside_best, newest_served
 from tables import described, table
@@ -18,32 +19,26 @@ def short(load: str) -> str:
     return re.sub(r"clients, \d+ conversations.*", "agents" if "shared" in load else "chats", load)
 
 
-def _served(part: str, server: str) -> str:
-    data, where = described(*newest_served(part, server))
-    rows = [
-        [
-            *(short(pair.ours["load"]), f"{pair.gain:.2f}x", f"{pair.gain_in_gpu_time:.2f}x"),
-            *(
-                f"{pair.stock[key]:{form}} → {pair.ours[key]:{form}}"
-                for key, (_, form) in _COLUMNS.items()
-            ),
-        ]
-        for pair in beside_best(data["rows"])
-        if pair.ours["server"] == server
-    ]
-    heading = [f"`{part}`, on `{data['model']}`", "Gain", "In GPU time"]
-    heading += [label for label, _ in _COLUMNS.values()]
-    return f"{table(heading, rows)}\n\n{where} Host: {data['processor']}."
-
-
 def _parts(server: str, *parts: str) -> str:
-    texts, missing = [], []
+    """One table, and under it what each part was measured on."""
+    rows, places = [], defaultdict(list)
     for part in parts:
         try:
-            texts.append(_served(part, server))
+            data, where = described(*newest_served(part, server))
         except NotMeasuredError:
-            missing.append(f"`{part}`")
-    return "\n\n".join(texts + [f"Not measured: {', '.join(missing)}."] * bool(missing))
+            places["Not measured."].append(f"`{part}`")
+            continue
+        places[f"{where} Host: {data['processor']}."].append(f"`{part}`")
+        label = f"`{part}`, on `{data['model']}`"
+        for pair in (pair for pair in beside_best(data["rows"]) if pair.ours["server"] == server):
+            gains = f"{pair.gain:.2f}x", f"{pair.gain_in_gpu_time:.2f}x"
+            both = (f"{pair.stock[k]:{f}} → {pair.ours[k]:{f}}" for k, (_, f) in _COLUMNS.items())
+            rows.append([label, short(pair.ours["load"]), *gains, *both])
+            label = ""
+    heading = ["Part", "Traffic", "Gain", "In GPU time", *(name for name, _ in _COLUMNS.values())]
+    main, *others = sorted(places, key=lambda where: -len(places[where]))
+    notes = [main, *(f"For {', '.join(places[where])}: {where}" for where in others)]
+    return "\n".join([table(heading, rows), "", *notes])
 
 
 def recoverssm_serving() -> str:
@@ -52,7 +47,7 @@ def recoverssm_serving() -> str:
 
 
 def fish_serving() -> str:
-    return _parts("Fish", "attention")
+    return _parts("Fish", "attention", "mla")
 
 
 def dotcache_serving() -> str:

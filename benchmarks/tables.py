@@ -102,14 +102,8 @@ def fish_engine() -> str:
     return f"{table(heading, modes.values())}\n\n{where}"
 
 
-def _with_note(section: str) -> tuple[Any, str]:
-    """A section may have a note on how it was measured, which the next measurement drops."""
-    data, where = _measured("fish_mla", section)
-    return data, f"{where} {newest('fish_mla', section)[1].get('note', '')}".strip()
-
-
 def fish_mla_kernels() -> str:
-    data, where = _with_note("kernels")
+    data, where = _measured("fish_mla", "kernels")
     shapes: dict[tuple[object, ...], dict[str, list[str]]] = {}
     for row in data:
         best, us = min(row["stock_us"].items(), key=lambda each: each[1])
@@ -121,27 +115,8 @@ def fish_mla_kernels() -> str:
     return f"{table(heading, rows)}\n\n{where}"
 
 
-def fish_mla_serving() -> str:
-    data, where = _measured("fish_mla", "serving")
-    ours = {
-        row["load"]: row["tokens_per_s"] for row in data["rows"] if row["server"] == "FISH_KVCACHE"
-    }
-    rows = [
-        [
-            *(load, f"`{row['server']}`", f"{row['tokens_per_s']:,.0f}"),
-            f"{rate / row['tokens_per_s']:.2f}x" * (row["server"] != "FISH_KVCACHE"),
-            *(f"{row['gpu_busy']:.0%}", f"{row['first_token_ms']:,.0f}"),
-        ]
-        for load, rate in ours.items()
-        for row in data["rows"]
-        if row["load"] == load
-    ]
-    heading = ["Load", "Backend", "Tokens a second", "Our gain", "GPU busy", "TTFT, ms"]
-    return f"{table(heading, rows)}\n\n`{data['model']}`. {where} Host: {data['processor']}."
-
-
 def dotcache_speed() -> str:
-    kernels, _ = _measured("dotcache", "kernels")
+    kernels, where_kernels = _measured("dotcache", "kernels")
     engines, where = _measured("dotcache", "engine")
     # Each cache's heading, and its names among the kernels and the engines.
     caches = {"bf16": ("bf16", "auto"), "FP8": ("FP8", "fp8")}
@@ -162,7 +137,7 @@ def dotcache_speed() -> str:
         of_engines("Engine step, 32 x 8192, ms", lambda e: f"{e['step_ms']:.2f}"),
         of_engines("First token of 8192, one chunk, ms", lambda e: f"{e['first_token_ms']:.1f}"),
     ]
-    return f"{table(['', *caches], rows)}\n\n{where}"
+    return f"{table(['', *caches], rows)}\n\nKernels: {where_kernels}\nEngines: {where}"
 
 
 def dotcache_kernels() -> str:
@@ -235,12 +210,6 @@ def dry_runs() -> str:
 
 BLOCKS = (
     *(recoverssm_kernels, recoverssm_engine, recoverssm_accuracy),
-    *(
-        fish_sharing,
-        fish_kernels,
-        fish_engine,
-        fish_mla_kernels,
-        fish_mla_serving,
-    ),
+    *(fish_sharing, fish_kernels, fish_engine, fish_mla_kernels),
     *(dotcache_speed, dotcache_kernels, scale_refresh, scale_refresh_calls, build_time, dry_runs),
 )

@@ -2,7 +2,6 @@
 
 import pytest
 
-import fish_mla
 import serving
 from harness import MODELS
 from harness.engine import DEFAULT_ARGUMENTS
@@ -13,7 +12,7 @@ from vllm_overlay.cli.plan.results import Query, Recommendation
 
 pytestmark = pytest.mark.slow
 
-CONTESTS = serving.COMPARISONS | {"mla": fish_mla.contest()}
+CONTESTS = serving.COMPARISONS
 # A plan has no weights, and does not see the harness.
 _LEFT_OUT = ("load_format", "worker_extension_cls")
 
