@@ -451,7 +451,7 @@ def test_dotcache_beside_windows_whose_backend_has_only_large_blocks(tmp_path, c
 
 @pytest.mark.slow
 def test_real_models_whose_lines_need_more(tmp_path):
-    """DeepSeek V4's layers make CUDA streams. On Nemotron, --use-replayssm is stock's own."""
+    """DeepSeek V4's layers make CUDA streams. On Nemotron, stock takes --use-replayssm too."""
     quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
     settings = {"quantization_config": quantization | {"weight_block_size": [128, 128]}}
     deepseek = Family("deepseek_v4", "DeepseekV4ForCausalLM", settings).save(tmp_path / "deepseek")
@@ -464,7 +464,7 @@ def test_real_models_whose_lines_need_more(tmp_path):
         windows=ask(gemma, FP8, offers=True),
     )
     assert plans["streams"].chosen.outcome.capacity.tokens > 2**20
-    assert plans["ring"].stock.replays and plans["ring"].stock is plans["ring"].chosen.outcome
+    assert plans["ring"].stock.replays and plans["ring"].chosen.outcome.taken_by("recoverssm")
     found = assessment(plans["windows"], "DotCache k4v4")
     assert found.outcome.capacity.tokens > 1.7 * found.stock.capacity.tokens
 

@@ -139,7 +139,7 @@ FAMILIES = {
     "mistral": ({"sliding_window": WINDOWS["sliding_window"]}, 2),
     "olmo3": (WINDOWS, 2),
 }
-ENLARGING = ("gemma4_text", "olmo3")
+ENLARGING = ("gemma3_text", "gemma4_text", "olmo3")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -153,7 +153,8 @@ def test_the_one_flag_is_enough(start, tmp_path, family):
         arguments["attention_backend"] = "TRITON_ATTN"  # FlashAttention 4 needs that package.
     with start(model.path, **arguments) as engine:
         # A norm after attention enlarges the format's error. On Gemma 4, one coded layer gives 0.04
-        # and none 0.01. The reference's rounding alone gives 0.064 on OLMo 3 and 0.016 on Mistral.
+        # and none 0.01. The reference's rounding alone gives up to 0.07 on Gemma 3 and on OLMo 3,
+        # and under 0.03 on Mistral.
         assert gap_of(engine, model) < FORMAT_GAP * (1.5 if family in ENLARGING else 1)
         names = [name for name, *_ in engine.call(bases)[0]]
         assert len(names) == layers and ("none" in names) == (family == "llama4_text")

@@ -22,7 +22,7 @@ if not ON_GPU:
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
 WINDOWS |= {"sliding_window": 32, "query_pre_attn_scalar": 64}
 # The config's changes, and the layers that are measured. The user keeps layer 1 exact.
-CASES = {"llama": ({}, ["0"]), "gemma3_text": (WINDOWS, ["3"])}
+CASES = {"llama": ({}, ["0"]), "gemma3_text": (WINDOWS, ["0", "2", "3"])}
 
 
 @pytest.mark.parametrize("family", CASES)

@@ -30,6 +30,8 @@ DRAFTS = ["vllm:spec_decode_num_accepted_tokens_total", "vllm:recoverssm_commits
 # The system prompt takes 32 blocks, and a full batch about 70 more.
 DENSE = {"block_size": 64, "num_gpu_blocks_override": 72, "max_model_len": 2560}
 DENSE |= {"speculative_config": None}
+# On the CPU DotCache's blocks are the longer ones, so a request takes fewer.
+FEWER_BLOCKS = {} if ON_GPU else {"num_gpu_blocks_override": 17}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Case:
 
 
 CASES = {
-    "dotcache": Case(DOTCACHE, [*DRAFTS, "vllm:dotcache_pool_bytes"]),
+    "dotcache": Case(DOTCACHE | FEWER_BLOCKS, [*DRAFTS, "vllm:dotcache_pool_bytes"]),
     "fish": Case(FISH, [*DRAFTS, "vllm:fish_kvcache_hits_total", "vllm:scale_refreshes_total"]),
     "shared": Case(
         FISH_DOTCACHE.arguments | DENSE,
