@@ -1,19 +1,15 @@
 """The decode kernel's machine code for Hopper: wide loads, no spills, sound wgmma addresses."""
 
 import itertools
-import subprocess
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 
 from support.aot import SHARED_MEMORY, compile_launches
 from support.coded_cache import BF16, Case
 from support.paged import Ragged
-from support.sass import wgmma_addresses
+from support.sass import machine_code, wgmma_addresses
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.dotcache.ops import decode
 from vllm_overlay.dotcache.ops.tail import TailPool, Tails
@@ -33,15 +29,6 @@ def launch(layer, key_bits, block_size, separate_merge):
     plan = case.plan(separate_merge=separate_merge, sharing=True)
     out, tails = torch.empty_like(case.query), Tails.allocate(1, 15 + queries, 16, "cpu")
     decode.attend(case.query, cache, case.batch.table, plan, 0.07, out, tails=tails)
-
-
-def machine_code(ptx):
-    tools = triton.knobs.nvidia
-    with tempfile.TemporaryDirectory() as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        subprocess.run([tools.ptxas.path, "--gpu-name=sm_90a", source, "-o", cubin], check=True)
-        return subprocess.check_output([tools.cuobjdump.path, "-sass", cubin], text=True)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.aot import SHARED_MEMORY, check_warp_specialized, compile_launches
+from support.aot import SHARED_MEMORY, check_transposed, compile_launches
 from support.paged import Ragged
 from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops import dense
@@ -12,6 +12,7 @@ from vllm_overlay.dotcache.ops.basis import Basis, rotate
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.extend import add_context, make_schedule
 from vllm_overlay.dotcache.ops.format import PageFormat
+from vllm_overlay.dotcache.ops.hopper.tuning import occupancy
 from vllm_overlay.dotcache.pages import Page, PageCodec
 
 SCALE, MAX_QUERY_LEN = 0.09, 80
@@ -223,13 +224,20 @@ def test_the_kernels_compile(capability, head_size, key_bits):
     assert max(kernel.shared_bytes for kernel in kernels) <= limit
 
 
-def launch_on_hopper(key_bits, block_size, soft_cap):
+def launch_on_hopper(head_size, key_bits, block_size, soft_cap):
     gpu.runs_on_hopper = lambda: True
-    Step(torch.device("cpu"), [(16, 2), (16, 2)], (8, 2, 128), key_bits, block_size).run(soft_cap)
+    shape = 8, 2, head_size
+    Step(torch.device("cpu"), [(16, 2), (16, 2)], shape, key_bits, block_size).run(soft_cap)
+
+
+RARER = [(128, 8, 48, 2.0), (64, 4, 16, 0.0), (256, 4, 4160, 0.0), (256, 8, 64, 0.0)]
 
 
 @pytest.mark.parametrize(
-    "kind", [(4, 64, 0.0), pytest.param((8, 48, 2.0), marks=pytest.mark.slow)], ids=str
+    "kind",
+    [(128, 4, 64, 0.0), *(pytest.param(kind, marks=pytest.mark.slow) for kind in RARER)],
+    ids=str,
 )
-def test_hoppers_kernel_compiles_with_its_products_in_flight(kind):
-    check_warp_specialized(compile_launches(launch_on_hopper, 90, *kind))
+def test_hoppers_kernel_compiles_soundly(kind):
+    programs, _ = occupancy(kind[0])
+    check_transposed(compile_launches(launch_on_hopper, 90, *kind), programs)

@@ -40,6 +40,7 @@ MTP = {"method": "mtp", "num_speculative_tokens": 3}
 MTP |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.5}
 DFLASH = {"method": "dflash", "num_speculative_tokens": 15}
 DSPARK = {"method": "dspark", "num_speculative_tokens": 7}
+DRAFTS = {n: MTP | {"method": "draft_model", "num_speculative_tokens": n} for n in (7, 15)}
 DEFAULT_GRAPHS = {"compilation_config": {}}
 WARM = {"kernel_config": {"enable_jit_warmup": True}}
 FA4 = {"attention_config": {"flash_attn_version": 4}}
@@ -52,6 +53,8 @@ CASES = {
     "windows": ("gemma3", K4 | DEFAULT_GRAPHS | WARM),
     "windows, two head sizes": ("gemma4", K4 | DEFAULT_GRAPHS),
     "first layer exact": ("qwen3", K4 | DEFAULT_GRAPHS | {"kv_cache_dtype_skip_layers": ["0"]}),
+    "32 query rows": ("qwen3", K4 | DEFAULT_GRAPHS | {"speculative_config": DRAFTS[7]}),
+    "64 query rows": ("qwen3", K4 | {"speculative_config": DRAFTS[15]}),
     "hybrid, mtp": ("qwen3_5", K4 | DEFAULT_GRAPHS | FEW_WARM_UPS | {"speculative_config": MTP}),
     "hybrid, dflash": ("qwen3_5", K4 | {"speculative_config": MTP | DFLASH}),
     "hybrid, dspark": ("qwen3_5", K4 | {"speculative_config": MTP | DSPARK}),

@@ -18,6 +18,8 @@ ARGUMENTS = {
     "kv_cache_memory_bytes": 2**30,
 }
 DRAFTS = {"method": "draft_model", "model": str(MODELS / "qwen3"), "num_speculative_tokens": 2}
+MANY_ROWS = {"speculative_config": DRAFTS | {"num_speculative_tokens": 15}}
+MANY_ROWS |= {"max_num_batched_tokens": 1024}
 IMAGES = {"hf_overrides": {"is_mm_prefix_lm": True}}
 CAPPED = {
     "architectures": ["Gemma2ForCausalLM"],
@@ -36,6 +38,7 @@ CASES = {
     "fp8": ("qwen3", {"kv_cache_dtype": "fp8", "block_size": 16}, "FULL", 0.03),
     "fa4": ("qwen3", FA4 | {"environment": FEW_WARM_UPS}, "FULL", 0.015),
     "drafts": ("qwen3", {"speculative_config": DRAFTS}, "FULL", 0.015),
+    "many_rows": ("qwen3", MANY_ROWS, "FULL", 0.015),
     "piecewise": ("qwen3", {"compilation_config": PIECEWISE}, "FULL_AND_PIECEWISE", 0.015),
     "gpt_oss": ("gpt_oss", {"block_size": 16, "max_model_len": 4096}, "FULL", 0.03),
     "gemma3": ("gemma3", {"disable_hybrid_kv_cache_manager": True}, "FULL", 0.015),

@@ -15,6 +15,7 @@ NAMES = {
     "common": ["split_schedule", "split_prefixes"],
     "recoverssm": ["kernels", "rings", "mamba2_kernels"],
     "fish_kvcache": ["kernel", "sharing", "many_rows"],
+    "fish_kvcache/mla": ["mla_kernels"],
     "dotcache": ["kernels", "sharing", "extend", "encode", "many_rows", "tail"],
 }
 FILES = [f"{folder}/test_{name}.py" for folder, names in NAMES.items() for name in names]
@@ -27,12 +28,12 @@ torch.cuda.synchronize()
 """
 
 
-def sanitized(tool, *arguments, without=()):
+def sanitized(tool, *arguments):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "99"]
     command += ["--report-api-errors", "no"]  # Triton 3.8 gets one as it loads any kernel.
-    for kernel in sorted(our_kernels() - {*without}):
+    for kernel in sorted(our_kernels()):
         command += ["--kernel-name", f"kernel_name={kernel}"]
     # Inside the caching allocator's large blocks, an overrun would go unseen.
     environment = child_environment({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
@@ -50,18 +51,7 @@ def test_the_files_exist():
 def test_the_kernels_are_clean(file, tool):
     # Graphs need that allocator, and the others launch nothing new.
     selection = "not graph and not compiles and not thousand"
-    without = ["_fish_many_rows_kernel"] if tool == "synccheck" else []  # See the next test.
-    assert (
-        sanitized(tool, "-m", "pytest", "-q", "-k", selection, TESTS / file, without=without) == 0
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.xfail(reason="synccheck reports an overflow where cp.async raises a barrier's count")
-def test_fishs_kernel_for_many_rows_passes_synccheck():
-    file = TESTS / "fish_kvcache/test_many_rows.py"
-    assert sanitized("synccheck", "-m", "pytest", "-q", "-k", "random_sharing", file) == 0
+    assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, TESTS / file) == 0
 
 
 @pytest.mark.gpu

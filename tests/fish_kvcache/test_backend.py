@@ -247,7 +247,7 @@ def test_a_layer_with_many_query_rows_is_handed_over(
 def test_each_window_of_a_group_gets_its_own_kernel(make_group, monkeypatch):
     monkeypatch.setattr(gpu, "runs_on_hopper", lambda: True)
     planners = make_group(drafts(15), head_size=128, windows=(None, 40)).builder.planners
-    assert {w: p.geometry.warp_specialized for w, p in planners.items()} == {0: True, 40: False}
+    assert {w: p.geometry.gluon for w, p in planners.items()} == {0: True, 40: False}
 
 
 def test_context_parallelism_falls_back():

@@ -26,10 +26,12 @@ KINDS = [
     (Geometry(16, 2, 64, 8, sliding_window=130), FP8, 64, {"sinks": True}),
     (Geometry(8, 1, 128, 16, sliding_window=3), BF16, 16, {}),
 ]
-# Two or three requests of these fit one consumer.
+# Two or three requests of these fit one program.
 SHARING = [
     (Geometry(8, 2, 128, 8), BF16, 64, {}),
     (Geometry(5, 1, 256, 4), FP16, 16, {"sinks": True}),
+    (Geometry(8, 2, 128, 16), BF16, 64, {}),
+    (Geometry(20, 2, 64, 4), FP16, 48, {"sinks": True}),
 ]
 
 
@@ -46,7 +48,7 @@ def test_equals_the_reference(device, geometry, dtype, block_size, layer):
     # A split whose last part early queries cannot see, padding of both kinds, and short rows.
     lengths, queries = [1025 if on_gpu else 129, 0, most, 0, 65], [most, most, most, 0, 1]
     case = make_case(geometry, dtype, Ragged(lengths, queries, block_size, device), layer)
-    assert case.geometry.warp_specialized == gpu.runs_on_hopper()
+    assert case.geometry.gluon == gpu.runs_on_hopper()
     for items in (12, 1) if on_gpu else (12,):
         case.run(plan_for(case, separate_merge=True, items=items))
         case.check()
@@ -99,7 +101,7 @@ def test_one_graph_serves_every_length(device, rows):
 
 def launch(geometry, dtype, block_size, layer):
     case = make_case(geometry, dtype, Ragged([8], [1], block_size, "cpu"), layer)
-    geometry = replace(case.geometry, warp_specialized=True)
+    geometry = replace(case.geometry, gluon=True, max_block_q=128)
     case.run(plan_with(geometry, choose(geometry, 64, gpu.H100, block_size), case.batch))
 
 

@@ -20,6 +20,8 @@ from pathlib import Path
 
 import pytest
 
+from support.sass import machine_code, wgmma_addresses
+
 # Bytes of shared memory that one block may use.
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 CAPABILITIES = [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))]
@@ -33,7 +35,7 @@ class Compiled:
     shared_bytes: int
     ptx: str
     spills_in_loops: int  # Loads and stores of local memory.
-    overlaps_products: bool  # It waits for one wgmma while another runs. ptxas may undo that.
+    sass: str  # Only of a kernel that spills, or is for many rows.
 
     @property
     def programs_per_sm(self):
@@ -52,15 +54,34 @@ def compile_launches(launch, capability, *arguments):
 
 
 def check_warp_specialized(kernels):
-    """What can be seen of the kernels for many rows without running them."""
+    """What can be seen of Fish's kernel for many rows without running it."""
     kernels = [kernel for kernel in kernels if "many_rows" in kernel.name]
     assert kernels
     for kernel in kernels:
-        assert kernel.shared_bytes <= SHARED_MEMORY[90] and kernel.overlaps_products
+        assert kernel.shared_bytes <= SHARED_MEMORY[90]
+        # It waits for one wgmma while another runs. ptxas may undo that.
+        assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in kernel.sass
         # One thread arrives for its warp group, so all must have finished with the stage.
         uses = r"bar\.sync|cp\.async\.[cm]|[ls][dt]\.shared|wgmma\.wait|\smbarrier\.arrive"
         order = [use.strip() for use in re.findall(uses, kernel.ptx)]
         assert {a for a, b in pairwise(order) if b == "mbarrier.arrive"} == {"bar.sync"}
+
+
+def check_transposed(kernels, programs_per_sm):
+    """The same for DotCache's."""
+    kernels = [kernel for kernel in kernels if "many_rows" in kernel.name]
+    assert kernels
+    for kernel in kernels:
+        assert kernel.programs_per_sm >= programs_per_sm
+        # Where ptxas cannot follow the registers, it waits after each wgmma.
+        assert kernel.sass.count("WARPGROUP.DEPBAR") == kernel.ptx.count("wgmma.wait_group")
+        # A loop has 4 products for its sums, and 2 with the rows' terms. Only their stage varies.
+        addresses, loops = (
+            wgmma_addresses(machine_code(kernel.ptx)),
+            kernel.sass.count("64x8x") // 4,
+        )
+        assert loops and addresses.count(None) <= 6 * loops
+        assert max(filter(None, addresses)) < kernel.shared_bytes + 1024
 
 
 def compile_instead_of_running(capability):
@@ -102,12 +123,11 @@ def describe(kernel):
         usage = subprocess.check_output(command, text=True)
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         ptx, code = kernel.asm["ptx"], ""
-        if stack or "setmaxnreg" in ptx:
+        if stack or "many_rows" in kernel.name:
             command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
             code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     spills = _spills_in_loops(code) if stack else 0
-    overlaps = "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
-    return kernel.name, registers, stack, kernel.metadata.shared, ptx, spills, overlaps
+    return kernel.name, registers, stack, kernel.metadata.shared, ptx, spills, code
 
 
 def _spills_in_loops(code):

@@ -27,7 +27,7 @@ class Case:
 
     def __init__(self, geometry, key_bits, batch, dtype=BF16, mean_size=3.0):
         self.geometry, self.batch, self.form = (
-            tuning.for_codes(replace(geometry, key_bits=key_bits)),
+            tuning.for_codes(geometry),
             batch,
             PageFormat(geometry.head_size, key_bits),
         )

@@ -206,7 +206,7 @@ class DotCacheImpl(AttentionImpl[DotCacheMetadata]):
         self.form = PageFormat(head_size, FORMATS[kv_cache_dtype].key_bits)
         self.soft_cap, self.sinks = logits_soft_cap or 0.0, sinks
         sizes = num_heads, num_kv_heads, head_size, config.max_decode_len(vllm_config)
-        self.geometry = tuning.for_codes(Geometry(*sizes, self.window, key_bits=self.form.key_bits))
+        self.geometry = tuning.for_codes(Geometry(*sizes, self.window))
         version = flash.version_for(head_size, vllm_config, self.window)
         self._flash = flash.Options(self.scale, self.soft_cap, version, self.window)
         self._max_num_seqs = vllm_config.scheduler_config.max_num_seqs

@@ -50,9 +50,7 @@ class Decode(Trial):
         keys, values, slots = batch.new_tokens()
         encode(keys, values, self.cache, slots, slots.int() % MAX_LENGTH)
         self._write_tails()
-        planner = batch.planner(
-            tuning.for_codes(replace(shape.geometry, key_bits=key_bits)), tuning.choose
-        )
+        planner = batch.planner(tuning.for_codes(shape.geometry), tuning.choose)
         # The plan fits all tables, which share alike.
         self.plan = planner.plan(batch.query_start_loc, batch.seq_lens, batch.tables[0])
 

@@ -149,7 +149,7 @@ def attend(
     """Causal attention for the requests that the plan holds."""
     pages, basis = cache.pages, cache.basis
     assert (pages.data_ptr() | pages.stride(0) | pages.stride(1)) % 16 == 0
-    kernel = hopper_decode.KERNEL if plan.tuning.roles else _dotcache_decode_kernel
+    kernel = hopper_decode.KERNEL if plan.planner.geometry.gluon else _dotcache_decode_kernel
     exact: dict[str, object] = {}
     if tails is not None:
         assert cache.tail is not None

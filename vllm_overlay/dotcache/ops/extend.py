@@ -20,7 +20,6 @@ from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.hopper import extend as hopper_extend
-from vllm_overlay.dotcache.ops.hopper.tuning import specialize_extends
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 from vllm_overlay.dotcache.ops.tuning import choose_for_extends
 
@@ -425,10 +424,10 @@ def add_context(
         query, scratch.queries, schedule.by_token, basis.key_gain, tokens, query.stride(0),
         query.stride(1), KV_HEADS=pages.shape[1], GROUP=heads // pages.shape[1], **small,
     )  # fmt: skip
-    if not schedule.window and (settings := specialize_extends(cache.form)):
+    if tuning.registers:
         hopper_extend.launch(
             (scratch.queries, scratch.partials, scratch.lse), cache, block_table, schedule, scale,
-            soft_cap, settings,
+            soft_cap, positions, tuning.registers,
         )  # fmt: skip
     else:
         _extend_kernel[schedule.programs if tokens else 0, size // tuning.channels](

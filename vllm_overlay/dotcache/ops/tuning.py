@@ -7,28 +7,27 @@ and those follow the registers.
 from dataclasses import dataclass, replace
 
 from vllm_overlay.common.attention.ops.geometry import Geometry
-from vllm_overlay.common.attention.ops.hopper.tuning import specialize
-from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill
-from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
+from vllm_overlay.common.attention.ops.hopper.tuning import runs_gluon, specialize
+from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill, sharing_rule
+from vllm_overlay.common.attention.ops.split_kv import SplitRule
 from vllm_overlay.common.gpu import H100, GpuLimits
 from vllm_overlay.dotcache.ops import tiles
 from vllm_overlay.dotcache.ops.hopper import tuning as hopper_tuning
 
 _TILE, _STAGES = tiles.TILE.value, 3
-# What sharing must save for each request of a batch, in tokens of all KV heads.
-_MIN_SAVED_TOKENS = 2048
 
 
 def for_codes(geometry: Geometry) -> Geometry:
     """Bound the q tile. A larger one would spill, or at small heads cost more than it saves."""
-    geometry = specialize(geometry, hopper_tuning.FEW_ROWS)
-    return replace(geometry, max_block_q={64: 16, 512: 8}.get(geometry.head_size, 32))
+    geometry = replace(geometry, max_block_q={64: 16, 512: 8}.get(geometry.head_size, 32))
+    max_block_q = hopper_tuning.max_block_q(geometry.head_size)
+    return specialize(geometry, hopper_tuning.FEW_ROWS, max_block_q)
 
 
 def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
     """The decode kernel's settings, for a geometry from `for_codes`."""
-    if geometry.warp_specialized:
-        return hopper_tuning.choose(geometry, num_reqs, gpu)
+    if geometry.gluon:
+        return hopper_tuning.choose(geometry, num_reqs, gpu, block_size)
     block_q, size = geometry.block_q, geometry.head_size
     # With no limit, a thread has 255 registers. They bound the query rows of a prefix group.
     if size <= 128 and block_q <= 16:
@@ -45,12 +44,8 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     separate_merge = 8 * num_reqs < items * (7 if tall else 2)
     crowded = 8 * num_reqs >= items * (7 if tall else 5)
     min_split_len = 512 if tall and crowded else 256 if crowded else 128
-    sharing = prefix = None
-    members = prefix_block_q // geometry.query_rows
-    if block_size and members > 1 and not geometry.sliding_window:
-        saved = _MIN_SAVED_TOKENS * min(max(num_reqs, 8), 64) // geometry.kv_heads
-        sharing = SharingRule(block_size, members, items, 256, min_saved_tokens=saved)
-        prefix = PrefixTuning(prefix_block_q, _TILE, _STAGES)
+    sharing = sharing_rule(geometry, num_reqs, block_size, prefix_block_q, items)
+    prefix = PrefixTuning(prefix_block_q, _TILE, _STAGES) if sharing else None
     rule = SplitRule(items, _TILE, min_split_len, round_to_nearest=crowded, sharing=sharing)
     return Tuning(rule, _STAGES, separate_merge, warps, prefix, registers)
 
@@ -64,6 +59,7 @@ class ExtendTuning:
     stages: int = 3
     programs_per_sm: int = 1
     vector_warps: int = 4  # Of a program that rotates queries or merges partials.
+    registers: int | None = None  # Only the Gluon kernel has a limit.
 
     def programs(self, head_size: int, gpu: GpuLimits) -> int:
         """As many as the GPU runs at once, for each slice of the value's channels."""
@@ -71,6 +67,12 @@ class ExtendTuning:
 
 
 def choose_for_extends(head_size: int, gpu: GpuLimits) -> ExtendTuning:
+    if runs_gluon(head_size):
+        block_q = hopper_tuning.max_block_q(head_size)
+        programs, registers = hopper_tuning.occupancy(head_size)
+        return ExtendTuning(
+            block_q, _TILE, head_size, warps=4, programs_per_sm=programs, registers=registers
+        )
     if head_size >= 128 and gpu.shared_bytes < H100.shared_bytes:
         channels = min(head_size, 256)
         return ExtendTuning(2**14 // head_size, 2**12 // channels, channels, warps=4, stages=2)

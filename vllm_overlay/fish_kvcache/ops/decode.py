@@ -13,7 +13,7 @@ from vllm_overlay.common.attention.ops.paging import load_blocks, slots_in_block
 from vllm_overlay.common.attention.ops.plan import DecodePlan
 from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.common.attention.ops.work_items import QueryRows
-from vllm_overlay.fish_kvcache.ops import many_rows
+from vllm_overlay.fish_kvcache.ops.hopper import decode as hopper_decode
 
 
 class Fp8Scales(NamedTuple):
@@ -233,7 +233,7 @@ def attend(
     q_scale, k_scale, v_scale = fp8_scales or [None] * 3
     per_head = sum((s.numel() > 1) << bit for bit, s in enumerate(fp8_scales or ()))
     geometry = plan.planner.geometry
-    kernel = many_rows.KERNEL if geometry.warp_specialized else _fish_decode_kernel
+    kernel = hopper_decode.KERNEL if geometry.gluon else _fish_decode_kernel
     plan.launch(
         kernel, query, cache, block_table, out, lse, q_scale_ptr=q_scale,
         k_scale_ptr=k_scale, v_scale_ptr=v_scale, sinks_ptr=sinks, scale=scale * LOG2_E.value,

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from vllm_overlay.common.attention.ops.geometry import Geometry, padded
 from vllm_overlay.common.attention.ops.hopper import tuning as hopper
-from vllm_overlay.common.attention.ops.hopper.roles import Roles, Settings
-from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill
-from vllm_overlay.common.attention.ops.split_kv import SharingRule, SplitRule
+from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill, sharing_rule
+from vllm_overlay.common.attention.ops.split_kv import SplitRule
 from vllm_overlay.common.gpu import GpuLimits
+from vllm_overlay.fish_kvcache.ops.hopper.roles import Roles
 
 MAX_QUERY_LEN = 16
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
@@ -21,7 +21,7 @@ def for_pages(geometry: Geometry) -> Geometry:
     """Choose a layer's kernel."""
     # The warp-specialised one always pays for a second launch, and for 64 rows.
     is_light = geometry.sliding_window > 0 or geometry.head_size < 128 or geometry.element_size == 1
-    return hopper.specialize(geometry, few_rows=32 if is_light else 16)
+    return hopper.specialize(geometry, few_rows=32 if is_light else 16, max_block_q=128)
 
 
 def flash_is_faster(geometry: Geometry, version: int | None) -> bool:
@@ -38,8 +38,8 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     """The kernel's settings, for a geometry from `for_pages`."""
     sizes = padded(geometry.head_size), padded(geometry.value_size)
     geometry = replace(geometry, head_size=sizes[0], head_size_v=sizes[1])
-    if geometry.warp_specialized:
-        return hopper.tune(geometry, num_reqs, gpu, block_size, _specialized(geometry))
+    if geometry.gluon:
+        return _warp_specialized(geometry, num_reqs, gpu, block_size)
     tuning = _with_prefixes(geometry, num_reqs, gpu, block_size)
     # Hopper's matrix unit takes a 16-bit tile of 64 tokens, and holds one more in shared memory.
     # Where a wave then does not fit, three stages of half the size take the place of two.
@@ -50,15 +50,19 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     return tuning
 
 
-def _specialized(geometry: Geometry) -> Settings:
+def _warp_specialized(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
     """Shared memory bounds the tile and the stages."""
     fp8, wide = geometry.element_size == 1, max(geometry.head_size, geometry.value_size) > 128
-    consumers = hopper.consumers(geometry)
+    # A second consumer lets two requests of over 32 rows share a prefix. With one KV head, each
+    # finds it in L2 sooner.
+    may_share = block_size > 0 and not geometry.sliding_window
+    pairs = may_share and geometry.block_q == 64 and geometry.kv_heads > 1 and not wide
+    consumers = 2 if pairs or geometry.block_q > 64 else 1
     programs = 2 if consumers == 1 and not wide else 1
-    roles = Roles(consumers, 88, programs_per_sm=programs, shared_queries=True, depth=3 * fp8)
-    if wide:
-        return Settings(roles, tile=64, stages=3 if fp8 or consumers == 1 else 2)
-    return Settings(roles, tile=64 * consumers, stages=3)
+    tile, stages = (64, 3 if fp8 or consumers == 1 else 2) if wide else (64 * consumers, 3)
+    tuning = hopper.split(geometry, num_reqs, gpu, tile, programs, block_size, 64 * consumers)
+    roles = Roles.divide(consumers, programs)
+    return replace(tuning, stages=stages, registers=roles.registers, roles=roles)
 
 
 def _with_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
@@ -75,14 +79,12 @@ def _with_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size
     if gpu.hopper and resident == 4 and geometry.element_size == 1 and five_on_an_sm:
         block_q, prefix_tile, registers = 32, 16, 96  # That saves a second wave.
 
-    members = block_q // geometry.query_rows
-    if not block_size or members < 2 or geometry.sliding_window:  # A window moves past a prefix.
-        return tuning
     four = resident == 4 and (tuning.stages == 3 or programs > 3 * gpu.sms)
     per_sm = 3 if four and num_reqs > 32 else min(resident, 2)
     items = 1 if tuning.separate_merge else items_to_fill(geometry, gpu, per_sm)
-    saved = _MIN_SAVED_ELEMENTS * min(max(num_reqs, 8), 64) // (token * geometry.kv_heads)
-    sharing = SharingRule(block_size, members, items, min_prefix_len=256, min_saved_tokens=saved)
+    saved = _MIN_SAVED_ELEMENTS // token
+    if not (sharing := sharing_rule(geometry, num_reqs, block_size, block_q, items, saved)):
+        return tuning
     prefix = PrefixTuning(block_q, prefix_tile, tuning.stages)
     rule = replace(tuning.rule, sharing=sharing)
     return replace(tuning, rule=rule, prefix=prefix, registers=registers)
@@ -111,7 +113,7 @@ def _without_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits) -> Tuni
         items = max(1, sms * (1 if fills_sm else 2) // geometry.q_tiles)
         return Tuning(SplitRule(items, tile, tile), 3, separate_merge=True, warps=warps)
     # Two programs on an SM are too few to hide the latency of a tile of 16 KiB.
-    light = (geometry.element_size, tile_bytes) == (1, 16 * _KIB) and geometry.block_q <= 8
+    light = (geometry.element_size, tile_bytes) == (1, 16 * _KIB) and geometry.block_q <= 16
     if gpu.hopper and light and programs <= 2 * sms and not geometry.sliding_window:
         rule = SplitRule(num_reqs, 2 * tile, min_split_len=256, round_to_nearest=True)
         return Tuning(rule, 3, separate_merge=False)

@@ -45,8 +45,7 @@ class Geometry:
     head_size_v: int = 0  # 0 if values are as large as keys.
     element_size: int = 2  # Bytes, in a dense cache.
     max_block_q: int = 32  # A program's accumulator bounds it.
-    warp_specialized: bool = False  # The kernels of `hopper` run it, with q tiles of up to 128.
-    key_bits: int = 4  # In a coded cache.
+    gluon: bool = False  # A kernel for many rows runs it, and not a Triton one.
 
     @cached_property
     def value_size(self) -> int:
@@ -64,9 +63,7 @@ class Geometry:
 
     @cached_property
     def block_q(self) -> int:
-        if self.warp_specialized:
-            return min(triton.next_power_of_2(self.query_rows), 128)
-        limit = min(self.max_block_q, 32 if self.head_size <= 256 else 16)
+        limit = self.max_block_q if self.head_size <= 256 else min(self.max_block_q, 16)
         return min(triton.next_power_of_2(self.query_rows), limit)
 
     @cached_property

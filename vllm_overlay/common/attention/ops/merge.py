@@ -53,7 +53,7 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def _store_lse(
+def store_lse(
     lse_ptr: tl.tensor | None, lse: tl.tensor, token: tl.tensor, head: tl.tensor,
     live: tl.tensor | None, tiling: QTiling,
 ) -> None:  # fmt: skip
@@ -70,7 +70,7 @@ def _store_final(
     SIZE: tl.constexpr = results.VALUE_SIZE if results.VALUE_SIZE else output.shape[1]
     row_ptrs = results.out_ptr + rows.token * results.out_token_stride + rows.head * SIZE
     tl.store(row_ptrs[:, None] + channels, output, mask=within(rows.live[:, None], channels, SIZE))
-    _store_lse(results.lse_ptr, lse, rows.token, rows.head, rows.live, tiling)
+    store_lse(results.lse_ptr, lse, rows.token, rows.head, rows.live, tiling)
 
 
 @triton.jit
@@ -210,7 +210,7 @@ def _merge_kernel(
     token = request.first_token + offset
     out_ptrs, l_i = out_ptr + token * out_token_stride + head * SIZE, tl.maximum(l_i, 1e-30)
     tl.store(out_ptrs + channels, acc / l_i, mask=None if SIZE == D else channels < SIZE)
-    _store_lse(
+    store_lse(
         lse_ptr, m_i + tl.log2(l_i), token, head, None,
         QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q),
     )  # fmt: skip

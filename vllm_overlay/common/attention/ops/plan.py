@@ -9,11 +9,11 @@ import torch
 from vllm_overlay.common import dependent_launch, gpu, warm_up
 from vllm_overlay.common.attention.ops.geometry import Geometry, padded
 from vllm_overlay.common.attention.ops.hopper.merge import merge_rows
-from vllm_overlay.common.attention.ops.hopper.roles import Roles
 from vllm_overlay.common.attention.ops.merge import Scratch, merge_splits
 from vllm_overlay.common.attention.ops.split_kv import (
     Schedule,
     ScheduleCounts,
+    SharingRule,
     SplitRule,
     make_schedule,
 )
@@ -41,9 +41,8 @@ class Tuning:
     warps: int = 4
     prefix: PrefixTuning | None = None  # Goes with a rule that shares.
     registers: int | None = None  # A thread's limit, which keeps more programs on an SM.
-    # Only for a warp-specialised kernel, which always merges in a second launch.
-    roles: Roles | None = None
-    many_splits: bool = False  # A request is expected to have more than four.
+    roles: tuple[int, ...] | None = None  # Of a warp-specialised kernel's warp groups.
+    many_splits: bool = False  # A request is expected to have more than four. For a Gluon kernel.
 
     @property
     def compile_key(self) -> "Tuning":
@@ -114,32 +113,45 @@ class DecodePlan:
     ) -> None:  # fmt: skip
         planner, tuning, pdl = self.planner, self.tuning, dependent_launch.is_available()
         geometry, schedule, scratch = planner.geometry, planner.schedule, planner.scratch
+        arguments = dict(arguments)
         if prefix := tuning.prefix:
-            arguments = arguments | {
-                "members_ptr": schedule.members, "partial_idx_ptr": schedule.partial_idx,
-                "MEMBER_ROWS": geometry.query_rows, "PREFIX_BLOCK_Q": prefix.block_q,
-            }  # fmt: skip
-        items = tuning.rule.max_items(self.num_reqs) if self.num_reqs else 0
-        if roles := tuning.roles:
-            kernel[geometry.q_tiles, items](  # type: ignore[index]
-                out, out.stride(0), lse, schedule.items, scratch.partials, scratch.lse,
-                D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages,
-                PDL=pdl, launch_pdl=pdl, **roles.arguments, **geometry.constants, **arguments,
+            arguments.update(
+                members_ptr=schedule.members, partial_idx_ptr=schedule.partial_idx,
+                MEMBER_ROWS=geometry.query_rows, PREFIX_BLOCK_Q=prefix.block_q,
             )  # fmt: skip
-            requests, many = schedule.requests, tuning.many_splits
-            merge_rows(out, lse, requests, self.num_reqs, scratch, geometry, many)
-            return
-        if prefix:
-            arguments |= {"PREFIX_TILE": prefix.tile, "PREFIX_STAGES": prefix.stages}
+        if tuning.roles:
+            arguments.update(ROLES=tuning.roles)
+        if not geometry.gluon:
+            arguments.update(
+                arrivals_ptr=scratch.arrivals, SEPARATE_MERGE=tuning.separate_merge,
+                ON_GPU=gpu.capability() > 0,
+            )  # fmt: skip
+            if prefix:
+                arguments.update(PREFIX_TILE=prefix.tile, PREFIX_STAGES=prefix.stages)
+        items = tuning.rule.max_items(self.num_reqs) if self.num_reqs else 0
         kernel[geometry.q_tiles, items](  # type: ignore[index]
             out, out.stride(0), lse, schedule.items, scratch.partials, scratch.lse,
-            scratch.arrivals, D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages,
-            SEPARATE_MERGE=tuning.separate_merge, ON_GPU=gpu.capability() > 0, PDL=pdl,
+            D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages, PDL=pdl,
             launch_pdl=pdl, num_warps=tuning.warps, maxnreg=tuning.registers, **geometry.constants,
             **arguments,
         )  # fmt: skip
-        if tuning.separate_merge:
+        if geometry.gluon:
+            requests, many = schedule.requests, tuning.many_splits
+            merge_rows(out, lse, requests, self.num_reqs, scratch, geometry, many)
+        elif tuning.separate_merge:
             merge_splits(out, lse, schedule.requests, self.num_reqs, scratch, geometry)
+
+
+def sharing_rule(
+    geometry: Geometry, num_reqs: int, block_size: int, group_rows: int, items: int,
+    min_saved_tokens: int = 2048,  # For each request of a batch, in tokens of all KV heads.
+) -> SharingRule | None:  # fmt: skip
+    """For prefix groups of up to so many query rows, if two requests fit one."""
+    members = group_rows // geometry.query_rows
+    if not block_size or members < 2 or geometry.sliding_window:  # A window moves past a prefix.
+        return None
+    saved = min_saved_tokens * min(max(num_reqs, 8), 64) // geometry.kv_heads
+    return SharingRule(block_size, members, items, min_prefix_len=256, min_saved_tokens=saved)
 
 
 def items_to_fill(geometry: Geometry, limits: gpu.GpuLimits, per_sm: int | None = None) -> int:

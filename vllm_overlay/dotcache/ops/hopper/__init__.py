@@ -1,1 +1,1 @@
-"""The warp-specialised kernels on coded pages. See `common.attention.ops.hopper`."""
+"""The kernels for many query rows on coded pages. See `common.attention.ops.hopper`."""

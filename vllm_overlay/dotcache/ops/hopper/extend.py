@@ -1,6 +1,6 @@
-"""The warp-specialised kernel for extends. It takes the place of `extend._extend_kernel`.
+"""The kernel for extends on Hopper. It takes the place of `extend._extend_kernel`.
 
-A program is persistent. Its producer and its two consumers each walk through its share of the work.
+A program is persistent, and runs the decode kernel's loop for each q tile in its share of the work.
 """
 
 from typing import NamedTuple
@@ -9,15 +9,17 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from vllm_overlay.common.attention.ops.hopper import pipeline
-from vllm_overlay.common.attention.ops.hopper.pipeline import ROWS, Mask, Source, Span, Stages
-from vllm_overlay.common.attention.ops.hopper.roles import Settings
+from vllm_overlay.common.attention.ops.hopper.items import Mask, Span
 from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, StreamKSchedule, load_segment
 from vllm_overlay.common.attention.ops.variants import LOG2_E
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.half_rotation import SHRINK
-from vllm_overlay.dotcache.ops.hopper import producer
-from vllm_overlay.dotcache.ops.hopper.producer import Pages
+from vllm_overlay.dotcache.ops.hopper import read_codes, tiles
+from vllm_overlay.dotcache.ops.hopper.rows import columns
+from vllm_overlay.dotcache.ops.hopper.tiles import Pages
+from vllm_overlay.dotcache.ops.tiles import TILE
+
+_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))  # Of [rows, D].
 
 
 class _Share(NamedTuple):
@@ -26,12 +28,10 @@ class _Share(NamedTuple):
     segments_ptr: gl.tensor
     block_table_ptr: gl.tensor
     table_row_stride: gl.tensor
-    first_segment: gl.tensor
-    start: gl.tensor
     stop: gl.tensor
     KV_HEADS: gl.constexpr
     GROUP: gl.constexpr
-    KV_TILE: gl.constexpr  # The schedule's.
+    BLOCK_Q: gl.constexpr
 
 
 class _Vectors(NamedTuple):
@@ -39,6 +39,7 @@ class _Vectors(NamedTuple):
     partials_ptr: gl.tensor
     partial_lse_ptr: gl.tensor
     listed_ptr: gl.tensor
+    positions_ptr: gl.tensor | None
     tokens: gl.tensor
 
 
@@ -53,124 +54,118 @@ class _QTile(NamedTuple):
 def _take(share: _Share, work: gl.tensor, segment: gl.tensor) -> tuple[gl.tensor, ...]:
     """The span and q tile at this point of the work, and the point and segment that follow."""
     segment_ptr = share.segments_ptr + segment * 8
-    first_place, places, first_work, tiles = load_segment(segment_ptr)
-    cost, q_tiles = tiles + Q_TILE_COST, gl.cdiv(places * share.GROUP, 2 * ROWS)
+    first_place, places, first_work, kv_tiles = load_segment(segment_ptr)
+    cost, q_tiles = kv_tiles + Q_TILE_COST, gl.cdiv(places * share.GROUP, share.BLOCK_Q)
     q_tile, done = (work - first_work) // cost, (work - first_work) % cost
     taken, kv_head = gl.minimum(cost - done, share.stop - work), (q_tile // q_tiles).to(gl.int64)
-    start = gl.load(segment_ptr + 5) + done * share.KV_TILE
-    end = gl.minimum(start + taken * share.KV_TILE, gl.load(segment_ptr + 6))
+    start = gl.load(segment_ptr + 5) + done * TILE
+    end = gl.minimum(start + taken * TILE, gl.load(segment_ptr + 6))
     table_row_ptr = (
         share.block_table_ptr + gl.load(segment_ptr + 4).to(gl.int64) * share.table_row_stride
     )
     is_last = work + taken == first_work + share.KV_HEADS * q_tiles * cost
     return (
         Span(start, start, end, table_row_ptr, kv_head),
-        _QTile(first_place, places * share.GROUP, q_tile % q_tiles * 2 * ROWS, done > 0),
+        _QTile(first_place, places * share.GROUP, q_tile % q_tiles * share.BLOCK_Q, done > 0),
         work + taken, segment + is_last.to(gl.int32),
     )  # fmt: skip
 
 
 @gluon.jit
-def _produce(pages: Pages, share: _Share, stages: Stages, ROLES: gl.constexpr) -> None:
-    buffers = producer.make_buffers(pages, ROLES.depth)
-    work, segment, step = share.start, share.first_segment, gl.to_tensor(0)
-    while work < share.stop:
-        span, _q_tile, work, segment = _take(share, work, segment)
-        if span.start < span.end:
-            step = pipeline.produce(
-                Source(producer.make_buffers, producer.begin, producer.fetch, producer.fill), pages,
-                buffers, span, stages, step, ROLES.depth,
-            )  # fmt: skip
-
-
-@gluon.jit
-def _rows(
-    q_tile: _QTile, kv_head: gl.tensor, share: _Share, CONSUMER: gl.constexpr, D: gl.constexpr
-) -> tuple[gl.tensor, ...]:
+def _rows(q_tile: _QTile, kv_head: gl.tensor, share: _Share) -> tuple[gl.tensor, ...]:
     """Each row's index in the q tile, its place and head, and whether it exists."""
-    index = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, pipeline.product_layout(D)))
+    index = gl.arange(0, share.BLOCK_Q, gl.SliceLayout(1, _LAYOUT))
     row = q_tile.first_row + index
     place, head = q_tile.first_place + row // share.GROUP, kv_head * share.GROUP + row % share.GROUP
     return index, place, head, row < q_tile.rows
 
 
 @gluon.jit
-def _consume(
-    pages: Pages, share: _Share, stages: Stages, vectors: _Vectors, SOFT_CAP: gl.constexpr,
-    CONSUMER: gl.constexpr, ROLES: gl.constexpr,
+def _within_window(
+    span: Span, q_tile: _QTile, positions_ptr: gl.tensor, GROUP: gl.constexpr,
+    BLOCK_Q: gl.constexpr, WINDOW: gl.constexpr,
+) -> tuple[Span, Mask]:  # fmt: skip
+    """Windows share no prefix, so a segment's places are one request's consecutive tokens."""
+    seen = gl.load(positions_ptr + q_tile.first_place).to(gl.int32) + 1
+    first = gl.maximum(seen + q_tile.first_row // GROUP - WINDOW, span.start)
+    last_row = gl.minimum(q_tile.first_row + BLOCK_Q, q_tile.rows) - 1
+    return (
+        Span(first // TILE * TILE, first, span.end, span.table_row_ptr, span.kv_head),
+        Mask(seen, q_tile.first_row, seen + last_row // GROUP),
+    )
+
+
+@gluon.jit
+def _run(
+    pages: Pages, share: _Share, work: gl.tensor, segment: gl.tensor, vectors: _Vectors,
+    scale: gl.tensor, WINDOW: gl.constexpr, SOFT_CAP: gl.constexpr,
 ) -> None:  # fmt: skip
     D: gl.constexpr = pages.D
-    HEADS: gl.constexpr = share.KV_HEADS * share.GROUP
-    by_row: gl.constexpr = gl.SliceLayout(1, pipeline.product_layout(pages.TILE))
-    channel = gl.arange(0, D, gl.SliceLayout(0, pipeline.product_layout(D)))[None, :]
-    work, segment, step, tokens = share.start, share.first_segment, gl.to_tensor(0), vectors.tokens
+    GROUP: gl.constexpr = share.GROUP
+    BLOCK_Q: gl.constexpr = share.BLOCK_Q
+    HEADS: gl.constexpr = share.KV_HEADS * GROUP
+    tokens = vectors.tokens
     while work < share.stop:
         span, q_tile, work, segment = _take(share, work, segment)
-        if (span.start < span.end) & (q_tile.first_row + CONSUMER * ROWS < q_tile.rows):
-            index, place, head, live = _rows(q_tile, span.kv_head, share, CONSUMER, D)
+        if span.start < span.end:
+            if WINDOW:
+                seen, mask = _within_window(
+                    span, q_tile, vectors.positions_ptr, GROUP, BLOCK_Q, WINDOW
+                )
+            else:
+                seen, mask = span, Mask(span.end, 0, span.end)
+            index, place, head, live = _rows(q_tile, span.kv_head, share)
             token = gl.load(vectors.listed_ptr + place - tokens, live & (place >= tokens), 0)
-            token = gl.where(place >= tokens, token, place)
+            token, channel = gl.where(place >= tokens, token, place), columns(D, _LAYOUT)
             query_ptrs = vectors.rotated_ptr + (token * HEADS + head) * D
             query = gl.load(query_ptrs[:, None] + channel, live[:, None], 0.0)
-            output, lse, step = pipeline.attend(
-                pipeline.as_operand(query, pages.TILE, ROLES.shared_queries), pages.scale * SHRINK,
-                span, Mask(None, gl.zeros([ROWS], gl.int32, by_row) + span.end, 0, span.end),
-                stages, step, SOFT_CAP, pipeline.DIVIDED,
+            stages = tiles.allocate(pages)
+            begun = read_codes.begin(pages, seen, stages, BLOCK_Q)
+            # Half of the channels are divided by 16, where small queries would lose their bits.
+            growth = gl.where(gl.max(gl.abs(query)) < 4096, 16.0, 1.0)
+            output, factor, lse = read_codes.attend(
+                pages, seen, stages, begun, query.to(gl.float32) * growth, scale * SHRINK / growth,
+                mask, GROUP, WINDOW, SOFT_CAP,
             )  # fmt: skip
-            index, place, head, live = _rows(q_tile, span.kv_head, share, CONSUMER, D)
-            spare = 2 * tokens * HEADS + gl.program_id(0) * 2 * ROWS + index
+            index, place, head, live = _rows(q_tile, span.kv_head, share)
+            spare = 2 * tokens * HEADS + gl.program_id(0) * BLOCK_Q + index
             partial = gl.where(q_tile.is_taken_over, spare, place * HEADS + head)
-            output = output.to(vectors.partials_ptr.dtype.element_ty)
-            gl.store(vectors.partials_ptr + (partial * D)[:, None] + channel, output, live[:, None])
-            gl.store(vectors.partial_lse_ptr + partial, lse, live)
-        elif span.start < span.end:
-            step = pipeline.skip(span, stages, step)
+            output = gl.convert_layout(output, _LAYOUT)
+            output = output * gl.convert_layout(factor, live.type.layout)[:, None]
+            partial_ptrs = vectors.partials_ptr + (partial * D)[:, None] + channel
+            gl.store(partial_ptrs, output.to(vectors.partials_ptr.dtype.element_ty), live[:, None])
+            gl.store(
+                vectors.partial_lse_ptr + partial, gl.convert_layout(lse, live.type.layout), live
+            )
 
 
 @gluon.jit(do_not_specialize=["tokens", "spans", "table_row_stride"])
 def _extend_many_rows_kernel(
     rotated_ptr: gl.tensor, partials_ptr: gl.tensor, partial_lse_ptr: gl.tensor,
     cache_ptr: gl.tensor, block_table_ptr: gl.tensor, key_means_ptr: gl.tensor,
-    segments_ptr: gl.tensor, totals_ptr: gl.tensor, listed_ptr: gl.tensor, scale: gl.tensor,
-    tokens: gl.tensor, spans: gl.tensor, cache_block_stride: gl.tensor,
-    cache_head_stride: gl.tensor, table_row_stride: gl.tensor,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, BLOCK_Q: gl.constexpr, KV_TILE: gl.constexpr,
-    D: gl.constexpr, KEY_BITS: gl.constexpr, BLOCK_SIZE: gl.constexpr, SOFT_CAP: gl.constexpr,
-    SHIFTED: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, ROLES: gl.constexpr,
+    segments_ptr: gl.tensor, totals_ptr: gl.tensor, listed_ptr: gl.tensor,
+    positions_ptr: gl.tensor | None, scale: gl.tensor, tokens: gl.tensor, spans: gl.tensor,
+    cache_block_stride: gl.tensor, cache_head_stride: gl.tensor, table_row_stride: gl.tensor,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, BLOCK_Q: gl.constexpr, D: gl.constexpr,
+    KEY_BITS: gl.constexpr, BLOCK_SIZE: gl.constexpr, SOFT_CAP: gl.constexpr, WINDOW: gl.constexpr,
+    SHIFTED: gl.constexpr,
 ) -> None:  # fmt: skip
-    gl.static_assert(BLOCK_Q == 2 * ROWS and KV_TILE % TILE == 0)
     length, count = gl.load(totals_ptr + 1), gl.load(totals_ptr + 2)
     work, segment = gl.program_id(0) * length, gl.to_tensor(-1)
     for first in range(0, count, 256):
-        index = first + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
-        starts = gl.load(segments_ptr + index * 8 + 2, index < count, 2**31 - 1)
+        each = first + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
+        starts = gl.load(segments_ptr + each * 8 + 2, each < count, 2**31 - 1)
         segment += gl.sum((starts <= work).to(gl.int32))
+    stop = gl.minimum(work + length, gl.load(totals_ptr))
     _run(
         Pages(
-            cache_ptr, cache_block_stride, cache_head_stride, None, key_means_ptr, spans, scale,
-            KV_HEADS, D, KEY_BITS, BLOCK_SIZE, SHIFTED, TILE,
+            cache_ptr, cache_block_stride, cache_head_stride, key_means_ptr, spans, KV_HEADS, D,
+            KEY_BITS, BLOCK_SIZE, SHIFTED,
         ),
-        _Share(
-            segments_ptr, block_table_ptr, table_row_stride, segment, work,
-            gl.minimum(work + length, gl.load(totals_ptr)), KV_HEADS, GROUP, KV_TILE,
-        ),
-        pipeline.allocate(2, gl.float16, gl.bfloat16, D, D, TILE, STAGES),
-        _Vectors(rotated_ptr, partials_ptr, partial_lse_ptr, listed_ptr, tokens), SOFT_CAP, ROLES,
-    )  # fmt: skip
-
-
-@gluon.jit
-def _run(
-    pages: Pages, share: _Share, stages: Stages, vectors: _Vectors, SOFT_CAP: gl.constexpr,
-    ROLES: gl.constexpr,
-) -> None:  # fmt: skip
-    gl.warp_specialize(
-        [
-            (_consume, (pages, share, stages, vectors, SOFT_CAP, gl.constexpr(0), ROLES)),
-            (_consume, (pages, share, stages, vectors, SOFT_CAP, gl.constexpr(1), ROLES)),
-            (_produce, (pages, share, stages, ROLES)),
-        ],
-        [4, ROLES.producer_warps], [ROLES.consumer_registers, ROLES.producer_registers],
+        _Share(segments_ptr, block_table_ptr, table_row_stride, stop, KV_HEADS, GROUP, BLOCK_Q),
+        work, segment,
+        _Vectors(rotated_ptr, partials_ptr, partial_lse_ptr, listed_ptr, positions_ptr, tokens),
+        scale, WINDOW, SOFT_CAP,
     )  # fmt: skip
 
 
@@ -178,17 +173,19 @@ def launch(
     scratch: tuple[torch.Tensor, torch.Tensor, torch.Tensor],  # Rotated queries, partials and lse.
     cache: CodedCache,
     block_table: torch.Tensor,
-    schedule: StreamKSchedule,  # Without a window.
+    schedule: StreamKSchedule,
     scale: float,
     soft_cap: float,
-    settings: Settings,
+    positions: torch.Tensor | None,  # If the schedule has a window.
+    registers: int,
 ) -> None:
     pages, means, tokens = cache.pages, cache.basis.key_means, len(scratch[0])
+    assert schedule.tile == TILE.value
     _extend_many_rows_kernel[(schedule.programs if tokens else 0,)](
         *scratch, pages, block_table, means, schedule.segments, schedule.totals, schedule.listed,
-        scale * LOG2_E.value, tokens, len(means), pages.stride(0), pages.stride(1),
-        block_table.stride(0), **schedule.constants, KV_TILE=schedule.tile, D=cache.form.head_size,
-        KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2], SOFT_CAP=soft_cap * LOG2_E.value,
-        SHIFTED=cache.shifted, TILE=settings.tile, STAGES=settings.stages,
-        **settings.roles.arguments,
+        positions if schedule.window else None, scale * LOG2_E.value, tokens, len(means),
+        pages.stride(0), pages.stride(1), block_table.stride(0), **schedule.constants,
+        D=cache.form.head_size, KEY_BITS=cache.form.key_bits, BLOCK_SIZE=pages.shape[2],
+        SOFT_CAP=soft_cap * LOG2_E.value, WINDOW=schedule.window, SHIFTED=cache.shifted,
+        maxnreg=registers,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Attention for many query rows a KV head, warp-specialised for Hopper and written in Gluon.
+"""What the kernels for many query rows a KV head share. They are for Hopper, and in Gluon.
 
-Triton's interpreter cannot run these kernels. They must equal the Triton ones, which it can.
+Triton's interpreter cannot run them. They must equal the Triton ones, which it can.
 """

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from vllm_overlay.common import dependent_launch
-from vllm_overlay.common.attention.ops.geometry import Geometry
-from vllm_overlay.common.attention.ops.merge import Scratch
-from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
+from vllm_overlay.common.attention.ops.geometry import Geometry, QTiling
+from vllm_overlay.common.attention.ops.merge import Scratch, store_lse
+from vllm_overlay.common.attention.ops.variants import LOWEST
 from vllm_overlay.common.attention.ops.work_items import Request, load_record
 
 
@@ -49,9 +49,8 @@ def _merge_rows_kernel(
     token, head = request.first_token + row // GROUP, kv_head * GROUP + row % GROUP
     out_ptrs, l_i = out_ptr + token * out_token_stride + head * SIZE, tl.maximum(l_i, 1e-30)
     tl.store(out_ptrs + channel, acc * (1 / l_i), mask=live & (channel < SIZE))
-    if lse_ptr is not None:
-        HEADS: tl.constexpr = Q_TILES // Q_TILES_PER_KV_HEAD * GROUP
-        tl.store(lse_ptr + token * HEADS + head, (m_i + tl.log2(l_i)) * (1 / LOG2_E), mask=live)
+    tiling: tl.constexpr = QTiling(GROUP, Q_TILES_PER_KV_HEAD, Q_TILES, BLOCK_Q)
+    store_lse(lse_ptr, m_i + tl.log2(l_i), token, head, live, tiling)
 
 
 def merge_rows(

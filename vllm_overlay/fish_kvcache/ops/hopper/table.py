@@ -9,7 +9,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from vllm_overlay.common.attention.ops.hopper.pipeline import Span
+from vllm_overlay.common.attention.ops.hopper.items import Span
+from vllm_overlay.common.attention.ops.hopper.layouts import lane
 
 _STEP = gl.constexpr(16)  # Entries. Two tiles span no more.
 
@@ -23,12 +24,7 @@ class Table(NamedTuple):
 
 
 @gluon.jit
-def lane() -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.int32, True, 1)
-
-
-@gluon.jit
-def of_lane(held: gl.tensor, index: gl.tensor) -> gl.tensor:
+def _of_lane(held: gl.tensor, index: gl.tensor) -> gl.tensor:
     """What the lanes with these indices hold. The whole warp must ask."""
     return gl.inline_asm_elementwise(
         "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "=r,r,r", [held, index], gl.int32, False, 1
@@ -73,5 +69,5 @@ def locate(
         place, fixed = place + token.to(gl.uint32) // BLOCK_SIZE * BLOCK_SIZE, token % BLOCK_SIZE
     else:
         place, fixed = place + token.to(gl.uint32) // 16 * 16, token % 16
-    block = of_lane(table.entries, (place // BLOCK_SIZE).to(gl.int32) - table.first)
+    block = _of_lane(table.entries, (place // BLOCK_SIZE).to(gl.int32) - table.first)
     return block.to(gl.uint32).to(gl.int64), place % BLOCK_SIZE, fixed.to(gl.uint32)

@@ -1,0 +1,1 @@
+"""The warp-specialised decode kernel, for many query rows on Hopper."""
