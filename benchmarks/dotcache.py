@@ -38,6 +38,7 @@ from vllm_overlay.dotcache.ops.format import FORMATS
 if TYPE_CHECKING:
     from vllm import LLM
 
+# Of up to 16 query rows a KV head; many_rows.py has the others.
 # The first two are also measured on upstream's 4-bit caches.
 SHAPES = [
     uniform(32, 8192),
@@ -49,25 +50,17 @@ SHAPES = [
     grouped(64, 64, 4096, 256),
     grouped(128, 8, 2048, 512),
     uniform(32, 8192, queries=4),
-    uniform(32, 8192, queries=16),
     uniform(32, 16000, **WIDE),
-    uniform(32, 16000, queries=4, **WIDE),
-    uniform(64, 3000, queries=4, **WIDE),
-    uniform(48, 2000, heads=16, kv_heads=1, head_size=256, queries=4),
     uniform(16, 8192, **GEMMA4),
-    uniform(20, 5000, heads=64, queries=3),
 ]
 # The settings were chosen without these.
 OTHER_SHAPES = [
     uniform(200, 1500, heads=28, kv_heads=4),
-    uniform(12, 7000, heads=40, queries=5),
     skewed(30000, 63, 200),
     grouped(16, 16, 16384, 256),
     uniform(24, 6000, **GPT_OSS),
     uniform(12, 4000, **GEMMA3),
     uniform(6, 24000, heads=16, kv_heads=4, head_size=256, queries=2),
-    uniform(16, 8000, queries=16, **WIDE),
-    uniform(10, 12000, heads=32, kv_heads=2, head_size=256, queries=16),
 ]
 LAYERS, BATCH, LENGTH = 16, 32, 8192
 # Bytes a token and KV head, which size each engine's cache.

@@ -22,6 +22,7 @@ def _layer(heads: int, kv_heads: int, head_size: int, queries: int) -> dict[str,
 
 
 SHAPES = [
+    uniform(32, 8192, **_layer(32, 8, 128, 4)),
     uniform(32, 8192, **_layer(32, 8, 128, 16)),
     uniform(128, 600, **_layer(32, 8, 128, 16)),
     uniform(4, 2000, **_layer(32, 8, 128, 16)),
@@ -41,6 +42,12 @@ OTHER_SHAPES = [
     uniform(11, 3300, **_layer(64, 8, 128, 16)),
     uniform(24, 5000, **_layer(16, 2, 256, 16)),
     uniform(50, 3000, **_layer(64, 8, 64, 8)),
+    uniform(32, 16000, **_layer(16, 2, 256, 4)),
+    uniform(64, 3000, **_layer(16, 2, 256, 4)),
+    uniform(20, 5000, **_layer(64, 8, 128, 3)),
+    uniform(12, 7000, **_layer(40, 8, 128, 5)),
+    uniform(45, 4500, **_layer(32, 8, 128, 4)),
+    grouped(32, 16, 4096, 300, **_layer(64, 8, 128, 4)),
 ]
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 

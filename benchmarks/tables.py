@@ -145,8 +145,6 @@ def dotcache_kernels() -> str:
     rows = []
     for row in data["rows"]:
         us, (heads, kv_heads, head_size, queries) = row["us"], row["layer"]
-        if heads // kv_heads * queries > 32:  # many_rows.py has that kernel's table.
-            continue
         cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
         cells += [queries, f"{us['dotcache_k4v4']:.0f}"]
         for ours, stock in (("k4v4", "bf16"), ("k4v4", "FP8"), ("k8v4", "FP8")):

@@ -54,10 +54,11 @@ def _plain(logprobs: Sequence[dict[int, Logprob]]) -> list[dict[int, float]]:
     return [{token: entry.logprob for token, entry in top.items()} for top in logprobs]
 
 
-def generate(llm: LLM, prompts: Sequence[list[int]], tokens: int) -> list[Answer]:
+def generate(llm: LLM, prompts: Sequence[list[int]], tokens: int | list[int]) -> list[Answer]:
     inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+    counts = [tokens] * len(prompts) if isinstance(tokens, int) else tokens
     answers = []
-    for request in llm.generate(inputs, _greedy(tokens, logprobs=8), use_tqdm=False):
+    for request in llm.generate(inputs, [_greedy(n, logprobs=8) for n in counts], use_tqdm=False):
         output = request.outputs[0]
         logprobs = _plain(output.logprobs)
         answers.append(Answer(list(output.token_ids), logprobs, request.num_cached_tokens or 0))

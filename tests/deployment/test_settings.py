@@ -47,7 +47,8 @@ def follow_ups(deployment, seed):
     """Prompts that end just after a cached block: two from a prefill, and two from decoding."""
     end = boundary(deployment)
     prompts = random_prompts([end + 9, end + 30, end - 21, end - 42], seed)
-    answers = deployment.first.call(generate, prompts, TOKENS)
+    # They end within 16 tokens of it. A full cache gives up a state from earlier in an answer.
+    answers = deployment.first.call(generate, prompts, [TOKENS, TOKENS, 21 + 12, 42 + 12])
     deployment.first.call(finish_transfers)
     return [(p + answer.tokens)[: end + 3] for p, answer in zip(prompts, answers, strict=True)]
 

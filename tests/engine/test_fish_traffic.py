@@ -18,7 +18,7 @@ ARGUMENTS = {
     "kv_cache_memory_bytes": 2**30,
 }
 DRAFTS = {"method": "draft_model", "model": str(MODELS / "qwen3"), "num_speculative_tokens": 2}
-MANY_ROWS = {"speculative_config": DRAFTS | {"num_speculative_tokens": 15}}
+MANY_ROWS = {"speculative_config": DRAFTS | {"num_speculative_tokens": 14}}
 MANY_ROWS |= {"max_num_batched_tokens": 1024}
 IMAGES = {"hf_overrides": {"is_mm_prefix_lm": True}}
 CAPPED = {
@@ -112,7 +112,8 @@ def test_decodes_as_it_prefills(name, tmp_path):
         answers, counts, mode, launches = engine.call(serve, mixed, 48)
         print(f"{name}: {counts}, {mode}, {launches} launches")
         assert gap_of(mixed, answers) < rounding
-        assert counts.shared_tokens > 100_000
+        # A request of 64 query rows fills a program by itself.
+        assert counts.shared_tokens == 0 if name == "many_rows" else counts.shared_tokens > 100_000
         # Only the first steps have nothing to decode.
         assert counts.fallbacks.keys() == {"prefill"}
         assert 4 * counts.fallbacks["prefill"] < counts.short_hits + counts.long_hits

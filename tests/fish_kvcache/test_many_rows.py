@@ -30,8 +30,6 @@ KINDS = [
 SHARING = [
     (Geometry(8, 2, 128, 8), BF16, 64, {}),
     (Geometry(5, 1, 256, 4), FP16, 16, {"sinks": True}),
-    (Geometry(8, 2, 128, 16), BF16, 64, {}),
-    (Geometry(20, 2, 64, 4), FP16, 48, {"sinks": True}),
 ]
 
 

@@ -1,12 +1,10 @@
 """A server whose weights a test updates over HTTP."""
 
-import json
 import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-from harness.engine import TIMEOUT_S
+import requests
+
 from harness.server import Server
 
 
@@ -39,11 +37,9 @@ class UpdatedServer(Server):
         self.get("/health")
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         body |= {"logprobs": 0, "return_tokens_as_token_ids": True, "return_token_ids": True}
-        headers = {"Content-Type": "application/json", "X-data-parallel-rank": str(engine)}
-        url, data = f"{self.url}/v1/completions", json.dumps(body).encode()
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(urllib.request.Request(url, data, headers), timeout=TIMEOUT_S) as response:
-            [choice] = json.load(response)["choices"]
+        headers = {"X-data-parallel-rank": str(engine)}
+        response = self._request("POST", "/v1/completions", json=body, headers=headers)
+        [choice] = response.json()["choices"]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 
@@ -51,6 +47,6 @@ def outcome(function, *arguments, **keywords):
     """The HTTP status of a call, and the body of an error."""
     try:
         function(*arguments, **keywords)
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
+    except requests.HTTPError as error:
+        return error.response.status_code, error.response.text
     return 200, ""

@@ -151,5 +151,7 @@ def test_soak(soaks, name):
         assert "cudagraph_mode is FULL" in server.log.read_text()
     if case.arguments is FISH:
         assert counts["vllm:scale_refreshes_total"] == ROUNDS - 1
+        # vLLM warms FlashAttention 4 up for no FP8 cache, so stock compiles these late as well.
+        late -= {"FlashAttentionForwardSm90", "FlashAttentionForwardCombine"}
     # On the CPU, upstream's own kernels miss most of their warm-up.
     assert not (late if ON_GPU else late & our_kernels())

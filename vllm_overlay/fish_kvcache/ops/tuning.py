@@ -53,14 +53,12 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
 def _warp_specialized(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
     """Shared memory bounds the tile and the stages."""
     fp8, wide = geometry.element_size == 1, max(geometry.head_size, geometry.value_size) > 128
-    # A second consumer lets two requests of over 32 rows share a prefix. With one KV head, each
-    # finds it in L2 sooner.
-    may_share = block_size > 0 and not geometry.sliding_window
-    pairs = may_share and geometry.block_q == 64 and geometry.kv_heads > 1 and not wide
-    consumers = 2 if pairs or geometry.block_q > 64 else 1
+    consumers = 2 if geometry.block_q > 64 else 1
     programs = 2 if consumers == 1 and not wide else 1
     tile, stages = (64, 3 if fp8 or consumers == 1 else 2) if wide else (64 * consumers, 3)
-    tuning = hopper.split(geometry, num_reqs, gpu, tile, programs, block_size, 64 * consumers)
+    # Two consumers that shared a prefix gained only on very long ones, and lost on all else.
+    program = hopper.Program(tile, programs, group_rows=64, split_cost=0.06)
+    tuning = hopper.split(geometry, num_reqs, gpu, block_size, program)
     roles = Roles.divide(consumers, programs)
     return replace(tuning, stages=stages, registers=roles.registers, roles=roles)
 

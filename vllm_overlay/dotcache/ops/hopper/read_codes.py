@@ -221,8 +221,7 @@ def attend(
     # Over the sum of the weights, the output lies among the codes.
     inverse = reciprocal(gl.where(total < 2.0**20, 2.0**20, total))
     unit = gl.where(tiles.is_high_value(pages.D, N), 2.0**9, 2.0**13)
-    output = acc * (_by_column(inverse * 2.0**120) * unit) - _by_column(
-        zeros * inverse * (15 / 255)
-    )
+    output = acc * (_by_column(inverse * 2.0**120) * unit)
+    output -= _by_column(zeros * inverse * (15 / 255))
     l_i = gl.where(l_i < 1e-35, 1e-35, l_i)
     return tiles.from_value_order(output.to(gl.float16)), total * reciprocal(l_i), m_i + log2(l_i)

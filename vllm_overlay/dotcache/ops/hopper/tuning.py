@@ -23,6 +23,6 @@ def occupancy(head_size: int) -> tuple[int, int]:
 
 def choose(geometry: Geometry, num_reqs: int, limits: gpu.GpuLimits, block_size: int) -> Tuning:
     programs, registers = occupancy(geometry.head_size)
-    rows = geometry.max_block_q
-    chosen = tuning.split(geometry, num_reqs, limits, TILE.value, programs, block_size, rows)
+    program = tuning.Program(TILE.value, programs, geometry.max_block_q, split_cost=0.16)
+    chosen = tuning.split(geometry, num_reqs, limits, block_size, program)
     return replace(chosen, registers=registers)
