@@ -156,6 +156,7 @@ def test_the_scratch_is_small_and_serves_every_layer_of_a_shape(geometry):
 def launch_each_kind(capability):
     kinds = [(Geometry(32, 8, 128, 1), BF16, 2), (Geometry(16, 2, 256, 8), FP16, 1000)]
     kinds += [(Geometry(32, 8, 128, 1), FP8, n) for n in (32, 72, 1000)] if capability >= 90 else []
+    kinds += [(Geometry(32, 8, 128, 4), FP8, 32)] if capability == 90 else []
     kinds += [(Geometry(16, 2, 512, 1), BF16, 1000)] if capability <= 90 else []
     kinds += [(Geometry(64, 8, 64, 1, sliding_window=128), BF16, 32)]
     gpu = GpuLimits(132, SHARED_MEMORY[capability], hopper=capability == 90)
@@ -190,11 +191,13 @@ def test_a_batch_that_is_tuned_for_one_wave_fits_in_it(heads, rows, per_sm):
     assert kernel.programs_per_sm >= per_sm
 
 
-@pytest.mark.parametrize(("head_size", "block_size"), [(128, 16), (96, 48)])
-def test_fp8_takes_long_tiles_where_an_sm_has_two_programs(device, head_size, block_size):
-    batch = Ragged([700, 400, 130, 1], [1] * 4, block_size, device)
+@pytest.mark.parametrize(
+    ("head_size", "block_size", "queries"), [(128, 16, 1), (96, 48, 1), (128, 64, 4)]
+)
+def test_fp8_takes_long_tiles_where_an_sm_has_two_programs(device, head_size, block_size, queries):
+    batch = Ragged([700, 400, 130, 1], [queries] * 3 + [1], block_size, device)
     batch.share(1, 0, 384 // block_size)
-    case = Case(Geometry(4, 1, head_size, 1), FP8, batch)
+    case = Case(Geometry(4, 1, head_size, queries), FP8, batch)
     tuning = choose(case.geometry, 200, H100, block_size)
     assert tuning.rule.tile == 128
     sharing = replace(tuning.rule.sharing, min_saved_tokens=0)

@@ -85,3 +85,15 @@ def test_a_history_that_several_requests_extend_keeps_its_state(make_traffic):
     evict(traffic, all_but=14)
     request = traffic.add("third branch", [*history, *[20] * 40], 1)
     assert len(history) - traffic.manager.get_num_cached_tokens(request) <= 32
+
+
+@pytest.mark.parametrize(("beyond", "is_hit"), [(12, True), (49, False)])
+def test_a_full_cache_gives_up_a_state_inside_an_answer_first(make_traffic, beyond, is_hit):
+    """The answer crosses a block's end. Within 16 tokens of it, that is its end state."""
+    traffic, draw = make_traffic(40), random.Random(0)
+    for name in range(12):
+        traffic.answer(f"earlier {name}", draw.choices(range(2, 9), k=300), 20)
+    history = traffic.answer("first", draw.choices(range(2, 9), k=BLOCK - 21), 21 + beyond)
+    traffic.answer("another", draw.choices(range(2, 9), k=100), 20)
+    request = traffic.add("branch", history[: BLOCK + 3], 1)
+    assert (traffic.manager.get_num_cached_tokens(request) == BLOCK) == is_hit
