@@ -23,14 +23,20 @@ from harness.results import NotMeasuredError
 
 ROOT = Path(__file__).parents[1]
 _ON_GPU = ("recoverssm", "fish_kvcache", "dotcache", "scale_refresh")
-_WITHOUT_CHARTS = ("serving", "dotcache_turns", "many_rows", "fish_mla", "compare_example")
+_WITHOUT_CHARTS = (
+    "serving",
+    "dotcache_turns",
+    "many_rows",
+    "fish_mla",
+    "compare_example",
+    "self_check",
+)
 _ANYWHERE = (
     "tooling",
     "dotcache_quality",
     "dotcache_recall",
     "dotcache_windows",
     "plan",
-    "self_check",
 )
 _MODULES = (
     headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.results import RESULTS, Served, beside_best, load, newest, newest_served
+from harness.results import RESULTS, Served, beside_best, load, newest
 from quality_tables import worst_text
 from serving_tables import short
 from tables import requests_a_gib, table
@@ -23,19 +23,22 @@ _PARTS = {
 def _served(feature: str) -> tuple[str, dict[str, Served]]:
     """The card, and the pair of servers under each load."""
     part, server, count = _PARTS[feature]
-    card, section = newest_served(part, server)
+    card, section = newest("serving", part)
     pairs = [pair for pair in beside_best(section["data"]["rows"]) if pair.ours["server"] == server]
     return card.split()[1], {short(pair.ours["load"]): pair for pair in pairs[:count]}
 
 
 def headlines() -> str:
-    rows = []
+    rows, cards = [], set()
     for feature in _PARTS:
         card, pairs = _served(feature)
         for index, (traffic, pair) in enumerate(pairs.items()):
             gains = f"**{pair.gain:.2f}x**", f"{pair.gain_in_gpu_time:.2f}x"
-            rows.append([feature * (index == 0), traffic, *gains, card * (index == 0)])
-    return table(["Feature", "Traffic", "Tokens a second", "In GPU time", "Card"], rows)
+            rows.append([feature * (index == 0), traffic, *gains])
+        cards.add(card)
+    return table(
+        [f"On an {' or '.join(sorted(cards))}", "Traffic", "Tokens a second", "In GPU time"], rows
+    )
 
 
 def headline_costs() -> str:
@@ -53,8 +56,8 @@ def headline_costs() -> str:
     return (
         f"- RecoverSSM fits {ours / stock:.2f}x as many requests of 2,048 tokens as upstream's "
         "ring, with 3 drafts.\n"
-        f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`. That is "
-        f"{k4 / 2:.2f}x and {k8 / 2:.2f}x those of FP8. Its tails cost up to 2.8% of those.\n"
+        f"- DotCache fits {k4:.2f}x the tokens of bf16 as `k4v4`, and {k8:.2f}x as `k8v4`, less up "
+        "to 2.8% for its tails.\n"
         f"- `k4v4`'s KL from an exact cache is {max(pooled):.2f}x FP8's over all texts, "
         f"and {worst:.2f}x on the worst kind, {text}."
     )

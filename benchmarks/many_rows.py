@@ -77,13 +77,11 @@ def many_rows() -> str:
     rows = []
     for row in data:
         us, (heads, kv_heads, head_size, queries) = row["us"], row["layer"]
-        bf16, fp8 = us["flash_bf16"], us["flash_fp8"]
-        ratios = bf16 / us["fish_bf16"], fp8 / us["fish_fp8"], bf16 / us["k4v4"], fp8 / us["k4v4"]
+        fp8 = us["flash_fp8"]
+        ratios = us["flash_bf16"] / us["fish_bf16"], fp8 / us["fish_fp8"], fp8 / us["k4v4"]
         cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
-        cells += [heads // kv_heads * queries, f"{bf16:.0f}", f"{fp8:.0f}"]
-        rows.append([*cells, *(f"{ratio:.2f}x" for ratio in ratios)])
-    heading = ["Requests x tokens", "Heads", "Query rows", "FA3 bf16, µs", "FA4 FP8, µs"]
-    heading += ["Fish, bf16", "Fish, FP8", "`k4v4` against bf16", "`k4v4` against FP8"]
+        rows.append([*cells, heads // kv_heads * queries, *(f"{ratio:.2f}x" for ratio in ratios)])
+    heading = ["Requests x tokens", "Heads", "Query rows", "Fish, bf16", "Fish, FP8", "`k4v4`"]
     return f"{table(heading, rows)}\n\n{where}"
 
 

@@ -67,7 +67,7 @@ def measure() -> dict[str, Any]:
 def plan_families() -> str:
     rows, reasons = [], dict[str, list[str]]()
     for name, row in load(DATA)["families"].items():
-        rows.append([name, row["gpus"]])
+        rows.append([name + f", {row['gpus']} GPUs" * (row["gpus"] > 1)])
         for title, unit in COLUMNS.items():
             if why := (cell := row[title]).get("refusal"):
                 reasons.setdefault(f"{title}: {why}", []).append(name)
@@ -81,7 +81,7 @@ def plan_families() -> str:
         for why, names in sorted(reasons.items(), key=lambda item: (item[0] == most, item[0]))
     ]
     titles = (f"{title}, {unit}" if unit else title for title, unit in COLUMNS.items())
-    return "\n".join([table(["Family", f"{CARD}s", *titles], rows), "", *refusals])
+    return "\n".join([table(["Family", *titles], rows), "", *refusals])
 
 
 def plan_example() -> str:

@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 
-from harness.results import NotMeasuredError, beside_best, newest_served
-from tables import described, table
+from harness.results import NotMeasuredError, beside_best
+from tables import _measured, table
 
 _COLUMNS = {
     "tokens_per_s": ("Tokens a second", ",.0f"),
-    "gpu_busy": ("GPU busy", ".0%"),
     "first_token_ms": ("TTFT, ms", ",.0f"),
     "p99_gap_ms": ("p99 ITL, ms", ".0f"),
 }
@@ -24,12 +23,12 @@ def _parts(server: str, *parts: str) -> str:
     rows, places = [], defaultdict(list)
     for part in parts:
         try:
-            data, where = described(*newest_served(part, server))
+            data, where = _measured("serving", part)
         except NotMeasuredError:
             places["Not measured."].append(f"`{part}`")
             continue
         places[f"{where} Host: {data['processor']}."].append(f"`{part}`")
-        label = f"`{part}`, on `{data['model']}`"
+        label = f"`{part}`: `{data['model']}`"
         for pair in (pair for pair in beside_best(data["rows"]) if pair.ours["server"] == server):
             gains = f"{pair.gain:.2f}x", f"{pair.gain_in_gpu_time:.2f}x"
             both = (f"{pair.stock[k]:{f}} → {pair.ours[k]:{f}}" for k, (_, f) in _COLUMNS.items())

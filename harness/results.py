@@ -33,14 +33,6 @@ def newest(name: str, section: str) -> tuple[str, dict[str, Any]]:
     raise NotMeasuredError(f"`benchmarks/results/{name}.json` has no `{section}` figures yet.")
 
 
-def newest_served(part: str, server: str) -> tuple[str, dict[str, Any]]:
-    """The same for a part of the serving benchmark, among the runs that timed this server."""
-    for card, sections in load(RESULTS / "serving.json").items():
-        if part in sections and any(r["server"] == server for r in sections[part]["data"]["rows"]):
-            return card, sections[part]
-    raise NotMeasuredError(f"`benchmarks/results/serving.json` has no `{part}` figures yet.")
-
-
 @dataclass(frozen=True)
 class Served:
     """One of our servers under one load. Each gain is over stock's best server in that respect."""

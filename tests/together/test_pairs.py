@@ -273,5 +273,5 @@ def test_pair(outcomes, name, row):
 
 def test_the_manual_has_these_rows():
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    assert re.findall(r"(?m)^\| [^|]+ \| `(\w+)` \|", page) == [row.__name__ for row in ROWS]
-    assert f"| {' | '.join(FEATURES)} |" in page
+    listed = page.partition("## Which features combine")[2]
+    assert re.findall(r"`(\w+)`", listed) == [row.__name__ for row in ROWS]
