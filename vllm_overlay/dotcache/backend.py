@@ -138,10 +138,10 @@ class DotCacheMetadataBuilder(SplitKVBuilder):
         elif batch.max_query_len > max_decode_len:
             query_lens = batch.query_start_loc_cpu[: batch.num_reqs + 1].diff()
             has_decodes = bool((query_lens <= max_decode_len).any())
-            for window, schedule in self._extends.items():
-                one_way = batch.mm_req_doc_ranges and window not in self._two_way
-                own = batch.replace(mm_req_doc_ranges=None) if one_way else batch
-                if query_lens.max() > max_decode_len:
+            if query_lens.max() > max_decode_len:
+                for window, schedule in self._extends.items():
+                    one_way = batch.mm_req_doc_ranges and window not in self._two_way
+                    own = batch.replace(mm_req_doc_ranges=None) if one_way else batch
                     prefills[window] = Prefill.of(own, max_decode_len, schedule)
         decodes = self.plan_decodes(batch) if has_decodes else {}
         return StepPlan(self._positions, shifts, tails, decodes, prefills)

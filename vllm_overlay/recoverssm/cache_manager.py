@@ -32,8 +32,8 @@ class RecurrentCacheManager(KVCacheManager):
         self.block_size = gcd(*(manager.block_size for manager in managers))
         self.end_states: EndStates | None = None
         self._boundaries = LastBoundaries(self)
-        is_fine = self.acts_at_boundaries and self.coordinator.enable_partial_hash_hits
-        self._eviction = Eviction(self) if is_fine else None
+        self.has_fine_hits = self.acts_at_boundaries and self.coordinator.enable_partial_hash_hits
+        self._eviction = Eviction(self) if self.has_fine_hits else None
         self._drafts = vllm_config.num_speculative_tokens
         self._commits_late = self._drafts and vllm_config.parallel_config.pipeline_parallel_size > 1
         # By request: the lengths at which no group has anything to allocate, cache or free.

@@ -24,7 +24,7 @@ _ENDED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 def turn_on(manager: "RecurrentCacheManager", executor: "Executor") -> None:
     """Keep end states if a hit can end at each fold, and every worker has rings."""
-    if not (manager.acts_at_boundaries and manager.coordinator.enable_partial_hash_hits):
+    if not manager.has_fine_hits:
         return
     end_states = EndStates(manager, min(executor.collective_rpc(_count_rings)))
     if end_states.rings and end_states.interval % manager.block_pool.hash_block_size == 0:

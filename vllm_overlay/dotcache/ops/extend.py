@@ -2,6 +2,7 @@
 
 A program dequantizes each tile once for all its rows, and leaves it in the rotated basis. So
 queries are rotated first. A last kernel merges the partials, rotates back and adds the new tokens.
+Up to head size 256, Hopper has a kernel of its own between those two.
 """
 
 from dataclasses import dataclass
