@@ -5,6 +5,7 @@ and those follow the registers.
 """
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.hopper.tuning import runs_gluon, specialize
@@ -66,6 +67,7 @@ class ExtendTuning:
         return max(1, gpu.sms * self.programs_per_sm * self.channels // head_size)
 
 
+@cache
 def choose_for_extends(head_size: int, gpu: GpuLimits) -> ExtendTuning:
     if runs_gluon(head_size):
         block_q = hopper_tuning.max_block_q(head_size)
