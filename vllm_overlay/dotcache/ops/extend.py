@@ -20,14 +20,13 @@ from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, StreamKSched
 from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
+from vllm_overlay.dotcache.ops.half_rotation import SHRINK
 from vllm_overlay.dotcache.ops.hopper import extend as hopper_extend
 from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, MEAN_SPAN
 from vllm_overlay.dotcache.ops.tuning import choose_for_extends
 
 _VECTORS = 16  # Of a program that rotates queries or merges partials.
-# Queries are divided by this on their way to fp16, which then holds them up to a million.
-_SHRINK = tl.constexpr(16.0)
-# And keys by at least this, which leaves room for any share of any mean.
+# Keys are divided by at least this, which leaves room in fp16 for any share of any mean.
 _KEY_DIVISOR = tl.constexpr(4.0)
 
 
@@ -79,7 +78,7 @@ def _rotate_queries_kernel(
     g0, g1, g2, g3 = quarters.load(key_gain_ptr + head // GROUP * D, head >= 0, D // 4)
     q0, q1, q2, q3 = quarters.rotate(q0 / g0, q1 / g1, q2 / g2, q3 / g3)
     target = ((token * KV_HEADS * GROUP + head) * D)[:, None] + tl.arange(0, D)[None, :]
-    rotated = quarters.join(q0, q1, q2, q3) * (1 / _SHRINK)
+    rotated = quarters.join(q0, q1, q2, q3) * (1 / SHRINK)
     tl.store(rotated_ptr + target, rotated, mask=live[:, None])
 
 
@@ -251,7 +250,7 @@ def _attend_to_range(
             value_ptrs + tl.program_id(1) * WORDS, value_header, WORDS, ON_GPU
         )
         m_i, l_i, output = add_tile(
-            tl.dot(query, tl.trans(keys)), scale * _SHRINK * divisor, end - position, masked,
+            tl.dot(query, tl.trans(keys)), scale * SHRINK * divisor, end - position, masked,
             values, m_i, l_i, output, SOFT_CAP, ONLINE, unseen,
         )  # fmt: skip
     return m_i, l_i, output, tl.max(max_scale) * 2.0 ** (KEY_BITS - 14)

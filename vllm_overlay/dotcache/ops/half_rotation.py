@@ -14,23 +14,26 @@ SHRINK = tl.constexpr(16.0)
 
 
 @triton.jit
-def _signs(left: tl.tensor, right: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """-1 where two numbers have an odd count of ones in common in their low byte, else 1.
+def is_odd(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """1 where two numbers have an odd count of ones in common in their low byte, else 0.
 
     Bit by bit, since the compiler knows most bits of an index and shares the terms of the rest.
     """
     odd = left & right & 1
     for bit in tl.static_range(1, 8):
         odd ^= (left >> bit & 1) & (right >> bit & 1)
-    if dtype == tl.float16:
-        return (odd << 15 | 0x3C00).to(tl.int16).to(tl.float16, bitcast=True)
-    else:
-        return (odd << 31 | 0x3F800000).to(tl.float32, bitcast=True)
+    return odd
 
 
 @triton.jit
-def _scrambling(channel: tl.tensor) -> tl.tensor:
-    return _signs(channel, channel >> 1, tl.float32)
+def _signs(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return (is_odd(left, right) << 15 | 0x3C00).to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def scrambling(channel: tl.tensor) -> tl.tensor:
+    """The signs of `basis.hadamard`."""
+    return (is_odd(channel, channel >> 1) << 31 | 0x3F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -53,12 +56,12 @@ def load_queries(
     g0, g1, g2, g3 = quarters.load_one(gain_ptr, Q)
     channel = tl.arange(0, Q)[:, None]
     BEFORE: tl.constexpr = 1 / (4 * SHRINK)
-    x0 *= _inverse(g0, ON_GPU) * (_scrambling(channel) * BEFORE)
-    x1 *= _inverse(g1, ON_GPU) * (_scrambling(channel + Q) * BEFORE)
-    x2 *= _inverse(g2, ON_GPU) * (_scrambling(channel + 2 * Q) * BEFORE)
-    x3 *= _inverse(g3, ON_GPU) * (_scrambling(channel + 3 * Q) * BEFORE)
+    x0 *= _inverse(g0, ON_GPU) * (scrambling(channel) * BEFORE)
+    x1 *= _inverse(g1, ON_GPU) * (scrambling(channel + Q) * BEFORE)
+    x2 *= _inverse(g2, ON_GPU) * (scrambling(channel + 2 * Q) * BEFORE)
+    x3 *= _inverse(g3, ON_GPU) * (scrambling(channel + 3 * Q) * BEFORE)
     a, b, c, d = x0 + x1, x0 - x1, x2 + x3, x2 - x3
-    matrix = _signs(channel, tl.arange(0, Q)[None, :], tl.float16)
+    matrix = _signs(channel, tl.arange(0, Q)[None, :])
     AFTER: tl.constexpr = 4 * (4 * Q) ** -0.5
     return (
         (tl.dot(matrix, (a + c).to(tl.float16)) * AFTER).to(tl.float16),
@@ -88,11 +91,11 @@ def rotate_back(
     Q: tl.constexpr = x0.shape[0]
     a, b = x0 + x1 * (1 / 16), x0 - x1 * (1 / 16)
     c, d = x2 + x3 * (1 / 16), x2 - x3 * (1 / 16)
-    matrix = _signs(tl.arange(0, Q)[:, None], tl.arange(0, Q)[None, :] | nought, tl.float16)
+    matrix = _signs(tl.arange(0, Q)[:, None], tl.arange(0, Q)[None, :] | nought)
     x0 = _transposed_times((a + c) * factor - 4 * offset[None, :], matrix)
     x1 = _transposed_times((b + d) * factor, matrix)
     x2 = _transposed_times((a - c) * factor, matrix)
     x3 = _transposed_times((b - d) * factor, matrix)
     x = tl.permute(tl.join(tl.join(x0, x2), tl.join(x1, x3)), (0, 2, 3, 1))
     x = tl.reshape(x, (x0.shape[0], 4 * Q))
-    return x * (_scrambling(tl.arange(0, 4 * Q)) * (4 * Q) ** -0.5)[None, :]
+    return x * (scrambling(tl.arange(0, 4 * Q)) * (4 * Q) ** -0.5)[None, :]

@@ -117,14 +117,26 @@ def saturate(x: tl.tensor, out_ptr: tl.tensor) -> tl.tensor:
     return x
 
 
+@triton.constexpr_function
+def code_bytes(size: int, key_bits: int) -> int:
+    """Of a token's key and value."""
+    return size * (key_bits + 4) // 8
+
+
+@triton.constexpr_function
+def token_bytes(size: int, key_bits: int) -> int:
+    """With their two headers."""
+    return code_bytes(size, key_bits) + 8
+
+
 @triton.jit
 def locate(
     page_ptr: tl.tensor, slot: tl.tensor,
     D: tl.constexpr, KEY_BITS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Each token's first key word, its first value word, and its key's header."""
-    CODE_BYTES: tl.constexpr = D * (KEY_BITS + 4) // 8
-    group_ptrs = page_ptr + slot // GROUP_TOKENS * (GROUP_TOKENS * (CODE_BYTES + 8))
+    CODE_BYTES: tl.constexpr = code_bytes(D, KEY_BITS)
+    group_ptrs = page_ptr + slot // GROUP_TOKENS * (GROUP_TOKENS * token_bytes(D, KEY_BITS))
     key_ptrs = (group_ptrs + slot % GROUP_TOKENS * CODE_BYTES).to(tl.pointer_type(tl.int16))
     headers_ptrs = (group_ptrs + GROUP_TOKENS * CODE_BYTES).to(tl.pointer_type(tl.int32))
     return key_ptrs, key_ptrs + D * KEY_BITS // 16, headers_ptrs + slot % GROUP_TOKENS

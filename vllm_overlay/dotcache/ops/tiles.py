@@ -58,7 +58,7 @@ def locate(
     D: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """As `quarters.locate`, for the tile at a position. Only scalars change from tile to tile."""
-    BYTES: tl.constexpr = D * (KEY_BITS + 4) // 8 + 8
+    BYTES: tl.constexpr = quarters.token_bytes(D, KEY_BITS)
     token = tl.arange(0, TILE)
     first = _group(head_ptr, block_stride, blocks[0], position, BLOCK_SIZE, BYTES)
     if BLOCK_SIZE % TILE.value == 0:

@@ -9,7 +9,7 @@ from vllm_overlay.common.attention.ops.hopper import items
 from vllm_overlay.common.attention.ops.hopper.items import Item, Launch, Span
 from vllm_overlay.common.attention.ops.merge import Results
 from vllm_overlay.dotcache.ops import quarters
-from vllm_overlay.dotcache.ops.half_rotation import SHRINK
+from vllm_overlay.dotcache.ops.half_rotation import SHRINK, scrambling
 from vllm_overlay.dotcache.ops.hopper import read_codes, rows, tail, tiles
 from vllm_overlay.dotcache.ops.hopper.rows import columns
 from vllm_overlay.dotcache.ops.hopper.tiles import Pages
@@ -38,7 +38,7 @@ def _run(
     stages = tiles.allocate(pages)
     begun = read_codes.begin(pages, item.span, stages, N)
     coded = Span(start, first, end, table_row_ptr, kv_head)
-    query = query.to(gl.float32) * rows.reciprocal(gain * (rows.scrambling(channel) * SHRINK))
+    query = query.to(gl.float32) * rows.reciprocal(gain * (scrambling(channel) * SHRINK))
     output, factor, lse = read_codes.attend(
         pages, coded, stages, begun, rows.hadamard(query.to(gl.float16)),
         scale * (SHRINK * rows.rest_of_norm(D)),
@@ -52,7 +52,7 @@ def _run(
         own = _rows(launch, item, N, tail.COPY_LAYOUT)
         buffers = tail.begin(exact, rest, items.query_ptrs(launch.queries, own), own.live, D)
     output = rows.hadamard(gl.convert_layout(output, rows.factor(0, N)))
-    output *= (factor * rows.rest_of_norm(D))[:, None] * rows.scrambling(columns(D, rows.layout(N)))
+    output *= (factor * rows.rest_of_norm(D))[:, None] * scrambling(columns(D, rows.layout(N)))
     output = quarters.saturate(output, launch.results.out_ptr)
     if exact.WIDTH:
         output, lse = tail.add(

@@ -8,6 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from vllm_overlay.dotcache.ops.half_rotation import is_odd
+
 _RUN = gl.constexpr(32)  # Channels that one product rotates.
 
 
@@ -58,21 +60,6 @@ def log2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
-@gluon.jit
-def _is_odd(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """The parity of the ones in common. Bit by bit, as the compiler knows most of them."""
-    odd = left & right & 1
-    for bit in gl.static_range(1, 7):
-        odd ^= (left >> bit & 1) & (right >> bit & 1)
-    return odd
-
-
-@gluon.jit
-def scrambling(channel: gl.tensor) -> gl.tensor:
-    """The signs of `basis.hadamard`."""
-    return (_is_odd(channel, channel >> 1) << 31 | 0x3F800000).to(gl.float32, bitcast=True)
-
-
 @gluon.constexpr_function
 def rest_of_norm(size: int) -> float:
     """What `hadamard` leaves out. It only divides by a power of two."""
@@ -85,7 +72,7 @@ def hadamard(x: gl.tensor) -> gl.tensor:
     N: gl.constexpr = x.shape[0]
     D: gl.constexpr = x.shape[1]
     second: gl.constexpr = factor(1, N, x.type.layout.k_width)
-    odd = _is_odd(lines(_RUN, second), columns(_RUN, second))
+    odd = is_odd(lines(_RUN, second), columns(_RUN, second))
     ENTRY: gl.constexpr = (12 if D == 64 else 11) << 10  # The bits of 1 / 8 or 1 / 16.
     matrix = (odd << 15 | ENTRY).to(gl.int16).to(gl.float16, bitcast=True)
     runs = gl.permute(gl.reshape(x, [N, D // _RUN, _RUN]), (1, 0, 2))

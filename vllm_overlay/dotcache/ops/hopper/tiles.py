@@ -18,7 +18,7 @@ from vllm_overlay.common.attention.ops.hopper.layouts import (
     shared_layout,
 )
 from vllm_overlay.dotcache.ops.hopper.rows import columns, lines
-from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS
+from vllm_overlay.dotcache.ops.quarters import GROUP_TOKENS, code_bytes, token_bytes
 from vllm_overlay.dotcache.ops.tiles import TILE
 
 STAGES = gl.constexpr(3)
@@ -87,7 +87,7 @@ def _load_block(pages: Pages, span: Span, position: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _locate(pages: Pages, span: Span, block: gl.tensor, position: gl.tensor) -> gl.tensor:
-    TOKEN_BYTES: gl.constexpr = pages.D * (pages.KEY_BITS + 4) // 8 + 8
+    TOKEN_BYTES: gl.constexpr = token_bytes(pages.D, pages.KEY_BITS)
     slot = _own_group(position).to(gl.uint32) % pages.BLOCK_SIZE
     head_ptr = pages.ptr + span.kv_head * pages.head_stride
     return head_ptr + block.to(gl.uint32).to(gl.int64) * pages.block_stride + slot * TOKEN_BYTES
@@ -96,7 +96,7 @@ def _locate(pages: Pages, span: Span, block: gl.tensor, position: gl.tensor) -> 
 @gluon.jit
 def _prefetch(pages: Pages, span: Span, block: gl.tensor, position: gl.tensor) -> gl.tensor:
     """A fence waits for a thread's copies, so those cannot run far ahead. This can."""
-    BYTES: gl.constexpr = GROUP_TOKENS * (pages.D * (pages.KEY_BITS + 4) // 8 + 8)
+    BYTES: gl.constexpr = GROUP_TOKENS * token_bytes(pages.D, pages.KEY_BITS)
     group_ptr = _locate(pages, span, block, position)
     gl.inline_asm_elementwise(
         "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.lt.and.s32 p, $2, $3, p;"
@@ -135,7 +135,7 @@ def _copy(
     index: gl.tensor,
 ) -> gl.tensor:  # fmt: skip
     """Returns the headers."""
-    CODE_BYTES: gl.constexpr = pages.D * (pages.KEY_BITS + 4) // 8
+    CODE_BYTES: gl.constexpr = code_bytes(pages.D, pages.KEY_BITS)
     first = _own_group(position)
     layout: gl.constexpr = gl.DistributedLinearLayout(
         [], [[1], [2], [4], [8], [64]], [[16], [32]], [], [2 * TILE]
