@@ -32,8 +32,7 @@ def dotcache_quality() -> str:
     )
 
 
-def dotcache_recall() -> str:
-    ((model, texts),) = load(RESULTS / "dotcache_recall.json").items()
+def _recall_table(model: str, texts: dict[str, Any]) -> str:
     heading = [model.rpartition("/")[2]]
     rows: dict[str, list[str]] = {}
     for text, result in texts.items():
@@ -42,6 +41,11 @@ def dotcache_recall() -> str:
             recalled = statistics.mean(row["recalled"].values())
             rows.setdefault(name, [name]).extend([f"{row['kl']:.4f}", f"{recalled:.0%}"])
     return table(heading, rows.values())
+
+
+def dotcache_recall() -> str:
+    models = load(RESULTS / "dotcache_recall.json")
+    return "\n\n".join(_recall_table(model, texts) for model, texts in models.items())
 
 
 def worst_text() -> tuple[float, str]:
