@@ -275,3 +275,5 @@ def test_the_manual_has_these_rows():
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     listed = page.partition("## Which features combine")[2]
     assert re.findall(r"`(\w+)`", listed) == [row.__name__ for row in ROWS]
+    *others, last = FEATURES
+    assert f"runs {', '.join(others)} and {last}" in listed
