@@ -19,11 +19,15 @@ if not HAS_GPU:
 
 
 def pytest_collection_modifyitems(config, items):
+    from vllm_overlay.common.gpu import runs_on_hopper
+
     for item in items:
         if item.get_closest_marker("slow") and "slow" not in config.option.markexpr:
             item.add_marker(pytest.mark.skip(reason="runs only with -m slow"))
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if item.get_closest_marker("hopper") and not runs_on_hopper():
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
 @pytest.fixture(scope="module", autouse=True)

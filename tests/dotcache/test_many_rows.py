@@ -16,7 +16,6 @@ from vllm_overlay.dotcache.ops.encode import encode
 from vllm_overlay.dotcache.ops.hopper.tuning import occupancy
 from vllm_overlay.dotcache.ops.tail import TailPool, Tails
 
-hopper = pytest.mark.skipif(not gpu.runs_on_hopper(), reason="needs a Hopper GPU")
 COMMON, WIDE = Geometry(8, 2, 128, 16), Geometry(16, 2, 256, 8)
 KINDS = [
     (COMMON, 4, 64, BF16, False),
@@ -34,7 +33,7 @@ def softmax_of(geometry, capped, device):
     return {"soft_cap": 3.0, "sinks": sinks} if capped else {}
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(("geometry", "key_bits", "block_size", "dtype", "capped"), KINDS, ids=str)
 def test_equals_the_reference(device, geometry, key_bits, block_size, dtype, capped):
     most, softmax = geometry.max_query_len, softmax_of(geometry, capped, device)
@@ -46,7 +45,7 @@ def test_equals_the_reference(device, geometry, key_bits, block_size, dtype, cap
         case.check(case.attend(softmax, items=items), **softmax)
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(("geometry", "block_size"), [(COMMON, 64), (WIDE, 4160)], ids=str)
 def test_shifted_means_over_many_spans(device, geometry, block_size):
     case = Case(geometry, 4, batch := Ragged([9000], [geometry.max_query_len], block_size, device))
@@ -61,7 +60,7 @@ def test_shifted_means_over_many_spans(device, geometry, block_size):
         case.check(case.attend())
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("value_size", [1e-12, 3e3, 1e30])
 def test_extreme_values(device, value_size):
     case = Case(COMMON, 4, Ragged([250], [16], 64, device))
@@ -70,7 +69,7 @@ def test_extreme_values(device, value_size):
     case.check(case.attend())
 
 
-@hopper
+@pytest.mark.hopper
 def test_huge_key_means_cost_far_less_than_in_a_bf16_cache(device):
     """Unlike the Triton kernel, this one holds a mean's dot in 16 bits."""
     case = Case(COMMON, 4, Ragged([250], [16], 64, device), mean_size=40.0)
@@ -82,7 +81,7 @@ def test_huge_key_means_cost_far_less_than_in_a_bf16_cache(device):
     assert error(case.attend(), wanted) < error(rounded, wanted) / 3
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(("where", "size"), [("values", 4e4), ("keys", 4e4), ("query", 2e5)])
 def test_one_huge_vector_stays_finite(device, where, size):
     case = Case(COMMON, 4, Ragged([150], [16], 64, device))
@@ -91,7 +90,7 @@ def test_one_huge_vector_stays_finite(device, where, size):
     case.check(case.attend())
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("where", ["keys", "values"])
 def test_a_nan_stays_in_its_request(device, where):
     case = Case(COMMON, 4, Ragged([130, 70], [16, 16], 64, device))
@@ -101,7 +100,7 @@ def test_a_nan_stays_in_its_request(device, where):
     assert out[:16].isnan().all() and out[16:].isfinite().all()
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("step", [-30.0, 4.7, 9.0, 30.0, 200.0])
 @pytest.mark.parametrize("geometry", [COMMON, KINDS[-1][0]], ids=str)
 def test_scores_that_change_from_tile_to_tile(device, geometry, step):
@@ -117,7 +116,7 @@ def test_scores_that_change_from_tile_to_tile(device, geometry, step):
     case.check(case.attend(items=1))
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("tokens", [slice(0, 1), slice(0, 64), slice(64, 250)], ids=str)
 def test_values_of_zero(device, tokens):
     """Their scale is 2^-66, and it joins their weights."""
@@ -127,7 +126,7 @@ def test_values_of_zero(device, tokens):
     case.check(case.attend(items=1))
 
 
-@hopper
+@pytest.mark.hopper
 def test_a_very_long_item(device):
     case = Case(COMMON, 4, Ragged([2**17], [16], 64, device), mean_size=0.0)
     case.keys[0][77_777] = 4 * case.query[0, ::4]
@@ -136,7 +135,7 @@ def test_a_very_long_item(device):
     case.check(case.attend(items=1))
 
 
-@hopper
+@pytest.mark.hopper
 def test_blank_pages_give_finite_numbers(device):
     """vLLM's dummy runs read such."""
     case = Case(COMMON, 4, Ragged([250], [16], 64, device))
@@ -144,7 +143,7 @@ def test_blank_pages_give_finite_numbers(device):
     assert case.attend().isfinite().all()
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("where", ["keys", "values"])
 def test_a_nan_in_a_later_draft_spares_the_earlier_ones(device, where):
     case = Case(COMMON, 4, Ragged([130], [16], 64, device))

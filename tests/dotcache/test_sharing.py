@@ -8,12 +8,10 @@ import torch
 from support.coded_cache import BF16, FP16, Case
 from support.paged import Ragged, seeds
 from support.plans import make_planner, plan_batch
-from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.plan import reserve_scratch
 from vllm_overlay.dotcache.ops.tuning import choose, for_codes
 
-hopper = pytest.mark.skipif(not gpu.runs_on_hopper(), reason="needs a Hopper GPU")
 KINDS = [
     (Geometry(8, 2, 128, 1), 4, 64, BF16, False, False),
     (Geometry(2, 1, 128, 4), 8, 16, BF16, False, True),
@@ -21,8 +19,8 @@ KINDS = [
     (Geometry(4, 1, 256, 4), 4, 80, BF16, True, True),
     (Geometry(8, 1, 256, 1), 8, 128, BF16, False, False),
     (Geometry(4, 1, 512, 1), 4, 64, BF16, False, True),
-    pytest.param(Geometry(10, 2, 128, 4), 4, 64, BF16, False, True, marks=hopper),
-    pytest.param(Geometry(8, 1, 64, 4), 4, 48, BF16, True, True, marks=hopper),
+    pytest.param(Geometry(10, 2, 128, 4), 4, 64, BF16, False, True, marks=pytest.mark.hopper),
+    pytest.param(Geometry(8, 1, 64, 4), 4, 48, BF16, True, True, marks=pytest.mark.hopper),
 ]
 
 

@@ -14,7 +14,6 @@ from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.fish_kvcache.ops.tuning import choose
 
-hopper = pytest.mark.skipif(not gpu.runs_on_hopper(), reason="needs a Hopper GPU")
 KINDS = [
     (Geometry(8, 2, 128, 16), BF16, 64, {}),
     (Geometry(12, 1, 128, 4), FP8, 16, {}),
@@ -52,7 +51,7 @@ def test_equals_the_reference(device, geometry, dtype, block_size, layer):
         case.check()
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(("geometry", "dtype", "block_size", "layer"), SHARING, ids=str)
 def test_random_sharing(device, geometry, dtype, block_size, layer):
     for seed in seeds(4, device):
@@ -69,7 +68,7 @@ def test_random_sharing(device, geometry, dtype, block_size, layer):
         case.check()
 
 
-@hopper
+@pytest.mark.hopper
 def test_the_lse_of_whole_and_of_split_requests(device):
     case = Case(Geometry(8, 2, 128, 16), BF16, batch := Ragged([900, 19], [16, 16], 64, device))
     plan, lse = plan_for(case, True), torch.full((32, 8), torch.nan, device=device)
@@ -81,7 +80,7 @@ def test_the_lse_of_whole_and_of_split_requests(device):
         torch.testing.assert_close(lse[last, 4:], scores.logsumexp(1))
 
 
-@hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("rows", [3, 40])
 def test_one_graph_serves_every_length(device, rows):
     case = Case(Geometry(8, 2, 128, 16), BF16, Ragged([6000] * rows, [16] * rows, 64, device))
