@@ -132,9 +132,10 @@ def dotcache_kernels() -> str:
     for row in data["rows"]:
         us, (heads, kv_heads, head_size, queries) = row["us"], row["layer"]
         cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
-        if fp8 := us.get("FP8"):  # FlashAttention has no head size 512 here.
-            ratios = (f"{fp8 / us[f'dotcache_{name}']:.2f}x" for name in ("k4v4", "k8v4"))
-            rows.append([*cells, heads // kv_heads * queries, *ratios])
+        fp8, ours = us.get("FP8"), (us["dotcache_k4v4"], us["dotcache_k8v4"])
+        # FlashAttention has no head size 512 here.
+        figures = (f"{fp8 / time:.2f}x" if fp8 else f"{time:.0f} µs" for time in ours)
+        rows.append([*cells, heads // kv_heads * queries, *figures])
     heading = ["Requests x tokens", "Heads", "Query rows", "`k4v4`", "`k8v4`"]
     return f"{table(heading, rows)}\n\n{where}"
 

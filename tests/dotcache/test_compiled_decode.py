@@ -9,7 +9,7 @@ import torch
 from support.aot import SHARED_MEMORY, compile_launches
 from support.coded_cache import BF16, Case
 from support.paged import Ragged
-from support.sass import machine_code, wgmma_addresses
+from support.sass import wgmma_addresses
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.dotcache.ops import decode
 from vllm_overlay.dotcache.ops.tail import TailPool, Tails
@@ -46,7 +46,7 @@ def test_decode_compiles_soundly(variant):
     (kernel,) = (k for k in compile_launches(launch, 90, *variant) if "decode" in k.name)
     assert kernel.ptx.count("ld.global.b16") < 8, "codes are not copied ahead"
     assert 2 * kernel.shared_bytes <= SHARED_MEMORY[90]
-    addresses = wgmma_addresses(machine_code(kernel.ptx))
+    addresses = wgmma_addresses(kernel.sass)
     assert len(addresses) == kernel.ptx.count("wgmma.mma_async")
     assert None not in addresses
     (head_size, *_), *_ = variant

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import pytest
 
-from support.sass import machine_code, wgmma_addresses
+from support.sass import wgmma_addresses
 
 # Bytes of shared memory that one block may use.
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -35,7 +35,7 @@ class Compiled:
     shared_bytes: int
     ptx: str
     spills_in_loops: int  # Loads and stores of local memory.
-    sass: str  # Only of a kernel that spills, or is for many rows.
+    sass: str  # Only of a kernel that has a wgmma.
 
     @property
     def programs_per_sm(self):
@@ -76,10 +76,7 @@ def check_transposed(kernels, programs_per_sm):
         # Where ptxas cannot follow the registers, it waits after each wgmma.
         assert kernel.sass.count("WARPGROUP.DEPBAR") == kernel.ptx.count("wgmma.wait_group")
         # A loop has 4 products for its sums, and 2 with the rows' terms. Only their stage varies.
-        addresses, loops = (
-            wgmma_addresses(machine_code(kernel.ptx)),
-            kernel.sass.count("64x8x") // 4,
-        )
+        addresses, loops = wgmma_addresses(kernel.sass), kernel.sass.count("64x8x") // 4
         assert loops and addresses.count(None) <= 6 * loops
         assert max(filter(None, addresses)) < kernel.shared_bytes + 1024
 
@@ -117,17 +114,18 @@ def compile_instead_of_running(capability):
 def describe(kernel):
     import triton
 
+    tools, ptx = triton.knobs.nvidia, kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+
+        def dump(tool, option):
+            return subprocess.check_output([tool.path, option, cubin.name], text=True)
+
         Path(cubin.name).write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.check_output(command, text=True)
+        usage = dump(tools.cuobjdump, "--dump-resource-usage")
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        ptx, code = kernel.asm["ptx"], ""
-        if stack or "many_rows" in kernel.name:
-            command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
-            code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    spills = _spills_in_loops(code) if stack else 0
-    return kernel.name, registers, stack, kernel.metadata.shared, ptx, spills, code
+        spills = _spills_in_loops(dump(tools.nvdisasm, "-c")) if stack else 0
+        sass = dump(tools.cuobjdump, "-sass") if "wgmma" in ptx else ""
+    return kernel.name, registers, stack, kernel.metadata.shared, ptx, spills, sass
 
 
 def _spills_in_loops(code):

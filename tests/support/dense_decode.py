@@ -8,7 +8,8 @@ import torch
 from support.plans import plan_with
 from vllm_overlay.common.attention.ops import reference
 from vllm_overlay.common.gpu import H100
-from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
+from vllm_overlay.fish_kvcache.ops.decode import attend
+from vllm_overlay.fish_kvcache.ops.scales import Fp8Scales
 from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn

@@ -5,25 +5,11 @@ ptxas has been seen to build such an address from a register that holds somethin
 
 import operator
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 _WORD = 2**32 - 1
 _REGISTER = re.compile(r"(U?[RP])(\d+)")
 _LOGIC = {"0xc0": operator.and_, "0xfc": operator.or_, "0x3c": operator.xor}
 _PREDICATE = re.compile(r"U?P\d")
-
-
-def machine_code(ptx):
-    import triton
-
-    tools = triton.knobs.nvidia
-    with tempfile.TemporaryDirectory() as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        subprocess.run([tools.ptxas.path, "--gpu-name=sm_90a", source, "-o", cubin], check=True)
-        return subprocess.check_output([tools.cuobjdump.path, "-sass", cubin], text=True)
 
 
 def _instructions(sass):

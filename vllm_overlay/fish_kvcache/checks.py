@@ -19,7 +19,8 @@ from vllm_overlay.common.trials.attention import (
 from vllm_overlay.common.trials.timing import time_us
 from vllm_overlay.common.trials.trial import Check, Gap, Trial
 from vllm_overlay.fish_kvcache.mla import checks as mla
-from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
+from vllm_overlay.fish_kvcache.ops.decode import attend
+from vllm_overlay.fish_kvcache.ops.scales import Fp8Scales
 from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 
 

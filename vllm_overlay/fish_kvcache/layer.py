@@ -12,7 +12,8 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionLayer
 from vllm_overlay.common.attention.ops.plan import reserve_scratch
 from vllm_overlay.fish_kvcache.builder import FishMetadata
 from vllm_overlay.fish_kvcache.fallbacks import layer_geometry, layer_reason
-from vllm_overlay.fish_kvcache.ops.decode import Fp8Scales, attend
+from vllm_overlay.fish_kvcache.ops.decode import attend
+from vllm_overlay.fish_kvcache.ops.scales import Fp8Scales
 from vllm_overlay.fish_kvcache.ops.tuning import choose, for_pages
 from vllm_overlay.fish_kvcache.selection import refuse_if_required
 

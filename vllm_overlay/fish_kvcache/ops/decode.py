@@ -13,15 +13,9 @@ from vllm_overlay.common.attention.ops.paging import load_blocks, slots_in_block
 from vllm_overlay.common.attention.ops.plan import DecodePlan
 from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.common.attention.ops.work_items import QueryRows
+from vllm_overlay.fish_kvcache.ops import scales
 from vllm_overlay.fish_kvcache.ops.hopper import decode as hopper_decode
-
-
-class Fp8Scales(NamedTuple):
-    """Scales on the device. Each has one value, or one for each KV head."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
+from vllm_overlay.fish_kvcache.ops.scales import Fp8Scales
 
 
 class _Pages(NamedTuple):
@@ -75,12 +69,10 @@ def _load(
 @triton.jit
 def _open_head(pages: _Pages, kv_head: tl.tensor) -> tuple[tl.tensor, ...]:
     """The head's first page, and the scales of its scores and its values."""
-    head_ptr, scale, value_scale = pages.ptr + kv_head * pages.head_stride, pages.scale, 1.0
-    if pages.q_scale_ptr is not None:
-        scale *= tl.load(pages.q_scale_ptr + kv_head * (pages.SCALE_STRIDES & 1))
-    if pages.k_scale_ptr is not None:
-        scale *= tl.load(pages.k_scale_ptr + kv_head * (pages.SCALE_STRIDES >> 1 & 1))
-        value_scale = tl.load(pages.v_scale_ptr + kv_head * (pages.SCALE_STRIDES >> 2))
+    head_ptr = pages.ptr + kv_head * pages.head_stride
+    scale, value_scale = scales.of_scores(pages, kv_head), 1.0
+    if pages.v_scale_ptr is not None:
+        value_scale = scales.of_values(pages, kv_head)
     return head_ptr, scale, value_scale
 
 
@@ -230,13 +222,10 @@ def attend(
     """Causal attention within the plan's window. A query token with no keys gets zeros."""
     assert (cache.itemsize == 1) == (fp8_scales is not None) and cache.stride(3) == 1
     assert query.dtype == cache.dtype or query.itemsize > cache.itemsize
-    q_scale, k_scale, v_scale = fp8_scales or [None] * 3
-    per_head = sum((s.numel() > 1) << bit for bit, s in enumerate(fp8_scales or ()))
     geometry = plan.planner.geometry
     kernel = hopper_decode.KERNEL if geometry.gluon else _fish_decode_kernel
     plan.launch(
-        kernel, query, cache, block_table, out, lse, q_scale_ptr=q_scale,
-        k_scale_ptr=k_scale, v_scale_ptr=v_scale, sinks_ptr=sinks, scale=scale * LOG2_E.value,
-        SLOT_STRIDE=cache.stride(2), SCALE_STRIDES=per_head, DV=geometry.value_size,
-        WINDOW=geometry.sliding_window, SOFT_CAP=soft_cap * LOG2_E.value,
+        kernel, query, cache, block_table, out, lse, **scales.kernel_arguments(fp8_scales),
+        sinks_ptr=sinks, scale=scale * LOG2_E.value, SLOT_STRIDE=cache.stride(2),
+        DV=geometry.value_size, WINDOW=geometry.sliding_window, SOFT_CAP=soft_cap * LOG2_E.value,
     )  # fmt: skip

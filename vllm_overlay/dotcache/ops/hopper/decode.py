@@ -95,7 +95,7 @@ def _dotcache_many_rows_kernel(
     members_ptr: gl.tensor | None = None, partial_idx_ptr: gl.tensor | None = None,
     MEMBER_ROWS: gl.constexpr = 0, PREFIX_BLOCK_Q: gl.constexpr = 0,
 ) -> None:  # fmt: skip
-    gl.static_assert(TILE % tiles.TILE == 0 and WARPS == 4)
+    gl.static_assert(TILE % tiles.TILE == 0 and STAGES == tiles.STAGES and WARPS == 4)
     KV_HEADS: gl.constexpr = Q_TILES // Q_TILES_PER_KV_HEAD
     _run_item(
         Launch(

@@ -6,6 +6,7 @@ from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.hopper import tuning
 from vllm_overlay.common.attention.ops.plan import Tuning
+from vllm_overlay.dotcache.ops.hopper.tiles import STAGES
 from vllm_overlay.dotcache.ops.tiles import TILE
 
 FEW_ROWS = 16  # Up to these, the Triton kernel is faster.
@@ -25,4 +26,4 @@ def choose(geometry: Geometry, num_reqs: int, limits: gpu.GpuLimits, block_size:
     programs, registers = occupancy(geometry.head_size)
     program = tuning.Program(TILE.value, programs, geometry.max_block_q, split_cost=0.16)
     chosen = tuning.split(geometry, num_reqs, limits, block_size, program)
-    return replace(chosen, registers=registers)
+    return replace(chosen, stages=STAGES.value, registers=registers)

@@ -9,6 +9,7 @@ from vllm_overlay.common.attention.ops.hopper import items
 from vllm_overlay.common.attention.ops.hopper.items import Item, Launch
 from vllm_overlay.common.attention.ops.hopper.layouts import product_layout
 from vllm_overlay.common.attention.ops.merge import Results
+from vllm_overlay.fish_kvcache.ops import scales
 from vllm_overlay.fish_kvcache.ops.hopper import pipeline, producer
 from vllm_overlay.fish_kvcache.ops.hopper.pipeline import ROWS, Mask, Stages
 from vllm_overlay.fish_kvcache.ops.hopper.producer import Pages
@@ -20,12 +21,7 @@ def _load_queries(
 ) -> tuple[gl.tensor, ...]:
     channel = gl.arange(0, padded(pages.D), gl.SliceLayout(0, live.type.layout.parent))[None, :]
     query = gl.load(query_ptrs[:, None] + channel, live[:, None] & (channel < pages.D), 0.0)
-    scale = pages.scale
-    if pages.q_scale_ptr is not None:
-        scale *= gl.load(pages.q_scale_ptr + kv_head * (pages.SCALE_STRIDES & 1))
-    if pages.k_scale_ptr is not None:
-        scale *= gl.load(pages.k_scale_ptr + kv_head * (pages.SCALE_STRIDES >> 1 & 1))
-    return query, scale
+    return query, scales.of_scores(pages, kv_head)
 
 
 @gluon.jit
@@ -53,7 +49,7 @@ def _consume(
             stages, launch.SOFT_CAP, pages.k_scale_ptr is not None,
         )  # fmt: skip
         if pages.v_scale_ptr is not None:
-            output *= gl.load(pages.v_scale_ptr + span.kv_head * (pages.SCALE_STRIDES >> 2))
+            output *= scales.of_values(pages, span.kv_head)
         rows = items.rows(launch, item, _places(CONSUMER, padded(pages.DV)))
         items.finish(launch, item, rows, output, lse)
 
