@@ -1,5 +1,7 @@
 """Extends on the codes, and the dense kernel, against attention written out."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -13,9 +15,11 @@ from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.extend import add_context, make_schedule
 from vllm_overlay.dotcache.ops.format import PageFormat
 from vllm_overlay.dotcache.ops.hopper.tuning import occupancy
+from vllm_overlay.dotcache.ops.tuning import choose_for_extends
 from vllm_overlay.dotcache.pages import Page, PageCodec
 
 SCALE, MAX_QUERY_LEN = 0.09, 80
+SMALL = 2, 1, 128 if gpu.runs_on_hopper() else 64  # The smallest heads that its own kernel takes.
 
 
 def written_out(query, keys, values, soft_cap=0.0, visible=None):
@@ -118,7 +122,7 @@ def test_extends_equal_attention_on_the_decoded_cache(
 
 
 def test_a_long_context_is_divided_among_the_programs(device):
-    step = Step(device, [(1700, 5)], (2, 1, 64))
+    step = Step(device, [(1700, 5)], SMALL)
     step.check()
     work, share, _ = step.schedule.totals.tolist()
     assert work > 3 * share
@@ -126,7 +130,7 @@ def test_a_long_context_is_divided_among_the_programs(device):
 
 def test_a_prefix_that_rows_share_is_one_segment(device):
     rows = [(330, 5), (300, 40), (256, 7), (390, 3), (400, 30), (320, 81), (200, 4)]
-    step = Step(device, rows, (2, 1, 64))
+    step = Step(device, rows, SMALL)
     for row, source, blocks in ((2, 0, 16), (4, 0, 19), (3, 1, 18), (5, 0, 19)):
         step.batch.share(row, source, blocks)
     step.check()
@@ -137,26 +141,26 @@ def test_a_prefix_that_rows_share_is_one_segment(device):
 
 
 def test_values_that_fp16_does_not_hold(device):
-    Step(device, [(100, 6)], (2, 1, 64), values=1e30).check()
+    Step(device, [(100, 6)], SMALL, values=1e30).check()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The first try overflows.
 @pytest.mark.parametrize(("shift", "values"), [(-300, 1.0), (-40, 1e30), (300, 1.0)])
 def test_a_context_that_weighs_far_more_or_less_than_the_new_tokens(device, shift, values):
-    step = Step(device, [(100, 6)], (2, 1, 64), values=values)
+    step = Step(device, [(100, 6)], SMALL, values=values)
     step.chunk_sums[:, ::2] += shift
     step.check()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_keys_that_fp16_does_not_hold(device):
-    step = Step(device, [(100, 6)], (2, 1, 64), keys=2e5)
+    step = Step(device, [(100, 6)], SMALL, keys=2e5)
     step.query *= 20
     step.check(limit=0.15)  # Queries so small are subnormal in fp16.
 
 
 def test_a_nan_stays_in_its_row(device):
-    step = Step(device, [(40, 3), (40, 3)], (2, 1, 64))
+    step = Step(device, [(40, 3), (40, 3)], SMALL)
     step.cache[step.batch.table[0, 1]] = 255
     out, _ = step.run()
     assert out[:3].isnan().all() and out[3:].isfinite().all()
@@ -224,13 +228,20 @@ def test_the_kernels_compile(capability, head_size, key_bits):
     assert max(kernel.shared_bytes for kernel in kernels) <= limit
 
 
+def test_hoppers_kernel_takes_only_the_layers_on_which_it_is_faster(monkeypatch):
+    monkeypatch.setattr(gpu, "runs_on_hopper", lambda: True)
+    layers, uncached = product((64, 128, 256, 512), (0, 1024)), choose_for_extends.__wrapped__
+    taken = [layer for layer in layers if uncached(*layer, gpu.H100).registers]
+    assert taken == [(128, 0), (128, 1024), (256, 0)]
+
+
 def launch_on_hopper(head_size, key_bits, block_size, soft_cap):
     gpu.runs_on_hopper = lambda: True
     shape = 8, 2, head_size
     Step(torch.device("cpu"), [(16, 2), (16, 2)], shape, key_bits, block_size).run(soft_cap)
 
 
-RARER = [(128, 8, 48, 2.0), (64, 4, 16, 0.0), (256, 4, 4160, 0.0), (256, 8, 64, 0.0)]
+RARER = [(128, 8, 48, 2.0), (128, 4, 16, 0.0), (256, 4, 4160, 0.0), (256, 8, 64, 0.0)]
 
 
 @pytest.mark.parametrize(

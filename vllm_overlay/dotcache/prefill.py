@@ -198,7 +198,7 @@ def allocate_at_most(key: torch.Tensor, out: torch.Tensor, window: int = 0) -> N
         _held = key.new_empty(2, len(key) + DEQUANT_CHUNK_TOKENS, *key.shape[1:])
     else:
         _allocate_buffers(key, out)
-    ExtendScratch.allocate(out)
+    ExtendScratch.allocate(out, window)
 
 
 def compile_context_kernels(

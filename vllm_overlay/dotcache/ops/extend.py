@@ -2,7 +2,7 @@
 
 A program dequantizes each tile once for all its rows, and leaves it in the rotated basis. So
 queries are rotated first. A last kernel merges the partials, rotates back and adds the new tokens.
-Up to head size 256, Hopper has a kernel of its own between those two.
+For most layers, Hopper has a kernel of its own between those two.
 """
 
 from dataclasses import dataclass
@@ -39,9 +39,9 @@ class ExtendScratch:
     lse: torch.Tensor  # [vectors]
 
     @classmethod
-    def allocate(cls, like: torch.Tensor) -> Self:
+    def allocate(cls, like: torch.Tensor, window: int) -> Self:
         (tokens, heads, size), limits = like.shape, gpu.gpu_limits(like.device)
-        tuning = choose_for_extends(size, limits)
+        tuning = choose_for_extends(size, window, limits)
         vectors = 2 * tokens * heads + tuning.programs(size, limits) * tuning.block_q
         return cls(
             like.new_empty(like.shape, dtype=torch.float16),
@@ -393,7 +393,7 @@ def make_schedule(
     block_size: int,
 ) -> StreamKSchedule:  # fmt: skip
     size, limits = geometry.head_size, gpu.gpu_limits(device)
-    tuning = choose_for_extends(size, limits)
+    tuning = choose_for_extends(size, geometry.sliding_window, limits)
     return StreamKSchedule(
         geometry, tuning.block_q, tuning.tile, tuning.programs(size, limits), max_num_seqs,
         max_num_tokens, device, block_size,
@@ -415,8 +415,8 @@ def add_context(
     """Add the cached tokens to `out` and `lse`, which hold attention on the new ones."""
     (tokens, heads, size), pages, basis = query.shape, cache.pages, cache.basis
     assert query.stride(2) == lse.stride(1) == 1 and out.stride()[1:] == (size, 1)
-    tuning = choose_for_extends(size, gpu.gpu_limits(query.device))
-    scratch, on_gpu = ExtendScratch.allocate(query), gpu.capability() > 0
+    tuning = choose_for_extends(size, schedule.window, gpu.gpu_limits(query.device))
+    scratch, on_gpu = ExtendScratch.allocate(query, schedule.window), gpu.capability() > 0
     vectors = _VECTORS if on_gpu else 512  # The interpreter's time goes by the program.
     by_vector = (triton.cdiv(tokens * heads, vectors),)
     small = {"D": size, "VECTORS": vectors, "num_warps": tuning.vector_warps}

@@ -68,8 +68,9 @@ class ExtendTuning:
 
 
 @cache
-def choose_for_extends(head_size: int, gpu: GpuLimits) -> ExtendTuning:
-    if runs_gluon(head_size):
+def choose_for_extends(head_size: int, window: int, gpu: GpuLimits) -> ExtendTuning:
+    # The Gluon kernel is 15% to 40% slower at head size 64, and on a window's few tiles at 256.
+    if runs_gluon(head_size) and (head_size == 128 or (head_size == 256 and not window)):
         block_q = hopper_tuning.max_block_q(head_size)
         programs, registers = hopper_tuning.occupancy(head_size)
         return ExtendTuning(
