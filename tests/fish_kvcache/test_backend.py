@@ -228,8 +228,8 @@ def test_what_the_kernel_lacks_is_counted_or_refused(make_group, monkeypatch, re
         (17, 256, "auto", 3, None, "required", None),
         (5, 128, "fp8", 4, None, "1", Reason.QUERY_ROWS),
         (4, 128, "fp8", 4, None, "1", None),
-        (16, 256, "fp8", 4, None, "1", None),
-        (17, 256, "fp8", 4, None, "1", Reason.QUERY_ROWS),
+        (8, 256, "fp8", 4, None, "1", None),
+        (9, 256, "fp8", 4, None, "1", Reason.QUERY_ROWS),
         (17, 128, "fp8", 3, None, "1", None),
     ],
 )

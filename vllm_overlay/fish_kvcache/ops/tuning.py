@@ -29,7 +29,7 @@ def flash_is_faster(geometry: Geometry, version: int | None) -> bool:
     if geometry.sliding_window or geometry.head_size > 256 or version not in (3, 4):
         return False
     if geometry.element_size == 1:  # Version 4 takes both products in FP8, and we only the first.
-        return version == 4 and geometry.query_rows > (64 if geometry.head_size == 256 else 16)
+        return version == 4 and geometry.query_rows > (32 if geometry.head_size == 256 else 16)
     # Other sizes are padded, or leave room for only two stages.
     return geometry.query_rows > 64 and geometry.head_size not in (64, 128)
 
