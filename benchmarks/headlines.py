@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.results import RESULTS, Served, beside_best, load, newest
 from quality_tables import worst_text
-from serving_tables import short
+from serving_tables import short, times
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
@@ -33,7 +33,7 @@ def headlines() -> str:
     for feature in _PARTS:
         card, pairs = _served(feature)
         for index, (traffic, pair) in enumerate(pairs.items()):
-            gains = f"**{pair.gain:.2f}x**", f"{pair.gain_in_gpu_time:.2f}x"
+            gains = f"**{times(pair.gains)}**", times(pair.gains_in_gpu_time)
             rows.append([feature * (index == 0), traffic, *gains])
         cards.add(card)
     return table(
@@ -74,7 +74,7 @@ def draw(path: Path = CHART) -> None:
     for feature in _PARTS:
         pairs = _served(feature)[1]
         places = range(len(loads), len(loads) + len(pairs))
-        gains = [pair.gain for pair in pairs.values()]
+        gains = [min(pair.gains) for pair in pairs.values()]
         bars = axes.barh(places, gains, label=feature.replace("`", ""))
         axes.bar_label(bars, fmt="%.2fx", padding=3)
         loads += pairs

@@ -110,7 +110,7 @@ COMPARISONS = {
             "full": _SMALL_FP8 | TUNED | {"compilation_config": _FULL},
             "k4v4": _SMALL_FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
         },
-        (Load(64, 1000, 800, 1000),),
+        (Load(64, 1000, 800, 3200),),
     ),
     # Either cache holds all the requests.
     "many_drafts": Contest(
@@ -119,7 +119,7 @@ COMPARISONS = {
             "tuned": _SEVEN_DRAFTS | TUNED,
             "k4v4": _SEVEN_DRAFTS | {"kv_cache_dtype": "dotcache_k4v4"},
         },
-        (Load(32, 8000, 512, 700),),
+        (Load(32, 8000, 512, 4000),),
     ),
     # FLASHMLA's kernel is the slower one on every shape of fish_mla.py in bf16.
     "mla": Contest(
@@ -143,7 +143,7 @@ COMPARISONS = {
             _agents(16, 500),
             Load(64, 128, 256, 500, shared=4096),
             # It needs 132,000 tokens. 6 GiB hold 87,000 in FP8 and 164,000 in k4v4.
-            Load(16, 8000, 512, 500),
+            Load(16, 8000, 512, 2000),
         ),
     ),
 }

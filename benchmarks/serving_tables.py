@@ -18,6 +18,10 @@ def short(load: str) -> str:
     return re.sub(r"clients, \d+ conversations.*", "agents" if "shared" in load else "chats", load)
 
 
+def times(gains: list[float]) -> str:
+    return " to ".join(f"{gain:.2f}x" for gain in gains)
+
+
 def _parts(server: str, *parts: str) -> str:
     """One table, and under it what each part was measured on."""
     rows, places = [], defaultdict(list)
@@ -30,7 +34,7 @@ def _parts(server: str, *parts: str) -> str:
         places[f"{where} Host: {data['processor']}."].append(f"`{part}`")
         label = f"`{part}`: `{data['model']}`"
         for pair in (pair for pair in beside_best(data["rows"]) if pair.ours["server"] == server):
-            gains = f"{pair.gain:.2f}x", f"{pair.gain_in_gpu_time:.2f}x"
+            gains = times(pair.gains), times(pair.gains_in_gpu_time)
             both = (f"{pair.stock[k]:{f}} → {pair.ours[k]:{f}}" for k, (_, f) in _COLUMNS.items())
             rows.append([label, short(pair.ours["load"]), *gains, *both])
             label = ""

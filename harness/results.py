@@ -5,6 +5,7 @@ import gc
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from math import isclose
 from pathlib import Path
 from typing import Any
 
@@ -45,12 +46,17 @@ class Served:
         return max(self.stocks, key=lambda row: row["tokens_per_s"])
 
     @property
-    def gain(self) -> float:
-        return self.ours["tokens_per_s"] / self.stock["tokens_per_s"]
+    def gains(self) -> list[float]:
+        """The gain in tokens a second. In a run that was not steady, it and that in requests."""
+        keys = "tokens_per_s", "request_throughput"
+        tokens, requests = (self.ours[key] / self.stock[key] for key in keys)
+        return [tokens] if isclose(tokens, requests, rel_tol=0.1) else sorted([tokens, requests])
 
     @property
-    def gain_in_gpu_time(self) -> float:
-        return min(map(gpu_us_a_token, self.stocks)) / gpu_us_a_token(self.ours)
+    def gains_in_gpu_time(self) -> list[float]:
+        in_gpu_time = min(map(gpu_us_a_token, self.stocks)) / gpu_us_a_token(self.ours)
+        by_the_clock = self.ours["tokens_per_s"] / self.stock["tokens_per_s"]
+        return [gain * in_gpu_time / by_the_clock for gain in self.gains]
 
 
 def gpu_us_a_token(row: dict[str, Any]) -> float:

@@ -96,6 +96,15 @@ def test_a_short_run_gives_a_long_runs_figures(cache_tokens):
     assert short["steady_s"] > 0.4 * seconds
 
 
+def test_a_run_that_ends_within_its_first_backlog_of_prompts_is_refused():
+    """Its rate would be far too low. `compare` gives a client at least 2 answers, by default 16."""
+    load = Load(32, 8000, 120, 2 * 120)
+    with pytest.raises(NeverSteadyError):
+        simulate(load, 10**6)
+    default, long = (simulate(replace(load, tokens_per_client=120 * n), 10**6)[0] for n in (16, 80))
+    assert default["tokens_per_s"] == pytest.approx(long["tokens_per_s"], rel=0.02)
+
+
 def test_a_conversation_grows_by_the_servers_answers_and_is_then_replaced():
     traffic = Conversations(1, 1, 40, 10, 6, turns=3, tokens_per_client=60, spread=0)
     histories, prompts = Histories(traffic, seed=0), []

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 # Requests that end while the server fills leave a backlog of prompts, in proportion to that time.
 _SETTLING = 0.2
+# By how much the requests that begin in a window may differ from those that end in it.
+_DRIFT_SHARE, _DRIFT_REQUESTS = 0.1, 4
 
 
 class NeverSteadyError(ValueError):
@@ -44,7 +46,9 @@ def steady_window(
     begin = max(firsts[-1], full + _SETTLING * (full - timings[0].sent))
     first_idle = sorted(timing.outputs[-1] for timing in timings)[-clients:][0]
     end = min([first_idle, *(timing.outputs[-1] for timing in timings if timing.closes)])
-    if not any(begin < timing.outputs[0] <= end for timing in timings):
+    begun, ended = (sum(begin < timing.outputs[i] <= end for timing in timings) for i in (0, -1))
+    # Where prompts take most of the time, their backlog lasts long, and few requests decode.
+    if not begun or abs(begun - ended) > max(_DRIFT_REQUESTS, _DRIFT_SHARE * begun):
         raise NeverSteadyError("The load was never steady. Give each client more tokens.")
     return begin, end
 
