@@ -4,8 +4,8 @@ from pathlib import Path
 
 from harness.results import RESULTS, Served, beside_best, load, newest
 from quality_tables import worst_text
-from serving_tables import short, times
-from tables import requests_a_gib, table
+from serving_tables import short
+from tables import requests_a_gib, table, times
 
 CHART = RESULTS / "headlines.png"
 # For each feature: its part of serving.py, its server, and how many of the first loads are shown.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from harness import results
-from tables import _measured, table
+from tables import _measured, by_layer
 from vllm_overlay.cli.node import DEVICE
 from vllm_overlay.common.trials.attention import Shape, grouped, uniform
 from vllm_overlay.dotcache import checks as dotcache
@@ -71,18 +71,16 @@ def measure() -> list[dict[str, Any]]:
     return rows
 
 
+def _speed_ups(us: dict[str, float]) -> list[str]:
+    fp8 = us["flash_fp8"]
+    ratios = us["flash_bf16"] / us["fish_bf16"], fp8 / us["fish_fp8"], fp8 / us["k4v4"]
+    return [f"{ratio:.2f}x" for ratio in ratios]
+
+
 def many_rows() -> str:
     """For the docs."""
     data, where = _measured("many_rows", "kernels")
-    rows = []
-    for row in data:
-        us, (heads, kv_heads, head_size, queries) = row["us"], row["layer"]
-        fp8 = us["flash_fp8"]
-        ratios = us["flash_bf16"] / us["fish_bf16"], fp8 / us["fish_fp8"], fp8 / us["k4v4"]
-        cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
-        rows.append([*cells, heads // kv_heads * queries, *(f"{ratio:.2f}x" for ratio in ratios)])
-    heading = ["Requests x tokens", "Heads", "Query rows", "Fish, bf16", "Fish, FP8", "`k4v4`"]
-    return f"{table(heading, rows)}\n\n{where}"
+    return f"{by_layer(data, ['Fish, bf16', 'Fish, FP8', '`k4v4`'], _speed_ups)}\n\n{where}"
 
 
 BLOCKS = (many_rows,)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from harness.results import NotMeasuredError, beside_best
-from tables import _measured, table
+from tables import _measured, table, times
 
 _COLUMNS = {
     "tokens_per_s": ("Tokens a second", ",.0f"),
@@ -16,10 +16,6 @@ _COLUMNS = {
 def short(load: str) -> str:
     """The docs say what agents and chats are."""
     return re.sub(r"clients, \d+ conversations.*", "agents" if "shared" in load else "chats", load)
-
-
-def times(gains: list[float]) -> str:
-    return " to ".join(f"{gain:.2f}x" for gain in gains)
 
 
 def _parts(server: str, *parts: str) -> str:

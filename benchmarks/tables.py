@@ -27,14 +27,29 @@ def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
     return stock, ours / (1 + BUDGET)
 
 
-def _range(ratios: Iterable[float]) -> str:
-    least, *_, most = sorted(ratios)
-    return f"{least:.2f}x to {most:.2f}x"
+def times(ratios: Iterable[float]) -> str:
+    """One ratio, or the range of several."""
+    least, *others = sorted(ratios)
+    return f"{least:.2f}x to {others[-1]:.2f}x" if others else f"{least:.2f}x"
+
+
+def by_layer(
+    rows: Iterable[dict[str, Any]],
+    columns: Sequence[str],
+    figures: Callable[[dict[str, float]], Iterable[str]],
+) -> str:
+    """A table of shapes, with the figures that come from each one's times."""
+    lines = []
+    for row in rows:
+        heads, kv_heads, head_size, queries = row["layer"]
+        cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
+        lines.append([*cells, heads // kv_heads * queries, *figures(row["us"])])
+    return table(["Requests x tokens", "Heads", "Query rows", *columns], lines)
 
 
 def recoverssm_kernels() -> str:
     data, where = _measured("recoverssm", "kernels")
-    return f"Ours is {_range(r['stock_us'] / r['ours_us'] for r in data['rows'])} as fast. {where}"
+    return f"Ours is {times(r['stock_us'] / r['ours_us'] for r in data['rows'])} as fast. {where}"
 
 
 def recoverssm_engine() -> str:
@@ -83,7 +98,7 @@ def fish_kernels() -> str:
 
 def fish_engine() -> str:
     rows, where = _measured("fish_kvcache", "engine")
-    return f"It serves {_range(row['ours'] / row['stock'] for row in rows)} FA3's tokens. {where}"
+    return f"It serves {times(row['ours'] / row['stock'] for row in rows)} FA3's tokens. {where}"
 
 
 def fish_mla_kernels() -> str:
@@ -94,10 +109,7 @@ def fish_mla_kernels() -> str:
         key = key if "groups" in row["shape"] else ("Nothing shared", "any")
         ratio = min(row["stock_us"].values()) / row["ours_us"]
         shapes.setdefault(key, {"bf16": [], "fp8": []})[row["dtype"]].append(ratio)
-    rows = (
-        [*key, *(_range(each) if each[1:] else f"{each[0]:.2f}x" for each in ratios.values())]
-        for key, ratios in shapes.items()
-    )
+    rows = ([*key, *map(times, ratios.values())] for key, ratios in shapes.items())
     return f"{table(['Requests, tokens', 'Query rows', 'bf16', 'FP8'], rows)}\n\n{where}"
 
 
@@ -113,8 +125,8 @@ def dotcache_speed() -> str:
         return [label, *(cell(engines[n]) if n in engines else "" for _, n in caches.values())]
 
     def of_kernels(row: dict[str, Any]) -> list[str]:
-        times = (f"{row['us'][name]:.0f}" for name, _ in caches.values())
-        return [f"Decode kernel, {row['shape']}, µs", *times]
+        cells = (f"{row['us'][name]:.0f}" for name, _ in caches.values())
+        return [f"Decode kernel, {row['shape']}, µs", *cells]
 
     dense = engines["auto"]["tokens_a_gib"]
     rows = [
@@ -127,17 +139,13 @@ def dotcache_speed() -> str:
 
 
 def dotcache_kernels() -> str:
-    data, where = _measured("dotcache", "kernels")
-    rows = []
-    for row in data["rows"]:
-        us, (heads, kv_heads, head_size, queries) = row["us"], row["layer"]
-        cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
+    def figures(us: dict[str, float]) -> list[str]:
         fp8, ours = us.get("FP8"), (us["dotcache_k4v4"], us["dotcache_k8v4"])
         # FlashAttention has no head size 512 here.
-        figures = (f"{fp8 / time:.2f}x" if fp8 else f"{time:.0f} µs" for time in ours)
-        rows.append([*cells, heads // kv_heads * queries, *figures])
-    heading = ["Requests x tokens", "Heads", "Query rows", "`k4v4`", "`k8v4`"]
-    return f"{table(heading, rows)}\n\n{where}"
+        return [f"{fp8 / time:.2f}x" if fp8 else f"{time:.0f} µs" for time in ours]
+
+    data, where = _measured("dotcache", "kernels")
+    return f"{by_layer(data['rows'], ['`k4v4`', '`k8v4`'], figures)}\n\n{where}"
 
 
 def scale_refresh() -> str:

@@ -45,18 +45,19 @@ class Served:
     def stock(self) -> dict[str, Any]:
         return max(self.stocks, key=lambda row: row["tokens_per_s"])
 
+    def _gain(self, key: str) -> float:
+        return self.ours[key] / self.stock[key]
+
     @property
     def gains(self) -> list[float]:
         """The gain in tokens a second. In a run that was not steady, it and that in requests."""
-        keys = "tokens_per_s", "request_throughput"
-        tokens, requests = (self.ours[key] / self.stock[key] for key in keys)
-        return [tokens] if isclose(tokens, requests, rel_tol=0.1) else sorted([tokens, requests])
+        tokens, requests = self._gain("tokens_per_s"), self._gain("request_throughput")
+        return [tokens] if isclose(tokens, requests, rel_tol=0.1) else [tokens, requests]
 
     @property
     def gains_in_gpu_time(self) -> list[float]:
         in_gpu_time = min(map(gpu_us_a_token, self.stocks)) / gpu_us_a_token(self.ours)
-        by_the_clock = self.ours["tokens_per_s"] / self.stock["tokens_per_s"]
-        return [gain * in_gpu_time / by_the_clock for gain in self.gains]
+        return [gain * in_gpu_time / self._gain("tokens_per_s") for gain in self.gains]
 
 
 def gpu_us_a_token(row: dict[str, Any]) -> float:
