@@ -16,7 +16,12 @@ from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.paging import load_blocks, slots_in_block
 from vllm_overlay.common.attention.ops.softmax import add_tile
-from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, StreamKSchedule, load_segment
+from vllm_overlay.common.attention.ops.stream_k import (
+    Q_TILE_COST,
+    StreamKSchedule,
+    load_segment,
+    take,
+)
 from vllm_overlay.common.attention.ops.variants import LOG2_E, LOWEST
 from vllm_overlay.dotcache.ops import quarters
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
@@ -288,20 +293,15 @@ def _extend_kernel(
         segment += tl.sum((starts <= work).to(tl.int32))
 
     while work < stop:
-        segment_ptr = segments_ptr + segment * 8
-        first_place, places, first_work, tiles = load_segment(segment_ptr)
-        cost, q_tiles = tiles + Q_TILE_COST, tl.cdiv(places * GROUP, BLOCK_Q)
-        q_tile, done = (work - first_work) // cost, (work - first_work) % cost
-        taken, kv_head = tl.minimum(cost - done, stop - work), (q_tile // q_tiles).to(tl.int64)
-        work += taken
-        segment += (work == first_work + KV_HEADS * q_tiles * cost).to(tl.int32)
-        start = tl.load(segment_ptr + 5) + done * TILE
-        end = tl.minimum(start + taken * TILE, tl.load(segment_ptr + 6))
-        table_ptr = block_table_ptr + tl.load(segment_ptr + 4).to(tl.int64) * block_table_row_stride
+        part, work, segment = take(
+            segments_ptr, work, segment, stop, KV_HEADS, GROUP, BLOCK_Q, TILE
+        )
+        start, end, kv_head = part.start, part.end, part.kv_head
+        table_ptr = block_table_ptr + part.table_row * block_table_row_stride
 
-        row = q_tile % q_tiles * BLOCK_Q + tl.arange(0, BLOCK_Q)
-        place, head = first_place + row // GROUP, kv_head * GROUP + row % GROUP
-        live = (row < places * GROUP) & (start < end)
+        row = part.first_row + tl.arange(0, BLOCK_Q)
+        place, head = part.first_place + row // GROUP, kv_head * GROUP + row % GROUP
+        live = (row < part.rows) & (start < end)
         token = tl.load(listed_ptr + place - tokens, mask=live & (place >= tokens), other=0)
         token = tl.where(place >= tokens, token, place)
         query_ptrs = rotated_ptr + (token * HEADS + head) * D
@@ -332,7 +332,7 @@ def _extend_kernel(
             )  # fmt: skip
 
         spare = 2 * tokens * HEADS + tl.program_id(0) * BLOCK_Q + tl.arange(0, BLOCK_Q)
-        partial = tl.where(done == 0, place * HEADS + head, spare)
+        partial = tl.where(part.is_taken_over, spare, place * HEADS + head)
         channel = tl.program_id(1) * WORDS + _channels(WORDS, D // 4)[None, :]
         l_i = tl.where(l_i < 1e-30, 1e-30, l_i)  # Beside the new tokens, that is nothing.
         partial_ptrs = partials_ptr + (partial * D)[:, None] + channel

@@ -44,6 +44,41 @@ def load_segment(segment_ptr: tl.tensor) -> Segment:
     )  # fmt: skip
 
 
+class Part(NamedTuple):
+    """What a program reads of one q tile."""
+
+    first_place: tl.tensor  # Of its segment.
+    rows: tl.tensor  # Likewise.
+    first_row: tl.tensor
+    kv_head: tl.tensor
+    table_row: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+    is_taken_over: tl.tensor  # Another program began it.
+
+
+@triton.jit
+def take(
+    segments_ptr: tl.tensor, work: tl.tensor, segment: tl.tensor, stop: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr, TILE: tl.constexpr,
+) -> tuple[Part, tl.tensor, tl.tensor]:  # fmt: skip
+    """The part at this point of the work, and the point and segment that follow it."""
+    segment_ptr = segments_ptr + segment * 8
+    first_place, places, first_work, kv_tiles = load_segment(segment_ptr)
+    cost, q_tiles = kv_tiles + Q_TILE_COST, (places * GROUP + BLOCK_Q - 1) // BLOCK_Q
+    q_tile, done = (work - first_work) // cost, (work - first_work) % cost
+    taken, kv_head = tl.minimum(cost - done, stop - work), (q_tile // q_tiles).to(tl.int64)
+    start = tl.load(segment_ptr + 5) + done * TILE
+    end = tl.minimum(start + taken * TILE, tl.load(segment_ptr + 6))
+    table_row = tl.load(segment_ptr + 4).to(tl.int64)
+    is_last = work + taken == first_work + KV_HEADS * q_tiles * cost
+    part = Part(
+        first_place, places * GROUP, q_tile % q_tiles * BLOCK_Q, kv_head, table_row, start, end,
+        done > 0,
+    )  # fmt: skip
+    return part, work + taken, segment + is_last.to(tl.int32)
+
+
 @triton.jit
 def _add_segments(
     segments_ptr: tl.tensor, count: tl.tensor, work: tl.tensor, first_place: tl.tensor,

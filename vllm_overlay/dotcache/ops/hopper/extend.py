@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from vllm_overlay.common.attention.ops.hopper.items import Mask, Span
-from vllm_overlay.common.attention.ops.stream_k import Q_TILE_COST, StreamKSchedule, load_segment
+from vllm_overlay.common.attention.ops.stream_k import Part, StreamKSchedule, take
 from vllm_overlay.common.attention.ops.variants import LOG2_E
 from vllm_overlay.dotcache.ops.coded_cache import CodedCache
 from vllm_overlay.dotcache.ops.half_rotation import SHRINK
@@ -43,36 +43,8 @@ class _Vectors(NamedTuple):
     tokens: gl.tensor
 
 
-class _QTile(NamedTuple):
-    first_place: gl.tensor  # Of its segment.
-    rows: gl.tensor  # Likewise.
-    first_row: gl.tensor
-    is_taken_over: gl.tensor  # Another program began it.
-
-
 @gluon.jit
-def _take(share: _Share, work: gl.tensor, segment: gl.tensor) -> tuple[gl.tensor, ...]:
-    """The span and q tile at this point of the work, and the point and segment that follow."""
-    segment_ptr = share.segments_ptr + segment * 8
-    first_place, places, first_work, kv_tiles = load_segment(segment_ptr)
-    cost, q_tiles = kv_tiles + Q_TILE_COST, gl.cdiv(places * share.GROUP, share.BLOCK_Q)
-    q_tile, done = (work - first_work) // cost, (work - first_work) % cost
-    taken, kv_head = gl.minimum(cost - done, share.stop - work), (q_tile // q_tiles).to(gl.int64)
-    start = gl.load(segment_ptr + 5) + done * TILE
-    end = gl.minimum(start + taken * TILE, gl.load(segment_ptr + 6))
-    table_row_ptr = (
-        share.block_table_ptr + gl.load(segment_ptr + 4).to(gl.int64) * share.table_row_stride
-    )
-    is_last = work + taken == first_work + share.KV_HEADS * q_tiles * cost
-    return (
-        Span(start, start, end, table_row_ptr, kv_head),
-        _QTile(first_place, places * share.GROUP, q_tile % q_tiles * share.BLOCK_Q, done > 0),
-        work + taken, segment + is_last.to(gl.int32),
-    )  # fmt: skip
-
-
-@gluon.jit
-def _rows(q_tile: _QTile, kv_head: gl.tensor, share: _Share) -> tuple[gl.tensor, ...]:
+def _rows(q_tile: Part, kv_head: gl.tensor, share: _Share) -> tuple[gl.tensor, ...]:
     """Each row's index in the q tile, its place and head, and whether it exists."""
     index = gl.arange(0, share.BLOCK_Q, gl.SliceLayout(1, _LAYOUT))
     row = q_tile.first_row + index
@@ -82,7 +54,7 @@ def _rows(q_tile: _QTile, kv_head: gl.tensor, share: _Share) -> tuple[gl.tensor,
 
 @gluon.jit
 def _within_window(
-    span: Span, q_tile: _QTile, positions_ptr: gl.tensor, GROUP: gl.constexpr,
+    span: Span, q_tile: Part, positions_ptr: gl.tensor, GROUP: gl.constexpr,
     BLOCK_Q: gl.constexpr, WINDOW: gl.constexpr,
 ) -> tuple[Span, Mask]:  # fmt: skip
     """Windows share no prefix, so a segment's places are one request's consecutive tokens."""
@@ -106,7 +78,11 @@ def _run(
     HEADS: gl.constexpr = share.KV_HEADS * GROUP
     tokens = vectors.tokens
     while work < share.stop:
-        span, q_tile, work, segment = _take(share, work, segment)
+        q_tile, work, segment = take(
+            share.segments_ptr, work, segment, share.stop, share.KV_HEADS, GROUP, BLOCK_Q, TILE
+        )
+        table_row_ptr = share.block_table_ptr + q_tile.table_row * share.table_row_stride
+        span = Span(q_tile.start, q_tile.start, q_tile.end, table_row_ptr, q_tile.kv_head)
         if span.start < span.end:
             if WINDOW:
                 seen, mask = _within_window(
