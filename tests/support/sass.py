@@ -89,7 +89,7 @@ def wgmma_addresses(sass):
     """The shared memory address of each wgmma's second operand, or None if it is no constant."""
     code = _instructions(sass)
     place_of = {address: place for place, (address, *_) in enumerate(code)}
-    before, waiting = {0: {}}, [0]
+    before, waiting = {0: {}}, [0] if code else []
     while waiting:
         place = waiting.pop()
         _, guarded, opcode, operands = code[place]
