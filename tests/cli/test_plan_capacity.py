@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from harness import MODELS, ranks
+from harness import MODELS, VOCAB_SIZE_FOR_DEFAULT_CACHE, model_folder, ranks
 from harness.server import as_flags
 from support import sizing
 from support.sizing import MTP, ON_GPU, SizedEngine, line_of
@@ -19,6 +19,7 @@ FISH = "--attention-backend FISH_KVCACHE"
 # On an H100 or H200, `plan` adds Fish to an FP8 cache, and RecoverSSM to speculation.
 FLAGS = dict.fromkeys(NAMES, "") | {
     "gemma3": DOTCACHE,
+    "granite_h": "--no-use-replayssm",
     "gemma4": "--attention-backend TRITON_ATTN",
     "llama": "--kv-cache-dtype fp8",
     "qwen3_deep": DOTCACHE,
@@ -41,6 +42,7 @@ _DEFAULT = {
     name: f"{FLAGS[name]} --max-model-len 8192" + " --max-num-seqs 128" * name.startswith(_HYBRID)
     for name in NAMES
 }
+_DEFAULT["granite_h"] += " --max-num-seqs 1024"  # Stock's Mamba2 prefill holds states for each.
 # One deep model has all of vLLM's graphs, which take most of the time.
 for _name in ("qwen3_4b", "qwen3_5_4b", "qwen3_deep"):
     _DEFAULT[_name] += " --cudagraph-capture-sizes 8 128 4096"
@@ -101,9 +103,15 @@ def measure_together(engines):
 
 
 @pytest.fixture(scope="module")
-def default_sizes(request, forks):
+def default_sizes(request, forks, tmp_path_factory):
     """Nothing else may use the GPU. More than five at once may not fit a card of 80 GB."""
-    plans, sizes = [*sizing.plans_of(selected(request, DEFAULT)).items()], {}
+    cases, parent = selected(request, DEFAULT), tmp_path_factory.mktemp("models")
+    folders = {
+        name: model_folder(parent, name, vocab_size=VOCAB_SIZE_FOR_DEFAULT_CACHE)
+        for name in ("qwen3_5", "qwen4_exp")
+    }
+    made = sizing.plans_of([(folders.get(name, name), flags) for name, flags in cases])
+    plans, sizes = [*zip(cases, made.values(), strict=True)], {}
     for first in range(0, len(plans), 5):
         sizes |= sizes_side_by_side(forks, dict(plans[first : first + 5]))
     return sizes

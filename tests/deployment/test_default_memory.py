@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from harness import VOCAB_SIZE_FOR_DEFAULT_CACHE
 from harness.decoding import counter, random_prompts
 from harness.engine import Engine
 from support import deployments as d
@@ -24,7 +25,8 @@ PROMPTS = random_prompts([9000, *range(40, 40 + 2 * ROWS, 2)])
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    model = d.folder_of(tmp_path_factory.mktemp("memory"), "qwen3_5")
+    parent = tmp_path_factory.mktemp("memory")
+    model = d.folder_of(parent, "qwen3_5", vocab_size=VOCAB_SIZE_FOR_DEFAULT_CACHE)
     with ExitStack() as stack:
         started = {"reference": (reference := Reference(model, **d.SIZES | SIZES))}
         stack.enter_context(reference.engine)

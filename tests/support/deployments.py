@@ -51,9 +51,9 @@ def is_hybrid(model):
     return model != "llama"
 
 
-def folder_of(parent, model):
+def folder_of(parent, model, **changes):
     """More KV heads give a hybrid shorter blocks, so that short prompts reach their ends."""
-    return model_folder(parent, model, num_key_value_heads=8)
+    return model_folder(parent, model, num_key_value_heads=8, **changes)
 
 
 def common_arguments(features):

@@ -80,8 +80,12 @@ class SharingWorker(Worker):
         _pipe.recv()
 
 
-def _cache_tensors(worker):
-    return worker.model_runner.kv_cache_config.kv_cache_tensors
+def _block_bytes(worker):
+    """An extensible cache's tensors span all the addresses that it has reserved."""
+    config = worker.model_runner.kv_cache_config
+    if cache := getattr(worker.model_runner, "extensible_kv_cache", None):
+        return cache.bytes_per_block
+    return max(tensor.size for tensor in config.kv_cache_tensors) // config.num_blocks
 
 
 def run(words, pipe):
@@ -100,10 +104,10 @@ def run(words, pipe):
             EngineArgs.from_cli_args(args), UsageContext.OPENAI_API_SERVER
         )
         core = engine.engine_core.engine_core
-        tensors, *_ = engine.collective_rpc(_cache_tensors)
+        block_bytes, *_ = engine.collective_rpc(_block_bytes)
         sizes = core.vllm_config.cache_config
         cache = {"tokens": sizes.kv_cache_size_tokens, "blocks": sizes.num_gpu_blocks}
-        pipe.send(cache | {"bytes": max(tensor.size for tensor in tensors)})
+        pipe.send(cache | {"bytes": block_bytes * sizes.num_gpu_blocks})
         pipe.recv()
     except BaseException:
         pipe.send(RuntimeError(traceback.format_exc()))

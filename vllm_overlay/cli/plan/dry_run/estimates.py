@@ -9,9 +9,13 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE
+
+from vllm_overlay.recoverssm.protocol import RecurrentLayer
 
 _MIB = 2**20
 # What an encoder is profiled on depends on the processor's files. This is a 16-megapixel image.
@@ -49,12 +53,25 @@ def activations(vllm_config: VllmConfig, model: torch.nn.Module, samples: bool) 
         if isinstance(layer, MLAAttention):  # It widens a part of the cached context.
             width = layer.num_heads * 1.5 * (layer.qk_nope_head_dim + layer.v_head_dim)
             peaks.append(layer.chunked_prefill_workspace_size * width * config.dtype.itemsize)
-        elif isinstance(layer, QwenGatedDeltaNetAttention):  # A chunked prefill's many terms.
-            peaks.append(_step_tokens(vllm_config) * 36 * layer.value_dim // layer.tp_size)
+        elif isinstance(layer, GatedDeltaNetAttention | MambaMixer2):
+            peaks.append(1.1 * _recurrent_prefill(vllm_config, layer))
     if samples:
         prompt_rows = min(CHUNK_SIZE, _step_tokens(vllm_config))
         peaks.append(config.get_vocab_size() * max(10 * scheduler.max_num_seqs, 4 * prompt_rows))
     return int(max(peaks))
+
+
+def _recurrent_prefill(vllm_config: VllmConfig, layer: GatedDeltaNetAttention | MambaMixer2) -> int:
+    """A chunked prefill's many terms, in a step with as many prompts as may run."""
+    states = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    shape, dtype = max(states, key=lambda state: prod(state[0]))
+    tokens, two_states = _step_tokens(vllm_config), 2 * prod(shape) * dtype.itemsize
+    prompts = min(vllm_config.scheduler_config.max_num_seqs, tokens)
+    if isinstance(layer, MambaMixer2):  # Stock's has them for each chunk, and ours for none.
+        chunks = prompts + tokens // vllm_config.model_config.get_mamba_chunk_size()
+        return 0 if isinstance(layer, RecurrentLayer) else chunks * two_states
+    in_place = getattr(layer, "gdn_prefill_backend", None) == "flashinfer"
+    return tokens * 36 * prod(shape[:-1]) + (0 if in_place else prompts * two_states)
 
 
 def workspace(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
@@ -104,6 +121,11 @@ def _bytes_a_token(vllm_config: VllmConfig, layers: Iterable[torch.nn.Module]) -
         if isinstance(layer, ColumnParallelLinear)
     ]
     return max(widths, default=0) * vllm_config.model_config.dtype.itemsize
+
+
+def driver_growth(vllm_config: VllmConfig) -> int:
+    """What the driver holds beyond its context, once the steps that size the cache have run."""
+    return 1200 * _MIB * bool(vllm_config.cache_config.enable_extensible_kv_cache)
 
 
 def communicators(vllm_config: VllmConfig) -> int:

@@ -139,7 +139,7 @@ class MetaWorker(WorkerBase):
         graphs = estimates.graphs(config, self.get_model())
         workspace = estimates.workspace(config, self.get_model())
         held = counted + workspace + graphs
-        runtime = CONTEXT_BYTES + estimates.communicators(config)
+        runtime = CONTEXT_BYTES + estimates.driver_growth(config) + estimates.communicators(config)
         requested = ceil(TOTAL_BYTES * cache.resolved_gpu_memory_utilization)
         if cache.num_gpu_blocks_override:
             room = self._blocks * self._block_bytes
