@@ -75,6 +75,12 @@ _SMALL_FP8 = _FP8 | {"kv_cache_memory_bytes": 3 * GIB}
 _SEVEN_DRAFTS = _FP8 | {"kv_cache_memory_bytes": 21 * GIB}
 _SEVEN_DRAFTS |= _drafts(7, 4.2, method="draft_model", model=str(MODELS / "qwen3_4b_draft"))
 _FULL = {"prefill_cudagraph_capture_token_sizes": _SIZES, "cudagraph_mode": "FULL"}
+_ON_FP8 = {
+    "tuned": _FP8 | TUNED,
+    "full": _FP8 | TUNED | {"compilation_config": _FULL},
+    "Fish": _FP8 | {"attention_backend": "FISH_KVCACHE"},
+    "k4v4": _FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
+}
 _MLA_SIZES = [1, 2, 4, 8, 16, 32, 64, *range(128, 1024, 64), 1024, 1280, 1536, 2048]
 _MLA = TUNED | {"max_model_len": 18432, "kv_cache_memory_bytes": 3 * GIB, "block_size": 64}
 _MLA["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": _MLA_SIZES}
@@ -132,20 +138,11 @@ COMPARISONS = {
     ),
     "attention": Contest(
         "qwen3_4b",
-        {
-            "tuned": _FP8 | TUNED,
-            "full": _FP8 | TUNED | {"compilation_config": _FULL},
-            "Fish": _FP8 | {"attention_backend": "FISH_KVCACHE"},
-            "k4v4": _FP8 | {"kv_cache_dtype": "dotcache_k4v4"},
-        },
-        (
-            Load(64, 512, 256, 800),
-            _agents(16, 500),
-            Load(64, 128, 256, 500, shared=4096),
-            # It needs 132,000 tokens. 6 GiB hold 87,000 in FP8 and 164,000 in k4v4.
-            Load(16, 8000, 512, 2000),
-        ),
+        _ON_FP8,
+        (Load(64, 512, 256, 800), _agents(16, 500), Load(64, 128, 256, 500, shared=4096)),
     ),
+    # It needs 132,000 tokens. 6 GiB hold 87,000 in FP8 and 164,000 in k4v4.
+    "long_prompts": Contest("qwen3_4b", _ON_FP8, (Load(16, 8000, 512, 2000),)),
 }
 
 
