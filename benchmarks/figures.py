@@ -19,6 +19,7 @@ import quality_tables
 import self_check
 import serving_tables
 import tables
+import varied_lengths
 from harness.results import NotMeasuredError
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +28,7 @@ _WITHOUT_CHARTS = (
     "serving",
     "dotcache_turns",
     "many_rows",
+    "varied_lengths",
     "fish_mla",
     "compare_example",
     "self_check",
@@ -40,7 +42,7 @@ _ANYWHERE = (
 )
 _MODULES = (
     headlines, tables, serving_tables, dotcache_turns, quality_tables, plan, self_check,
-    compare_example, dotcache_windows, many_rows,
+    compare_example, dotcache_windows, many_rows, varied_lengths,
 )  # fmt: skip
 _BLOCKS = {block.__name__: block for module in _MODULES for block in module.BLOCKS}
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.S)

@@ -8,6 +8,7 @@ import torch
 
 from support.coded_cache import BF16, FP16, Case, error
 from support.paged import Ragged, seeds
+from support.plans import splits_are_apart
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.reference import attend
 from vllm_overlay.dotcache.ops import decode, reference
@@ -96,6 +97,26 @@ def test_decodes_read_their_tails_and_their_windows(device, geometry, separate_m
     steps.check(settings)
     if device.type == "cuda" or geometry.head_size == 64:
         steps.check(settings, soft_cap=2.0, sinks=torch.randn(geometry.heads, device=device))
+
+
+@pytest.mark.parametrize(
+    ("geometry", "settings"),
+    [
+        (Geometry(4, 1, 64, 2), {"separate_merge": False, "sharing": True}),
+        pytest.param(Geometry(8, 2, 128, 1), {"separate_merge": True}, marks=pytest.mark.gpu),
+        pytest.param(Geometry(8, 2, 128, 8), {"sharing": True}, marks=pytest.mark.gpu),
+        pytest.param(Geometry(8, 2, 128, 16), {}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_stream_k(device, geometry, settings):
+    lengths, most = [130, 580, 40, 450], geometry.max_query_len
+    steps = Steps(geometry, lengths, device, length=15 + most)
+    steps.write([(0, length - most) for length in lengths])
+    steps.write([(length - most, length) for length in lengths])
+    settings = settings | {"items": 5, "stream_k": True}
+    assert splits_are_apart(steps.case.plan(**settings))
+    steps.check(settings)
 
 
 def test_many_rows_read_a_tail_of_several_tiles(device):

@@ -9,7 +9,7 @@ import torch
 from support.aot import CAPABILITIES, SHARED_MEMORY, compile_launches
 from support.dense_decode import BF16, FP8, FP16, LAYOUTS, Case, plan_for, with_each_merge
 from support.paged import Ragged
-from support.plans import make_planner, plan_batch, plan_with
+from support.plans import make_planner, plan_batch, plan_with, splits_are_apart
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.plan import reserve_scratch
 from vllm_overlay.common.gpu import H100, GpuLimits
@@ -95,6 +95,29 @@ def test_the_lse_of_whole_and_of_split_requests(device, separate_merge):
         blocks, slots = batch.places(row)
         scores = query @ case.cache[blocks, 0, slots, :64].float().T * 0.1
         torch.testing.assert_close(lse[row], scores.logsumexp(1).logaddexp(sinks))
+
+
+@pytest.mark.parametrize(
+    ("geometry", "dtype", "sharing", "separate_merge"),
+    with_each_merge(
+        [
+            (Geometry(8, 2, 128, 1), FP8, True),
+            (Geometry(4, 1, 64, 4), BF16, False),
+        ]
+    )
+    + [
+        pytest.param(Geometry(8, 2, 128, n), BF16, True, True, marks=pytest.mark.gpu)
+        for n in (8, 16)
+    ],
+    ids=str,
+)
+def test_stream_k(device, geometry, dtype, sharing, separate_merge):
+    lengths = [200, 900, 0, 70, 770]
+    batch = Ragged(lengths, [geometry.max_query_len] * 5, 64, device)
+    case = Case(geometry, dtype, batch, sinks=torch.linspace(6, 0, geometry.heads, device=device))
+    case.run(plan := plan_for(case, separate_merge, items=5, sharing=sharing, stream_k=True))
+    assert splits_are_apart(plan)
+    case.check()
 
 
 @pytest.mark.parametrize("seed", range(6))

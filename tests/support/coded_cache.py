@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from support.plans import plan_with
+from support.plans import always_stream_k, plan_with
 from vllm_overlay.common.attention.ops.reference import attend
 from vllm_overlay.common.attention.ops.split_kv import SplitRule
 from vllm_overlay.common.gpu import gpu_limits
@@ -67,14 +67,16 @@ class Case:
         page = self.cache[self.batch.table[row].long()].transpose(0, 1).flatten(1, 2)
         return reference.unpack(page, self.form, self.batch.lengths[row])
 
-    def plan(self, *, items=None, separate_merge=None, sharing=False, saved=None):
+    def plan(self, *, items=None, separate_merge=None, sharing=False, saved=None, stream_k=False):
         """Few items keep the interpreter fast. They split and share runs of any length."""
         limits, size = gpu_limits(self.cache.device), self.batch.block_size * sharing
         chosen = tuning.choose(self.geometry, len(self.keys), limits, size)
         if items:
             rule = chosen.rule.sharing
             rule = rule and replace(rule, items=items, min_prefix_len=64, min_saved_tokens=0)
-            chosen = replace(chosen, rule=SplitRule(items, chosen.rule.tile, 64, sharing=rule))
+            rule = SplitRule(items, chosen.rule.tile, 64, sharing=rule)
+            rule = replace(rule, stream_k=always_stream_k(items) if stream_k else None)
+            chosen = replace(chosen, rule=rule)
         if separate_merge is not None:
             chosen = replace(chosen, separate_merge=separate_merge)
         return plan_with(self.geometry, chosen, self.batch, saved)

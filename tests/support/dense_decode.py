@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.plans import plan_with
+from support.plans import always_stream_k, plan_with
 from vllm_overlay.common.attention.ops import reference
 from vllm_overlay.common.gpu import H100
 from vllm_overlay.fish_kvcache.ops.decode import attend
@@ -77,10 +77,11 @@ class Case:
             assert (errors <= torch.finfo(self.out.dtype).eps * wanted.norm(dim=-1)).all(), row
 
 
-def plan_for(case, separate_merge, items=6, sharing=False, saved=None):
+def plan_for(case, separate_merge, items=6, sharing=False, saved=None, stream_k=False):
     """Few items, which keeps the interpreter fast and still splits the long rows."""
     tuning = choose(case.geometry, 2, H100, case.batch.block_size * sharing)
     rule = replace(tuning.rule, items=items, min_split_len=64, round_to_nearest=not separate_merge)
+    rule = replace(rule, stream_k=always_stream_k(items) if stream_k else None)
     if rule.sharing:
         eager = replace(rule.sharing, items=items + 2, min_prefix_len=64, min_saved_tokens=0)
         rule = replace(rule, sharing=eager)

@@ -6,7 +6,23 @@ import torch
 
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.plan import Planner
-from vllm_overlay.common.attention.ops.split_kv import Schedule, ScheduleCounts, make_schedule
+from vllm_overlay.common.attention.ops.split_kv import (
+    Schedule,
+    ScheduleCounts,
+    StreamKRule,
+    make_schedule,
+)
+
+
+def always_stream_k(wave):
+    return StreamKRule(wave, split_cost=64, min_gain=-(2**30))
+
+
+def splits_are_apart(plan):
+    """Whether some request's work items are not neighbours in the grid, as only stream-K's are."""
+    items = plan.planner.schedule.items[: plan.tuning.rule.max_items(plan.num_reqs)]
+    requests = items[items[:, 7] > 0, 0]
+    return len(requests.unique_consecutive()) > len(requests.unique())
 
 
 def make_planner(geometry, choose, max_num_seqs, device, block_size=0, **counts):

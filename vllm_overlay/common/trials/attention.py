@@ -64,6 +64,13 @@ def skewed(longest: int, others: int, length: int) -> Shape:
     return Shape(f"{longest} and {others} x {length}", (longest,) + (length,) * others)
 
 
+def varied(batch: int, mean: int, **fields: Any) -> Shape:
+    """Lengths within half of their mean, as the serving benchmark's prompts have."""
+    draw = random.Random(batch)
+    lengths = tuple(draw.randint(mean // 2, mean * 3 // 2) for _ in range(batch))
+    return Shape(f"{batch} x about {mean}", lengths, **fields)
+
+
 def ragged(batch: int, seed: int = 0) -> Shape:
     draw = random.Random(seed)
     return Shape(

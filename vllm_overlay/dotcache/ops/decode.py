@@ -83,19 +83,19 @@ def _read_request(
 @triton.jit
 def _dotcache_decode_kernel(
     out_ptr: tl.tensor, out_token_stride: tl.tensor, lse_ptr: tl.tensor | None,
-    items_ptr: tl.tensor, partials_ptr: tl.tensor, partial_lse_ptr: tl.tensor,
-    arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
-    key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor, scale: tl.tensor, spans: tl.tensor,
-    query_token_stride: tl.tensor, query_head_stride: tl.tensor, cache_block_stride: tl.tensor,
-    cache_head_stride: tl.tensor, table_row_stride: tl.tensor, sinks_ptr: tl.tensor | None,
+    items_ptr: tl.tensor, partial_idx_ptr: tl.tensor, partials_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor, arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor,
+    block_table_ptr: tl.tensor, key_gain_ptr: tl.tensor, key_means_ptr: tl.tensor, scale: tl.tensor,
+    spans: tl.tensor, query_token_stride: tl.tensor, query_head_stride: tl.tensor,
+    cache_block_stride: tl.tensor, cache_head_stride: tl.tensor, table_row_stride: tl.tensor,
+    sinks_ptr: tl.tensor | None,
     SOFT_CAP: tl.constexpr, WARPS: tl.constexpr, KEY_BITS: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     D: tl.constexpr, GROUP: tl.constexpr, Q_TILES_PER_KV_HEAD: tl.constexpr, Q_TILES: tl.constexpr,
     BLOCK_Q: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, SEPARATE_MERGE: tl.constexpr,
     ON_GPU: tl.constexpr, PDL: tl.constexpr, WINDOW: tl.constexpr, SHIFTED: tl.constexpr,
     vectors_ptr: tl.tensor | None = None, lengths_ptr: tl.tensor | None = None,
     entries_ptr: tl.tensor | None = None, WIDTH: tl.constexpr = 0,
-    members_ptr: tl.tensor | None = None,
-    partial_idx_ptr: tl.tensor | None = None, MEMBER_ROWS: tl.constexpr = 0,
+    members_ptr: tl.tensor | None = None, MEMBER_ROWS: tl.constexpr = 0,
     PREFIX_BLOCK_Q: tl.constexpr = 0, PREFIX_TILE: tl.constexpr = 0,
     PREFIX_STAGES: tl.constexpr = 0,
 ) -> None:  # fmt: skip
@@ -122,7 +122,7 @@ def _dotcache_decode_kernel(
         ),
         frame.Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),
         frame.Work(
-            items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr, partial_idx_ptr,
+            items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, partial_idx_ptr, members_ptr,
             MEMBER_ROWS, PREFIX_BLOCK_Q,
         ),
         merge.Results(

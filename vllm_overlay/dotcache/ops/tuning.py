@@ -9,7 +9,13 @@ from functools import cache
 
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.hopper.tuning import runs_gluon, specialize
-from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill, sharing_rule
+from vllm_overlay.common.attention.ops.plan import (
+    PrefixTuning,
+    Tuning,
+    items_to_fill,
+    sharing_rule,
+    stream_k_rule,
+)
 from vllm_overlay.common.attention.ops.split_kv import SplitRule
 from vllm_overlay.common.gpu import H100, GpuLimits
 from vllm_overlay.dotcache.ops import tiles
@@ -47,7 +53,8 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     min_split_len = 512 if tall and crowded else 256 if crowded else 128
     sharing = sharing_rule(geometry, num_reqs, block_size, prefix_block_q, items)
     prefix = PrefixTuning(prefix_block_q, _TILE, _STAGES) if sharing else None
-    rule = SplitRule(items, _TILE, min_split_len, round_to_nearest=crowded, sharing=sharing)
+    stream_k = stream_k_rule(geometry, items, split_cost=192)
+    rule = SplitRule(items, _TILE, min_split_len, crowded, sharing, stream_k)
     return Tuning(rule, _STAGES, separate_merge, warps, prefix, registers)
 
 

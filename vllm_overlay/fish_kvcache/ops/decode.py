@@ -170,18 +170,18 @@ def _read_request(
 @triton.jit
 def _fish_decode_kernel(
     out_ptr: tl.tensor, out_token_stride: tl.tensor, lse_ptr: tl.tensor | None,
-    items_ptr: tl.tensor, partials_ptr: tl.tensor, partial_lse_ptr: tl.tensor,
-    arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor, block_table_ptr: tl.tensor,
-    q_scale_ptr: tl.tensor, k_scale_ptr: tl.tensor, v_scale_ptr: tl.tensor, sinks_ptr: tl.tensor,
-    scale: tl.tensor, query_token_stride: tl.tensor, query_head_stride: tl.tensor,
-    cache_block_stride: tl.tensor, cache_head_stride: tl.tensor, table_row_stride: tl.tensor,
+    items_ptr: tl.tensor, partial_idx_ptr: tl.tensor, partials_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor, arrivals_ptr: tl.tensor, query_ptr: tl.tensor, cache_ptr: tl.tensor,
+    block_table_ptr: tl.tensor, q_scale_ptr: tl.tensor, k_scale_ptr: tl.tensor,
+    v_scale_ptr: tl.tensor, sinks_ptr: tl.tensor, scale: tl.tensor, query_token_stride: tl.tensor,
+    query_head_stride: tl.tensor, cache_block_stride: tl.tensor, cache_head_stride: tl.tensor,
+    table_row_stride: tl.tensor,
     SLOT_STRIDE: tl.constexpr, SCALE_STRIDES: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
     GROUP: tl.constexpr, Q_TILES_PER_KV_HEAD: tl.constexpr, Q_TILES: tl.constexpr,
     BLOCK_Q: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr, SEPARATE_MERGE: tl.constexpr,
     ON_GPU: tl.constexpr, PDL: tl.constexpr, members_ptr: tl.tensor | None = None,
-    partial_idx_ptr: tl.tensor | None = None, MEMBER_ROWS: tl.constexpr = 0,
-    PREFIX_BLOCK_Q: tl.constexpr = 0, PREFIX_TILE: tl.constexpr = 0,
+    MEMBER_ROWS: tl.constexpr = 0, PREFIX_BLOCK_Q: tl.constexpr = 0, PREFIX_TILE: tl.constexpr = 0,
     PREFIX_STAGES: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     frame.run(
@@ -194,7 +194,7 @@ def _fish_decode_kernel(
         ),
         frame.Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),
         frame.Work(
-            items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr, partial_idx_ptr,
+            items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, partial_idx_ptr, members_ptr,
             MEMBER_ROWS, PREFIX_BLOCK_Q,
         ),
         merge.Results(

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from vllm_overlay.common.attention.ops.geometry import Geometry, padded
 from vllm_overlay.common.attention.ops.hopper import tuning as hopper
-from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, items_to_fill, sharing_rule
+from vllm_overlay.common.attention.ops.plan import (
+    PrefixTuning,
+    Tuning,
+    items_to_fill,
+    sharing_rule,
+    stream_k_rule,
+)
 from vllm_overlay.common.attention.ops.split_kv import SplitRule
 from vllm_overlay.common.gpu import GpuLimits
 from vllm_overlay.fish_kvcache.ops.hopper.roles import Roles
@@ -46,8 +52,12 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     shallow = (tuning.rule.tile, tuning.stages, geometry.element_size) == (64, 2, 2)
     crowded = geometry.head_size > 128 or num_reqs * geometry.q_tiles > 3 * gpu.sms
     if gpu.hopper and shallow and crowded and geometry.block_q <= 8:
-        return replace(tuning, rule=replace(tuning.rule, tile=32), stages=3)
-    return tuning
+        tuning = replace(tuning, rule=replace(tuning.rule, tile=32), stages=3)
+    rule, token = tuning.rule, geometry.head_size + geometry.value_size
+    resident = _resident(geometry, rule.tile * token * geometry.element_size, tuning.stages, gpu)
+    wave = rule.items if tuning.separate_merge else items_to_fill(geometry, gpu, resident)
+    stream_k = stream_k_rule(geometry, wave, split_cost=192)
+    return replace(tuning, rule=replace(rule, stream_k=stream_k))
 
 
 def _warp_specialized(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -> Tuning:
@@ -57,7 +67,7 @@ def _warp_specialized(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_s
     programs = 2 if consumers == 1 and not wide else 1
     tile, stages = (64, 3 if fp8 or consumers == 1 else 2) if wide else (64 * consumers, 3)
     # Two consumers that shared a prefix gained only on very long ones, and lost on all else.
-    program = hopper.Program(tile, programs, group_rows=64, split_cost=0.06)
+    program = hopper.Program(tile, programs, group_rows=64, split_cost=0.06, split_tokens=256)
     tuning = hopper.split(geometry, num_reqs, gpu, block_size, program)
     roles = Roles.divide(consumers, programs)
     return replace(tuning, stages=stages, registers=roles.registers, roles=roles)

@@ -34,9 +34,9 @@ class Work(NamedTuple):
     block_table_ptr: tl.tensor
     table_row_stride: tl.tensor
     BLOCK_SIZE: tl.constexpr
+    partial_idx_ptr: tl.tensor
     # Only a schedule that shares prefixes has the rest.
     members_ptr: tl.tensor | None
-    partial_idx_ptr: tl.tensor | None
     MEMBER_ROWS: tl.constexpr
     PREFIX_BLOCK_Q: tl.constexpr
 
@@ -76,8 +76,7 @@ def run(
     q_tile = tl.program_id(0)
     kv_head = (q_tile // tiling.Q_TILES_PER_KV_HEAD).to(tl.int64)
     # All that the schedule holds is read while the kernel before still runs.
-    partial_idx, shared_splits = None, None
-    if work.PREFIX_BLOCK_Q and not RELOAD:
+    if not RELOAD:
         partial_idx, shared_splits = _load_partial_idx(work)
     item_ptr = work.items_ptr + tl.program_id(1) * 8
     req, start, end, seq_len = load_record(item_ptr)
@@ -113,13 +112,15 @@ def run(
     )
     if RELOAD:
         request = Request(*load_record(work.items_ptr + tl.program_id(1) * 8 + 4))
-        if work.PREFIX_BLOCK_Q:
-            partial_idx, shared_splits = _load_partial_idx(work)
+        partial_idx, shared_splits = _load_partial_idx(work)
         if queries.sinks_ptr is not None:
             sink = variants.load_sink(queries.sinks_ptr, rows.head, rows.live, end == seq_len)
     if queries.sinks_ptr is not None:
         output, lse = variants.add_sink(output, lse, sink)
-    merge.finish_request(output, lse, results, request, tiling, partial_idx, shared_splits)
+    merge.finish_request(
+        output, lse, results, request, tiling, partial_idx,
+        shared_splits if work.PREFIX_BLOCK_Q else None,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -86,9 +86,9 @@ def _store_partial(
 @triton.jit
 def finish_request(
     output: tl.tensor, lse: tl.tensor, results: Results, request: Request, tiling: QTiling,
-    partial_idx: tl.tensor | None, shared_splits: tl.tensor | None,
+    partial_idx: tl.tensor, shared_splits: tl.tensor | None,
 ) -> None:  # fmt: skip
-    """Deliver a split's normalised output. Unless prefixes are shared, the last two are None."""
+    """Deliver a split's normalised output. Unless prefixes are shared, `shared_splits` is None."""
     Q_TILES: tl.constexpr = tiling.Q_TILES
     BLOCK_Q: tl.constexpr = tiling.BLOCK_Q
     q_tile, channels = tl.program_id(0), tl.arange(0, output.shape[1])[None, :]
@@ -96,8 +96,7 @@ def finish_request(
     if request.num_splits == 1:
         _store_final(output, lse, results, rows, channels, tiling)
     else:
-        own = tl.program_id(1) if partial_idx is None else partial_idx
-        index = (own * Q_TILES + q_tile) * BLOCK_Q + tl.arange(0, output.shape[0])
+        index = (partial_idx * Q_TILES + q_tile) * BLOCK_Q + tl.arange(0, output.shape[0])
         _store_partial(output, lse, results, index, rows.live)
         if not results.SEPARATE_MERGE:
             arrivals_ptr = results.arrivals_ptr + request.first_partial * Q_TILES + q_tile

@@ -15,6 +15,7 @@ from vllm_overlay.common.attention.ops.split_kv import (
     ScheduleCounts,
     SharingRule,
     SplitRule,
+    StreamKRule,
     make_schedule,
 )
 
@@ -116,8 +117,8 @@ class DecodePlan:
         arguments = dict(arguments)
         if prefix := tuning.prefix:
             arguments.update(
-                members_ptr=schedule.members, partial_idx_ptr=schedule.partial_idx,
-                MEMBER_ROWS=geometry.query_rows, PREFIX_BLOCK_Q=prefix.block_q,
+                members_ptr=schedule.members, MEMBER_ROWS=geometry.query_rows,
+                PREFIX_BLOCK_Q=prefix.block_q,
             )  # fmt: skip
         if tuning.roles:
             arguments.update(ROLES=tuning.roles)
@@ -130,8 +131,8 @@ class DecodePlan:
                 arguments.update(PREFIX_TILE=prefix.tile, PREFIX_STAGES=prefix.stages)
         items = tuning.rule.max_items(self.num_reqs) if self.num_reqs else 0
         kernel[geometry.q_tiles, items](  # type: ignore[index]
-            out, out.stride(0), lse, schedule.items, scratch.partials, scratch.lse,
-            D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages, PDL=pdl,
+            out, out.stride(0), lse, schedule.items, schedule.partial_idx, scratch.partials,
+            scratch.lse, D=geometry.head_size, TILE=tuning.rule.tile, STAGES=tuning.stages, PDL=pdl,
             launch_pdl=pdl, num_warps=tuning.warps, maxnreg=tuning.registers, **geometry.constants,
             **arguments,
         )  # fmt: skip
@@ -152,6 +153,11 @@ def sharing_rule(
         return None
     saved = min_saved_tokens * min(max(num_reqs, 8), 64) // geometry.kv_heads
     return SharingRule(block_size, members, items, min_prefix_len=256, min_saved_tokens=saved)
+
+
+def stream_k_rule(geometry: Geometry, wave: int, split_cost: int) -> StreamKRule | None:
+    """For a layer without a window, which would even the lengths out."""
+    return None if geometry.sliding_window else StreamKRule(wave, split_cost, min_gain=split_cost)
 
 
 def items_to_fill(geometry: Geometry, limits: gpu.GpuLimits, per_sm: int | None = None) -> int:
@@ -187,8 +193,10 @@ def _max_partials(
     geometry: Geometry, choose: Choose, max_num_seqs: int, limits: gpu.GpuLimits, block_size: int
 ) -> int:
     tunings = _tunings(geometry, choose, max_num_seqs, limits, block_size).items()
-    # With this floor, layers that share no prefix have one scratch whatever their windows.
+    # With these floors, layers that share no prefix have one scratch whatever their windows.
     floor = SplitRule(items_to_fill(geometry, limits), 1, 1).max_partials(1)
+    if geometry.sliding_window:
+        floor = _max_partials(replace(geometry, sliding_window=0), choose, max_num_seqs, limits, 0)
     return max(floor, *(tuning.rule.max_partials(count) for count, tuning in tunings))
 
 

@@ -1,8 +1,8 @@
 """The split-KV scheduler: the device cuts a batch's sequences into work items.
 
 A schedule is made once a step and serves every layer. A short sequence is one work item and a long
-one several, so one captured graph serves every length. The work items of shared prefixes (see
-`prefixes`) come first. Without those, a work item's partial has the work item's own index.
+one several (see `splits`), so one captured graph serves every length. The work items of shared
+prefixes (see `prefixes`) come first.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_overlay.common.attention.ops import prefixes
+from vllm_overlay.common.attention.ops import prefixes, splits
 from vllm_overlay.common.attention.ops.geometry import Geometry
 from vllm_overlay.common.attention.ops.work_items import PrefixGroup, Request, store_record
 
@@ -31,6 +31,15 @@ class SharingRule:
 
 
 @dataclass(frozen=True)
+class StreamKRule:
+    """For a batch that shares no prefix, and whose equal splits would differ much in length."""
+
+    wave: int  # The work items that the GPU runs at once.
+    split_cost: int  # Starting and ending a split takes as long as these tokens.
+    min_gain: int  # The tokens by which it must shorten the longest split.
+
+
+@dataclass(frozen=True)
 class SplitRule:
     """A split's length is the batch's tokens over `items`. A sequence gets each whole one."""
 
@@ -39,16 +48,23 @@ class SplitRule:
     min_split_len: int
     round_to_nearest: bool = False  # Half that length is enough for one more split.
     sharing: SharingRule | None = None
+    stream_k: StreamKRule | None = None
+
+    @property
+    def _wave(self) -> int:
+        return self.stream_k.wave if self.stream_k else 0
 
     def max_items(self, num_reqs: int) -> int:
-        if self.sharing is None:
-            return num_reqs + self.items
-        return num_reqs + self.sharing.max_groups(num_reqs) + max(self.items, self.sharing.items)
+        items = self.items
+        if self.sharing:
+            items = self.sharing.max_groups(num_reqs) + max(items, self.sharing.items)
+        return num_reqs + max(items, self._wave)
 
     def max_partials(self, num_reqs: int) -> int:
-        if self.sharing is None:
-            return self.items * 4 // 3  # A sequence of n > 1 splits has at least n - 1/2 lengths.
-        return 2 * num_reqs + self.sharing.max_members * max(self.items, self.sharing.items)
+        partials = self.items * 4 // 3  # A sequence of n > 1 splits has at least n - 1/2 lengths.
+        if self.sharing:
+            partials = 2 * num_reqs + self.sharing.max_members * max(self.items, self.sharing.items)
+        return max(partials, 2 * self._wave)
 
 
 @dataclass(frozen=True)
@@ -82,11 +98,6 @@ class ScheduleCounts:
 
 
 @triton.jit
-def _tiles_per_split(tiles: tl.tensor, aim: tl.tensor, rounding: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.cdiv(tiles, tl.maximum((tiles + rounding * aim // 2) // aim, 1)), 1)
-
-
-@triton.jit
 def _starts(counts: tl.tensor) -> tl.tensor:
     return tl.cumsum(counts) - counts
 
@@ -101,10 +112,11 @@ def _add_to(count_ptr: tl.tensor, amount: tl.tensor) -> None:
 
 _SIZES = ["num_reqs", "grid_items", "num_arrivals", "max_query_len", "sliding_window", "tile"]
 _RULE = ["target", "prefix_target", "min_split_len", "rounding", "min_saved", "max_members"]
+_STREAM_K = ["wave", "split_cost", "min_gain"]
 
 
 @triton.jit(
-    do_not_specialize=_SIZES + _RULE,
+    do_not_specialize=_SIZES + _RULE + _STREAM_K,
     do_not_specialize_on_alignment=["unsplit_ptr", "split_ptr", "idle_ptr", "saved_ptr"],
 )
 def _schedule_kernel(
@@ -115,6 +127,7 @@ def _schedule_kernel(
     grid_items: tl.tensor, num_arrivals: tl.tensor, max_query_len: tl.tensor,
     sliding_window: tl.tensor, target: tl.tensor, tile: tl.tensor, min_split_len: tl.tensor,
     rounding: tl.tensor, prefix_target: tl.tensor, min_saved: tl.tensor, max_members: tl.tensor,
+    wave: tl.tensor, split_cost: tl.tensor, min_gain: tl.tensor,
     SHARING: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     req = tl.arange(0, BLOCK)
@@ -136,38 +149,41 @@ def _schedule_kernel(
 
     tiles, min_tiles = tl.cdiv(seq_len, tile) - first_tile, tl.cdiv(min_split_len, tile)
     aim = tl.maximum(tl.cdiv(tl.sum(tiles) + prefix_tiles, target), min_tiles)
-    per_split = _tiles_per_split(tiles, aim, rounding)
-    own_splits = tl.where(query_len > 0, tl.maximum(tl.cdiv(tiles, per_split), 1), 0)
+    own = splits.balanced(
+        splits.equal(tiles, query_len > 0, aim, rounding), tiles, wave * (prefix_tiles == 0),
+        tl.cdiv(split_cost, tile), min_gain // tile,
+    )  # fmt: skip
 
-    used, num_splits = tl.zeros([], tl.int32), own_splits
+    used, num_splits, shared = tl.zeros([], tl.int32), own.count, tl.zeros_like(req)
     if SHARING:
         # Requests wait for their prefixes, so those get shorter splits if the grid has room.
-        busy = tl.sum(tl.where(own_splits > 1, tiles, 0)) + prefix_tiles
+        busy = tl.sum(tl.where(own.count > 1, tiles, 0)) + prefix_tiles
         prefix_aim = tl.minimum(tl.maximum(tl.cdiv(busy, prefix_target), min_tiles), aim)
-        per_shared_split = _tiles_per_split(depth, prefix_aim, rounding)
+        per_shared_split = splits.equal_len(depth, prefix_aim, rounding)
         shared = tl.cdiv(depth, per_shared_split)
         num_splits += shared
         used = tl.sum(tl.where(leads, shared, 0))
-    # Split requests come first, which bounds their scratch; short ones last, to fill the tail.
-    order = tl.where(own_splits > 1, 0, tl.where(2 * tiles > aim, 1, 2))
-    first_item = tl.zeros_like(req)
-    for kind in tl.static_range(3):
-        counted = tl.where(order == kind, own_splits, 0)
-        first_item = tl.where(order == kind, used + _starts(counted), first_item)
+    first_early, first_item = used + _starts(own.early), tl.zeros_like(req)
+    used += tl.sum(own.early)
+    for order in range(tl.max(own.launch_order) + 1):
+        counted = tl.where(own.launch_order == order, own.count - own.early, 0)
+        first_item = tl.where(own.launch_order == order, used + _starts(counted), first_item)
         used += tl.sum(counted)
-    first_partial = _starts(tl.where(num_splits > 1, num_splits, 0)) if SHARING else first_item
+    second_item = tl.where(own.early > 0, first_early, first_item + 1)
+    first_partial = _starts(tl.where(num_splits > 1, num_splits, 0))
 
     request = Request(first_token, query_len, first_partial, num_splits)
     store_record(requests_ptr + req * 4, request, req < num_reqs)
-    for split in range(tl.max(own_splits)):
-        item, exists = first_item + split, split < own_splits
-        start = (first_tile + split * per_split) * tile
-        end = tl.minimum(start + per_split * tile, seq_len)
+    start = first_tile * tile
+    for split in range(tl.max(own.count)):
+        item, exists = tl.where(split == 0, first_item, second_item + split - 1), split < own.count
+        end = (first_tile + own.first_len + split * own.later_len) * tile
+        end = tl.where(split < own.count - 1, end, seq_len)
         store_record(items_ptr + item * 8, (req, start, end, seq_len), exists)
         store_record(items_ptr + item * 8 + 4, request, exists)
-        if SHARING:
-            tl.store(partial_idx_ptr + item * 2, first_partial + shared + split, mask=exists)
-            tl.store(partial_idx_ptr + item * 2 + 1, shared, mask=exists)
+        tl.store(partial_idx_ptr + item * 2, first_partial + shared + split, mask=exists)
+        tl.store(partial_idx_ptr + item * 2 + 1, shared, mask=exists)
+        start = end
     if SHARING:  # noqa: SIM102 (the first test is decided at compile time)
         if prefix_tiles > 0:
             member = tl.gather(_starts(tl.where(rank == 0, size, 0)), leader, 0) + rank
@@ -214,6 +230,7 @@ def make_schedule(
             query_start_loc, seq_lens, block_table, max_query_len, rule.tile, sharing.block_size,
             sharing.min_prefix_len, schedule.links,
         )  # fmt: skip
+    stream_k = rule.stream_k or StreamKRule(wave=0, split_cost=1, min_gain=0)
     block = max(32, triton.next_power_of_2(len(schedule.requests)))
     _schedule_kernel[(1,)](
         query_start_loc, seq_lens, schedule.items, schedule.requests, schedule.links,
@@ -221,5 +238,6 @@ def make_schedule(
         counts.split_batches, counts.idle_batches, counts.shared_tokens, num_reqs,
         rule.max_items(num_reqs), len(arrivals), max_query_len, geometry.sliding_window, rule.items,
         rule.tile, rule.min_split_len, int(rule.round_to_nearest), *sharing_arguments,
+        stream_k.wave, stream_k.split_cost, stream_k.min_gain,
         SHARING=sharing is not None, BLOCK=block, num_warps=min(block // 32, 8),
     )  # fmt: skip

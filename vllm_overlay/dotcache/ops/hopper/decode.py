@@ -81,19 +81,20 @@ def _run_item(
 @gluon.jit
 def _dotcache_many_rows_kernel(
     out_ptr: gl.tensor, out_token_stride: gl.tensor, lse_ptr: gl.tensor | None,
-    items_ptr: gl.tensor, partials_ptr: gl.tensor, partial_lse_ptr: gl.tensor,
-    query_ptr: gl.tensor, cache_ptr: gl.tensor, block_table_ptr: gl.tensor,
-    key_gain_ptr: gl.tensor, key_means_ptr: gl.tensor, scale: gl.tensor, spans: gl.tensor,
-    query_token_stride: gl.tensor, query_head_stride: gl.tensor, cache_block_stride: gl.tensor,
-    cache_head_stride: gl.tensor, table_row_stride: gl.tensor, sinks_ptr: gl.tensor | None,
+    items_ptr: gl.tensor, partial_idx_ptr: gl.tensor, partials_ptr: gl.tensor,
+    partial_lse_ptr: gl.tensor, query_ptr: gl.tensor, cache_ptr: gl.tensor,
+    block_table_ptr: gl.tensor, key_gain_ptr: gl.tensor, key_means_ptr: gl.tensor, scale: gl.tensor,
+    spans: gl.tensor, query_token_stride: gl.tensor, query_head_stride: gl.tensor,
+    cache_block_stride: gl.tensor, cache_head_stride: gl.tensor, table_row_stride: gl.tensor,
+    sinks_ptr: gl.tensor | None,
     SOFT_CAP: gl.constexpr, KEY_BITS: gl.constexpr, BLOCK_SIZE: gl.constexpr, D: gl.constexpr,
     GROUP: gl.constexpr, Q_TILES_PER_KV_HEAD: gl.constexpr, Q_TILES: gl.constexpr,
     BLOCK_Q: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, WARPS: gl.constexpr,
     PDL: gl.constexpr, WINDOW: gl.constexpr, SHIFTED: gl.constexpr,
     vectors_ptr: gl.tensor | None = None, lengths_ptr: gl.tensor | None = None,
     entries_ptr: gl.tensor | None = None, WIDTH: gl.constexpr = 0,
-    members_ptr: gl.tensor | None = None, partial_idx_ptr: gl.tensor | None = None,
-    MEMBER_ROWS: gl.constexpr = 0, PREFIX_BLOCK_Q: gl.constexpr = 0,
+    members_ptr: gl.tensor | None = None, MEMBER_ROWS: gl.constexpr = 0,
+    PREFIX_BLOCK_Q: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     gl.static_assert(TILE % tiles.TILE == 0 and STAGES == tiles.STAGES and WARPS == 4)
     KV_HEADS: gl.constexpr = Q_TILES // Q_TILES_PER_KV_HEAD
@@ -101,8 +102,8 @@ def _dotcache_many_rows_kernel(
         Launch(
             Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),
             Work(
-                items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr,
-                partial_idx_ptr, MEMBER_ROWS, PREFIX_BLOCK_Q,
+                items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, partial_idx_ptr,
+                members_ptr, MEMBER_ROWS, PREFIX_BLOCK_Q,
             ),
             Results(
                 out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, None, True, 0, D

@@ -24,6 +24,8 @@ def occupancy(head_size: int) -> tuple[int, int]:
 
 def choose(geometry: Geometry, num_reqs: int, limits: gpu.GpuLimits, block_size: int) -> Tuning:
     programs, registers = occupancy(geometry.head_size)
-    program = tuning.Program(TILE.value, programs, geometry.max_block_q, split_cost=0.16)
+    program = tuning.Program(
+        TILE.value, programs, geometry.max_block_q, split_cost=0.16, split_tokens=384
+    )
     chosen = tuning.split(geometry, num_reqs, limits, block_size, program)
     return replace(chosen, stages=STAGES.value, registers=registers)

@@ -90,17 +90,17 @@ def _run(
 @gluon.jit
 def _fish_many_rows_kernel(
     out_ptr: gl.tensor, out_token_stride: gl.tensor, lse_ptr: gl.tensor | None,
-    items_ptr: gl.tensor, partials_ptr: gl.tensor, partial_lse_ptr: gl.tensor,
-    query_ptr: gl.tensor, cache_ptr: gl.tensor, block_table_ptr: gl.tensor,
-    q_scale_ptr: gl.tensor, k_scale_ptr: gl.tensor, v_scale_ptr: gl.tensor, sinks_ptr: gl.tensor,
-    scale: gl.tensor, query_token_stride: gl.tensor, query_head_stride: gl.tensor,
-    cache_block_stride: gl.tensor, cache_head_stride: gl.tensor, table_row_stride: gl.tensor,
+    items_ptr: gl.tensor, partial_idx_ptr: gl.tensor, partials_ptr: gl.tensor,
+    partial_lse_ptr: gl.tensor, query_ptr: gl.tensor, cache_ptr: gl.tensor,
+    block_table_ptr: gl.tensor, q_scale_ptr: gl.tensor, k_scale_ptr: gl.tensor,
+    v_scale_ptr: gl.tensor, sinks_ptr: gl.tensor, scale: gl.tensor, query_token_stride: gl.tensor,
+    query_head_stride: gl.tensor, cache_block_stride: gl.tensor, cache_head_stride: gl.tensor,
+    table_row_stride: gl.tensor,
     SLOT_STRIDE: gl.constexpr, SCALE_STRIDES: gl.constexpr, BLOCK_SIZE: gl.constexpr,
     WINDOW: gl.constexpr, SOFT_CAP: gl.constexpr, D: gl.constexpr, DV: gl.constexpr,
     GROUP: gl.constexpr, Q_TILES_PER_KV_HEAD: gl.constexpr, Q_TILES: gl.constexpr,
     BLOCK_Q: gl.constexpr, TILE: gl.constexpr, STAGES: gl.constexpr, ROLES: gl.constexpr,
-    PDL: gl.constexpr, members_ptr: gl.tensor | None = None,
-    partial_idx_ptr: gl.tensor | None = None, MEMBER_ROWS: gl.constexpr = 0,
+    PDL: gl.constexpr, members_ptr: gl.tensor | None = None, MEMBER_ROWS: gl.constexpr = 0,
     PREFIX_BLOCK_Q: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     QUERY_TYPE: gl.constexpr = query_ptr.dtype.element_ty
@@ -115,8 +115,8 @@ def _fish_many_rows_kernel(
         Launch(
             Queries(query_ptr, query_token_stride, query_head_stride, sinks_ptr),
             Work(
-                items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, members_ptr,
-                partial_idx_ptr, MEMBER_ROWS, PREFIX_BLOCK_Q,
+                items_ptr, block_table_ptr, table_row_stride, BLOCK_SIZE, partial_idx_ptr,
+                members_ptr, MEMBER_ROWS, PREFIX_BLOCK_Q,
             ),
             Results(
                 out_ptr, out_token_stride, lse_ptr, partials_ptr, partial_lse_ptr, None, True, 0, DV

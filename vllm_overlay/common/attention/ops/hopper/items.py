@@ -98,8 +98,8 @@ def rows(launch: Launch, item: Item, place: gl.tensor) -> Rows:
     request, nought = item.request, place * 0
     row = _first_row(tiling) + place
     first_token, query_len = request.first_token + nought, request.query_len + nought
-    partial = gl.program_id(1).to(gl.int64) + nought
-    if launch.work.PREFIX_BLOCK_Q:
+    partial = gl.load(launch.work.partial_idx_ptr + gl.program_id(1) * 2).to(gl.int64) + nought
+    if launch.work.PREFIX_BLOCK_Q:  # noqa: SIM102 (the first test is decided at compile time)
         if request.num_splits < 0:
             first_member, num_members, split, _ = request
             member, row = place // MEMBER_ROWS, place % MEMBER_ROWS
@@ -108,9 +108,6 @@ def rows(launch: Launch, item: Item, place: gl.tensor) -> Rows:
             query_len = gl.load(record_ptrs + 1, member < num_members, 0)
             partial = gl.load(record_ptrs + 2, member < num_members, 0).to(gl.int64) + split
             place = row
-        else:
-            own = gl.load(launch.work.partial_idx_ptr + gl.program_id(1) * 2)
-            partial = own.to(gl.int64) + nought
     offset, head = row // tiling.GROUP, item.span.kv_head * tiling.GROUP + row % tiling.GROUP
     partial = (partial * tiling.Q_TILES + gl.program_id(0)) * tiling.BLOCK_Q + place
     return Rows(first_token + offset, head, offset < query_len, partial)

@@ -5,7 +5,7 @@ from functools import cache
 
 from vllm_overlay.common import gpu
 from vllm_overlay.common.attention.ops.geometry import Geometry
-from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, sharing_rule
+from vllm_overlay.common.attention.ops.plan import PrefixTuning, Tuning, sharing_rule, stream_k_rule
 from vllm_overlay.common.attention.ops.split_kv import SplitRule
 
 _MAX_HEAD_SIZE = 256  # A warp group's accumulator bounds it.
@@ -18,6 +18,7 @@ class Program:
     per_sm: int
     group_rows: int  # The query rows of a prefix group.
     split_cost: float  # A rule knows no lengths. It takes a split to add this share of a sequence.
+    split_tokens: int  # That cost as stream-K counts it, on the device.
 
 
 def runs_gluon(head_size: int) -> bool:
@@ -57,4 +58,5 @@ def split(
         rule = SplitRule(wave, tile, min_split_len=128, sharing=sharing)
     else:
         rule = SplitRule(items, tile, min_split_len=512, round_to_nearest=True, sharing=sharing)
+    rule = replace(rule, stream_k=stream_k_rule(geometry, wave, program.split_tokens))
     return Tuning(rule, stages=2, separate_merge=True, prefix=prefix, many_splits=splits > 4)
