@@ -36,15 +36,20 @@ class Case:
         shape = [*(sizes[axis] for axis in layout), geometry.head_size + geometry.value_size]
         pool = torch.full(shape, torch.nan, device=device)
         order = (*map(layout.index, "LBHN"), 4)
+        # Hopper sums FP8 products in 14 bits. On a grid of 1/32 the scores are exact all the same.
+        in_fp8 = (query or dtype) == FP8
         for row, length in enumerate(batch.lengths):
             blocks, slots = batch.places(row)
             tokens = torch.randn(length, geometry.kv_heads, shape[-1]).to(device)
+            if in_fp8:
+                tokens[..., : geometry.head_size].mul_(8).round_().div_(8)
             window = geometry.sliding_window
             kept = slice(-(window + batch.queries[row] - 1) if window else 0, None)
             pool.permute(order)[1][blocks[kept], :, slots[kept]] = tokens[kept]
         self.cache = pool.to(dtype).permute(order)[1]
         # A slice of a wider projection, as models pass it.
         wide = 2 * torch.randn(batch.offsets[-1], geometry.heads + 2, geometry.head_size)
+        wide = (4 * wide).round() / 4 if in_fp8 else wide
         self.query = wide.to(device).to(query or dtype)[:, : geometry.heads]
         size = *self.query.shape[:2], geometry.value_size
         self.out = torch.empty(size, dtype=BF16 if dtype == FP8 else dtype, device=device)
