@@ -65,13 +65,17 @@ def _recurrent_prefill(vllm_config: VllmConfig, layer: GatedDeltaNetAttention | 
     """A chunked prefill's many terms, in a step with as many prompts as may run."""
     states = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
     shape, dtype = max(states, key=lambda state: prod(state[0]))
-    tokens, two_states = _step_tokens(vllm_config), 2 * prod(shape) * dtype.itemsize
+    tokens = _step_tokens(vllm_config)
     prompts = min(vllm_config.scheduler_config.max_num_seqs, tokens)
-    if isinstance(layer, MambaMixer2):  # Stock's has them for each chunk, and ours for none.
+    if isinstance(layer, MambaMixer2):
+        # Stock's holds each chunk's matrices, and its state in fp32 and in the cache's type.
         chunks = prompts + tokens // vllm_config.model_config.get_mamba_chunk_size()
-        return 0 if isinstance(layer, RecurrentLayer) else chunks * two_states
+        return (
+            0 if isinstance(layer, RecurrentLayer) else chunks * prod(shape) * (5 + dtype.itemsize)
+        )
     in_place = getattr(layer, "gdn_prefill_backend", None) == "flashinfer"
-    return tokens * 36 * prod(shape[:-1]) + (0 if in_place else prompts * two_states)
+    copies = 0 if in_place else 2 * prompts  # Each one's first state and its last.
+    return tokens * 36 * prod(shape[:-1]) + copies * prod(shape) * dtype.itemsize
 
 
 def workspace(vllm_config: VllmConfig, model: torch.nn.Module) -> int:
