@@ -51,7 +51,7 @@ def test_items_cover_each_sequence_once_within_their_bounds(device, kind, rows, 
 
 WAVE, COST = 33, 256
 EQUAL = SplitRule(WAVE, 64, 128)
-BALANCED = SplitRule(WAVE, 64, 128, stream_k=StreamKRule(WAVE, COST, COST))
+BALANCED = SplitRule(WAVE, 64, 128, stream_k=StreamKRule(WAVE, COST))
 
 
 def split_lengths(lengths, rule, device):
@@ -69,7 +69,7 @@ def makespan(splits):
     return max(ends)
 
 
-@pytest.mark.parametrize("requests", [9, 16, 24, 32])
+@pytest.mark.parametrize("requests", [16, 24, 32, 48])
 def test_sequences_of_unequal_lengths_end_together(device, requests):
     draw = random.Random(requests)
     lengths = [draw.randint(4000, 12000) for _ in range(requests)]
@@ -78,6 +78,6 @@ def test_sequences_of_unequal_lengths_end_together(device, requests):
     assert makespan(split_lengths(lengths, EQUAL, device)) > 1.2 * ideal
 
 
-@pytest.mark.parametrize("lengths", [[8192] * 32, [8192] * 20, [5000] * 3, [100, 400] * 16])
+@pytest.mark.parametrize("lengths", [[8192] * 32, [8192] * 20, [5000] * 3, [400, 1200] * 16])
 def test_equal_or_short_sequences_keep_equal_splits(device, lengths):
     assert split_lengths(lengths, BALANCED, device) == split_lengths(lengths, EQUAL, device)

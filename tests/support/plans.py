@@ -15,7 +15,7 @@ from vllm_overlay.common.attention.ops.split_kv import (
 
 
 def always_stream_k(wave):
-    return StreamKRule(wave, split_cost=64, min_gain=-(2**30))
+    return StreamKRule(wave, split_cost=64, min_excess=-(2**30))
 
 
 def splits_are_apart(plan):

@@ -157,7 +157,7 @@ def sharing_rule(
 
 def stream_k_rule(geometry: Geometry, wave: int, split_cost: int) -> StreamKRule | None:
     """For a layer without a window, which would even the lengths out."""
-    return None if geometry.sliding_window else StreamKRule(wave, split_cost, min_gain=split_cost)
+    return None if geometry.sliding_window else StreamKRule(wave, split_cost)
 
 
 def items_to_fill(geometry: Geometry, limits: gpu.GpuLimits, per_sm: int | None = None) -> int:

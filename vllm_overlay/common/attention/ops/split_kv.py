@@ -36,7 +36,8 @@ class StreamKRule:
 
     wave: int  # The work items that the GPU runs at once.
     split_cost: int  # Starting and ending a split takes as long as these tokens.
-    min_gain: int  # The tokens by which it must shorten the longest split.
+    # Tokens of the longest equal split above their mean. With fewer, the cuts cost what they save.
+    min_excess: int = 512
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _add_to(count_ptr: tl.tensor, amount: tl.tensor) -> None:
 
 _SIZES = ["num_reqs", "grid_items", "num_arrivals", "max_query_len", "sliding_window", "tile"]
 _RULE = ["target", "prefix_target", "min_split_len", "rounding", "min_saved", "max_members"]
-_STREAM_K = ["wave", "split_cost", "min_gain"]
+_STREAM_K = ["wave", "split_cost", "min_excess"]
 
 
 @triton.jit(
@@ -127,7 +128,7 @@ def _schedule_kernel(
     grid_items: tl.tensor, num_arrivals: tl.tensor, max_query_len: tl.tensor,
     sliding_window: tl.tensor, target: tl.tensor, tile: tl.tensor, min_split_len: tl.tensor,
     rounding: tl.tensor, prefix_target: tl.tensor, min_saved: tl.tensor, max_members: tl.tensor,
-    wave: tl.tensor, split_cost: tl.tensor, min_gain: tl.tensor,
+    wave: tl.tensor, split_cost: tl.tensor, min_excess: tl.tensor,
     SHARING: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     req = tl.arange(0, BLOCK)
@@ -149,10 +150,9 @@ def _schedule_kernel(
 
     tiles, min_tiles = tl.cdiv(seq_len, tile) - first_tile, tl.cdiv(min_split_len, tile)
     aim = tl.maximum(tl.cdiv(tl.sum(tiles) + prefix_tiles, target), min_tiles)
-    own = splits.balanced(
-        splits.equal(tiles, query_len > 0, aim, rounding), tiles, wave * (prefix_tiles == 0),
-        tl.cdiv(split_cost, tile), min_gain // tile,
-    )  # fmt: skip
+    own = splits.equal(tiles, query_len > 0, aim, rounding)
+    if (wave > 0) & (prefix_tiles == 0) & (splits.excess(own, tiles, tile) >= min_excess):
+        own = splits.stream_k(tiles, query_len > 0, wave, tl.cdiv(split_cost, tile))
 
     used, num_splits, shared = tl.zeros([], tl.int32), own.count, tl.zeros_like(req)
     if SHARING:
@@ -230,7 +230,7 @@ def make_schedule(
             query_start_loc, seq_lens, block_table, max_query_len, rule.tile, sharing.block_size,
             sharing.min_prefix_len, schedule.links,
         )  # fmt: skip
-    stream_k = rule.stream_k or StreamKRule(wave=0, split_cost=1, min_gain=0)
+    stream_k = rule.stream_k or StreamKRule(wave=0, split_cost=1)
     block = max(32, triton.next_power_of_2(len(schedule.requests)))
     _schedule_kernel[(1,)](
         query_start_loc, seq_lens, schedule.items, schedule.requests, schedule.links,
@@ -238,6 +238,6 @@ def make_schedule(
         counts.split_batches, counts.idle_batches, counts.shared_tokens, num_reqs,
         rule.max_items(num_reqs), len(arrivals), max_query_len, geometry.sliding_window, rule.items,
         rule.tile, rule.min_split_len, int(rule.round_to_nearest), *sharing_arguments,
-        stream_k.wave, stream_k.split_cost, stream_k.min_gain,
+        stream_k.wave, stream_k.split_cost, stream_k.min_excess,
         SHARING=sharing is not None, BLOCK=block, num_warps=min(block // 32, 8),
     )  # fmt: skip

@@ -40,10 +40,11 @@ def equal(tiles: tl.tensor, decodes: tl.tensor, aim: tl.tensor, rounding: tl.ten
 
 @triton.jit
 def stream_k(
-    tiles: tl.tensor, decodes: tl.tensor, share: tl.tensor, split_cost: tl.tensor
+    tiles: tl.tensor, decodes: tl.tensor, wave: tl.tensor, split_cost: tl.tensor
 ) -> Splits:
     """A sequence starts with `split_cost` tiles of idle time. No cut leaves a shorter split."""
     span = tl.where(decodes, tiles + split_cost, 0)
+    share = tl.maximum(tl.cdiv(tl.sum(span), wave), 2 * split_cost)
     start = (tl.cumsum(span) - span) % share
     first_len = share - start - split_cost
     waits = first_len >= split_cost  # Or else it begins the next share.
@@ -54,14 +55,7 @@ def stream_k(
 
 
 @triton.jit
-def balanced(
-    splits: Splits, tiles: tl.tensor, wave: tl.tensor, split_cost: tl.tensor, min_gain: tl.tensor
-) -> Splits:
-    """Stream-K's splits, if the longest of these is well above both its share and their mean."""
-    decodes, total = splits.count > 0, tl.sum(tiles)
-    costs = split_cost * tl.sum(decodes.to(tl.int32))
-    share = tl.maximum(tl.cdiv(total + costs, tl.maximum(wave, 1)), 2 * split_cost)
-    mean = total // tl.maximum(tl.sum(splits.count), 1)
-    if (wave > 0) & (tl.max(splits.first_len) - tl.maximum(share, mean + mean // 8) >= min_gain):
-        splits = stream_k(tiles, decodes, share, split_cost)
-    return splits
+def excess(splits: Splits, tiles: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """The tokens by which the longest of equal splits exceeds their mean."""
+    mean = tl.sum(tiles).to(tl.int64) * tile // tl.maximum(tl.sum(splits.count), 1)
+    return tl.max(splits.first_len) * tile - mean
