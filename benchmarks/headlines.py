@@ -5,37 +5,38 @@ from pathlib import Path
 from harness.results import RESULTS, Served, beside_best, load, newest
 from quality_tables import worst_text
 from serving_tables import short
-from tables import requests_a_gib, table, times
+from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
-# For each feature: its part of serving.py, its server, and how many of the first loads are shown.
+# For each feature: its server, its parts of serving.py, and how many of the first loads are shown.
 _PARTS = {
-    "RecoverSSM, 3 drafts": ("recoverssm", "RecoverSSM", 4),
-    "RecoverSSM, no drafts": ("no_drafts", "RecoverSSM", 1),
-    "RecoverSSM on Nemotron, no drafts": ("nemotron", "RecoverSSM", 1),
-    "Fish kvcache on FP8": ("attention", "Fish", 4),
-    "Fish kvcache on MLA": ("mla", "Fish", 1),
-    "DotCache `k4v4`": ("attention", "k4v4", 4),
-    "DotCache `k4v4` on Gemma 3": ("windows", "k4v4", 1),
+    "RecoverSSM, 3 drafts": ("RecoverSSM", ["recoverssm"], 4),
+    "RecoverSSM, no drafts": ("RecoverSSM", ["no_drafts"], 1),
+    "RecoverSSM on Nemotron, no drafts": ("RecoverSSM", ["nemotron"], 1),
+    "Fish kvcache on FP8": ("Fish", ["attention", "fish_long_prompts"], 4),
+    "Fish kvcache on MLA": ("Fish", ["mla"], 1),
+    "DotCache `k4v4`": ("k4v4", ["attention", "dotcache_long_prompts"], 4),
+    "DotCache `k4v4` on Gemma 3": ("k4v4", ["windows"], 1),
 }
 
 
-def _served(feature: str) -> tuple[str, dict[str, Served]]:
-    """The card, and the pair of servers under each load."""
-    part, server, count = _PARTS[feature]
-    card, section = newest("serving", part)
-    pairs = [pair for pair in beside_best(section["data"]["rows"]) if pair.ours["server"] == server]
-    return card.split()[1], {short(pair.ours["load"]): pair for pair in pairs[:count]}
+def _served(feature: str) -> tuple[set[str], dict[str, Served]]:
+    """The cards, and the pair of servers under each load."""
+    server, parts, count = _PARTS[feature]
+    cards, sections = zip(*(newest("serving", part) for part in parts), strict=True)
+    pairs = [pair for section in sections for pair in beside_best(section["data"]["rows"])]
+    pairs = [pair for pair in pairs if pair.ours["server"] == server][:count]
+    return {card.split()[1] for card in cards}, {short(pair.ours["load"]): pair for pair in pairs}
 
 
 def headlines() -> str:
     rows, cards = [], set()
     for feature in _PARTS:
-        card, pairs = _served(feature)
+        own_cards, pairs = _served(feature)
         for index, (traffic, pair) in enumerate(pairs.items()):
-            gains = f"**{times(pair.gains)}**", times(pair.gains_in_gpu_time)
+            gains = f"**{pair.gain:.2f}x**", f"{pair.gain_in_gpu_time:.2f}x"
             rows.append([feature * (index == 0), traffic, *gains])
-        cards.add(card)
+        cards |= own_cards
     return table(
         [f"On an {' or '.join(sorted(cards))}", "Traffic", "Tokens a second", "In GPU time"], rows
     )
@@ -74,7 +75,7 @@ def draw(path: Path = CHART) -> None:
     for feature in _PARTS:
         pairs = _served(feature)[1]
         places = range(len(loads), len(loads) + len(pairs))
-        gains = [min(pair.gains) for pair in pairs.values()]
+        gains = [pair.gain for pair in pairs.values()]
         bars = axes.barh(places, gains, label=feature.replace("`", ""))
         axes.bar_label(bars, fmt="%.2fx", padding=3)
         loads += pairs

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from harness.results import NotMeasuredError, beside_best
-from tables import _measured, table, times
+from tables import _measured, table
 
 _COLUMNS = {
     "tokens_per_s": ("Tokens a second", ",.0f"),
@@ -30,7 +30,7 @@ def _parts(server: str, *parts: str) -> str:
         places[f"{where} Host: {data['processor']}."].append(f"`{part}`")
         label = f"`{part}`: `{data['model']}`"
         for pair in (pair for pair in beside_best(data["rows"]) if pair.ours["server"] == server):
-            gains = times(pair.gains), times(pair.gains_in_gpu_time)
+            gains = f"{pair.gain:.2f}x", f"{pair.gain_in_gpu_time:.2f}x"
             both = (f"{pair.stock[k]:{f}} → {pair.ours[k]:{f}}" for k, (_, f) in _COLUMNS.items())
             rows.append([label, short(pair.ours["load"]), *gains, *both])
             label = ""
@@ -46,11 +46,11 @@ def recoverssm_serving() -> str:
 
 
 def fish_serving() -> str:
-    return _parts("Fish", "attention", "mla")
+    return _parts("Fish", "attention", "fish_long_prompts", "mla")
 
 
 def dotcache_serving() -> str:
-    return _parts("k4v4", "attention", "windows", "many_drafts")
+    return _parts("k4v4", "attention", "dotcache_long_prompts", "windows", "many_drafts")
 
 
 BLOCKS = (recoverssm_serving, fish_serving, dotcache_serving)

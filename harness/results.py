@@ -5,7 +5,6 @@ import gc
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from math import isclose
 from pathlib import Path
 from typing import Any
 
@@ -45,19 +44,13 @@ class Served:
     def stock(self) -> dict[str, Any]:
         return max(self.stocks, key=lambda row: row["tokens_per_s"])
 
-    def _gain(self, key: str) -> float:
-        return self.ours[key] / self.stock[key]
+    @property
+    def gain(self) -> float:
+        return self.ours["tokens_per_s"] / self.stock["tokens_per_s"]
 
     @property
-    def gains(self) -> list[float]:
-        """The gain in tokens a second. In a run that was not steady, it and that in requests."""
-        tokens, requests = self._gain("tokens_per_s"), self._gain("request_throughput")
-        return [tokens] if isclose(tokens, requests, rel_tol=0.1) else [tokens, requests]
-
-    @property
-    def gains_in_gpu_time(self) -> list[float]:
-        in_gpu_time = min(map(gpu_us_a_token, self.stocks)) / gpu_us_a_token(self.ours)
-        return [gain * in_gpu_time / self._gain("tokens_per_s") for gain in self.gains]
+    def gain_in_gpu_time(self) -> float:
+        return min(map(gpu_us_a_token, self.stocks)) / gpu_us_a_token(self.ours)
 
 
 def gpu_us_a_token(row: dict[str, Any]) -> float:
