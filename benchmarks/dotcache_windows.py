@@ -65,14 +65,13 @@ def measure() -> dict[str, Any]:
 
 def dotcache_windows() -> str:
     """For the docs."""
-    from tables import table  # It imports vLLM, which `measure` must first send to the CPU.
+    from tables import table, times  # It imports vLLM, which `measure` must first send to the CPU.
 
     rows = []
     for model, counts in load(DATA)["models"].items():
-        gains = (ours / other for *others, ours in counts.values() for other in others)
-        rows.append([model, *(f"{gain:.2f}x" for gain in gains)])
-    heading = (part for n in LENGTHS for part in (f"{n:,} a request: over bf16", "Over FP8"))
-    return table(["Tokens that fit in `k4v4`", *heading], rows)
+        gains = ([ours / other for other in others] for *others, ours in counts.values())
+        rows.append([model, *map(times, zip(*gains, strict=True))])
+    return table(["Tokens that fit in `k4v4`", "Over bf16", "Over FP8"], rows)
 
 
 BLOCKS = (dotcache_windows,)

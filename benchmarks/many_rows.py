@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from harness import results
-from tables import _measured, by_layer
+from tables import _measured, by_kind
 from vllm_overlay.cli.node import DEVICE
 from vllm_overlay.common.trials.attention import Shape, grouped, uniform
 from vllm_overlay.dotcache import checks as dotcache
@@ -50,6 +50,12 @@ OTHER_SHAPES = [
     grouped(32, 16, 4096, 300, **_layer(64, 8, 128, 4)),
 ]
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+# Each column's kernel and its baseline.
+PAIRS = {
+    "Fish, bf16": ("fish_bf16", "flash_bf16"),
+    "Fish, FP8": ("fish_fp8", "flash_fp8"),
+    "`k4v4`": ("k4v4", "flash_fp8"),
+}
 
 
 def measure_shape(shape: Shape) -> dict[str, Any]:
@@ -71,16 +77,24 @@ def measure() -> list[dict[str, Any]]:
     return rows
 
 
-def _speed_ups(us: dict[str, float]) -> list[str]:
-    fp8 = us["flash_fp8"]
-    ratios = us["flash_bf16"] / us["fish_bf16"], fp8 / us["fish_fp8"], fp8 / us["k4v4"]
-    return [f"{ratio:.2f}x" for ratio in ratios]
+def _kind(row: dict[str, Any]) -> str:
+    heads, kv_heads, _, queries = row["layer"]
+    if "groups" in row["shape"]:
+        return "with shared prefixes"
+    if int(row["shape"].split()[-1]) <= 2000:
+        return "of up to 2,000 tokens"
+    most = min(n for n in (16, 32, 64, 256) if n >= heads // kv_heads * queries)
+    return f"longer, of up to {most} rows"
 
 
 def many_rows() -> str:
     """For the docs."""
     data, where = _measured("many_rows", "kernels")
-    return f"{by_layer(data, ['Fish, bf16', 'Fish, FP8', '`k4v4`'], _speed_ups)}\n\n{where}"
+    ratios = [
+        (_kind(row), [row["us"][b] / row["us"][a] for a, b in PAIRS.values()]) for row in data
+    ]
+    ratios.sort(key=lambda each: (not each[0].startswith("longer"), len(each[0]), each[0]))
+    return f"{by_kind(ratios, [*PAIRS])}\n\n{where}"
 
 
 BLOCKS = (many_rows,)

@@ -65,30 +65,33 @@ def measure() -> dict[str, Any]:
 
 
 def plan_families() -> str:
+    """A feature that changes no capacity needs no column: the page names what it does not take."""
     rows, reasons = [], dict[str, list[str]]()
     for name, row in load(DATA)["families"].items():
         rows.append([name + f", {row['gpus']} GPUs" * (row["gpus"] > 1)])
         for title, unit in COLUMNS.items():
             if why := (cell := row[title]).get("refusal"):
                 reasons.setdefault(f"{title}: {why}", []).append(name)
-                rows[-1].append("-")
-                continue
-            some = f", {cell['takes']} of {cell['of']} layers" * (cell["takes"] < cell["of"])
-            rows[-1].append((f"{cell[unit]:.2f}x" if unit else "Yes") + some)
+                rows[-1] += [""] * bool(unit)
+            elif unit:
+                some = f", {cell['takes']} of {cell['of']} layers" * (cell["takes"] < cell["of"])
+                rows[-1].append(f"{cell[unit]:.2f}x{some}")
     most = max(reasons, key=lambda why: len(reasons[why]))
     refusals = [
         f"- {why} ({'the others' if why == most else ', '.join(names)})"
         for why, names in sorted(reasons.items(), key=lambda item: (item[0] == most, item[0]))
     ]
-    titles = (f"{title}, {unit}" if unit else title for title, unit in COLUMNS.items())
+    titles = (f"{title}, {unit}" for title, unit in COLUMNS.items() if unit)
     return "\n".join([table(["Family", *titles], rows), "", *refusals])
 
 
 def plan_example() -> str:
     command = shlex.join(["vllm-graft", "plan", EXAMPLE[1], "--card", CARD, *EXAMPLE[2]])
     lines = load(DATA)["example"]
-    first, *_, last = (index for index, line in enumerate(lines) if line.startswith("# "))
-    return "\n".join(["```console", f"$ {command}", *lines[:first], "...", *lines[last:], "```"])
+    notes = next(index for index, line in enumerate(lines) if line.startswith("Tokens are counted"))
+    *_, last = (index for index, line in enumerate(lines) if line.startswith("# "))
+    shown = [*lines[:notes], "...", *lines[last:]]
+    return "\n".join(["```console", f"$ {command}", *shown, "```"])
 
 
 BLOCKS = (plan_families, plan_example)

@@ -20,16 +20,20 @@ def short(load: str) -> str:
 
 def _parts(server: str, *parts: str) -> str:
     """One table, and under it what each part was measured on."""
-    rows, places = [], defaultdict(list)
+    rows, places, alone, hosts = [], defaultdict(list), [], dict[str, None]()
     for part in parts:
         try:
             data, where = _measured("serving", part)
         except NotMeasuredError:
             places["Not measured."].append(f"`{part}`")
             continue
-        places[f"{where} Host: {data['processor']}."].append(f"`{part}`")
+        places[where].append(f"`{part}`")
+        hosts[data["processor"]] = None
         label = f"`{part}`: `{data['model']}`"
         for pair in (pair for pair in beside_best(data["rows"]) if pair.ours["server"] == server):
+            if pair.ours["load"].startswith("1 client, 512/"):
+                alone.append(f"{pair.gain:.2f}x in `{part}`")
+                continue
             gains = f"{pair.gain:.2f}x", f"{pair.gain_in_gpu_time:.2f}x"
             both = (f"{pair.stock[k]:{f}} → {pair.ours[k]:{f}}" for k, (_, f) in _COLUMNS.items())
             rows.append([label, short(pair.ours["load"]), *gains, *both])
@@ -37,6 +41,9 @@ def _parts(server: str, *parts: str) -> str:
     heading = ["Part", "Traffic", "Gain", "In GPU time", *(name for name, _ in _COLUMNS.values())]
     main, *others = sorted(places, key=lambda where: -len(places[where]))
     notes = [main, *(f"For {', '.join(places[where])}: {where}" for where in others)]
+    notes += [f"Host: {' or '.join(hosts)}."] * bool(hosts)
+    if alone:
+        notes.insert(0, f"One client, with prompts of 512 tokens, gets {', '.join(alone)}.")
     return "\n".join([table(heading, rows), "", *notes])
 
 

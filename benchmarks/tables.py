@@ -18,7 +18,7 @@ def _measured(name: str, section: str) -> tuple[Any, str]:
     card, result = newest(name, section)
     versions = result["versions"]
     torch, triton = (versions[package].split("+")[0] for package in ("torch", "triton"))
-    return result["data"], f"{card}, {versions['vllm']}, torch {torch}, Triton {triton}."
+    return result["data"], f"{card.split()[1]}, {versions['vllm']}, torch {torch}, Triton {triton}."
 
 
 def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
@@ -30,21 +30,19 @@ def requests_a_gib(engines: dict[str, dict[str, float]]) -> tuple[float, float]:
 def times(ratios: Iterable[float]) -> str:
     """One ratio, or the range of several."""
     least, *others = sorted(ratios)
-    return f"{least:.2f}x to {others[-1]:.2f}x" if others else f"{least:.2f}x"
+    return " to ".join(dict.fromkeys(f"{ratio:.2f}x" for ratio in (least, *others[-1:])))
 
 
-def by_layer(
-    rows: Iterable[dict[str, Any]],
-    columns: Sequence[str],
-    figures: Callable[[dict[str, float]], Iterable[str]],
-) -> str:
-    """A table of shapes, with the figures that come from each one's times."""
-    lines = []
-    for row in rows:
-        heads, kv_heads, head_size, queries = row["layer"]
-        cells = [row["shape"] + " †" * (not row["tuned"]), f"{heads}:{kv_heads} x {head_size}"]
-        lines.append([*cells, heads // kv_heads * queries, *figures(row["us"])])
-    return table(["Requests x tokens", "Heads", "Query rows", *columns], lines)
+def by_kind(ratios: Iterable[tuple[str, Sequence[float]]], columns: Sequence[str]) -> str:
+    """A table of each kind of shape's ranges."""
+    kinds: dict[str, list[Sequence[float]]] = {}
+    for kind, row in ratios:
+        kinds.setdefault(kind, []).append(row)
+    lines = (
+        [f"{len(rows)} {kind}", *map(times, zip(*rows, strict=True))]
+        for kind, rows in kinds.items()
+    )
+    return table(["Shapes", *columns], lines)
 
 
 def recoverssm_kernels() -> str:
@@ -67,12 +65,13 @@ def recoverssm_accuracy() -> str:
 
 def fish_sharing() -> str:
     rows, where = _measured("fish_kvcache", "sharing")
-    shapes: dict[str, list[str]] = {}
+    shapes: dict[str, dict[str, list[float]]] = {}
     for row in rows:
-        cells = shapes.setdefault(row["shape"] + " †" * (row["kind"] == "unseen"), [])
-        cells.append(f"{row['stock_us'] / row['ours_us']:.2f}x")
-    heading = ["Requests, shared + own tokens", "bf16", "FP8"]
-    return f"{table(heading, ([shape, *cells] for shape, cells in shapes.items()))}\n\n{where}"
+        name = "Others †" if row["kind"] == "unseen" else row["shape"]
+        ratios = shapes.setdefault(name, {"bf16": [], "fp8": []})
+        ratios[row["dtype"]].append(row["stock_us"] / row["ours_us"])
+    lines = ([name, *map(times, ratios.values())] for name, ratios in shapes.items())
+    return f"{table(['Requests, shared + own tokens', 'bf16', 'FP8'], lines)}\n\n{where}"
 
 
 def fish_kernels() -> str:
@@ -139,13 +138,20 @@ def dotcache_speed() -> str:
 
 
 def dotcache_kernels() -> str:
-    def figures(us: dict[str, float]) -> list[str]:
-        fp8, ours = us.get("FP8"), (us["dotcache_k4v4"], us["dotcache_k8v4"])
-        # FlashAttention has no head size 512 here.
-        return [f"{fp8 / time:.2f}x" if fp8 else f"{time:.0f} µs" for time in ours]
+    def kind(row: dict[str, Any]) -> str:
+        if "groups" in row["shape"]:
+            return "with shared prefixes"
+        if "ragged" in row["shape"] or " and " in row["shape"]:
+            return "ragged or skewed"
+        return "uniform" + " †" * (not row["tuned"])
 
     data, where = _measured("dotcache", "kernels")
-    return f"{by_layer(data['rows'], ['`k4v4`', '`k8v4`'], figures)}\n\n{where}"
+    ratios = (
+        (kind(row), [row["us"]["FP8"] / row["us"][f"dotcache_{name}"] for name in ("k4v4", "k8v4")])
+        for row in data["rows"]
+        if row["us"].get("FP8")  # FlashAttention has no head size 512 here.
+    )
+    return f"{by_kind(ratios, ['`k4v4`', '`k8v4`'])}\n\n{where}"
 
 
 def scale_refresh() -> str:

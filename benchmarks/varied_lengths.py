@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from harness import results
-from many_rows import DTYPES
-from tables import _measured, by_layer
+from many_rows import DTYPES, PAIRS
+from tables import _measured, table
 from vllm_overlay.cli.node import DEVICE
 from vllm_overlay.common.trials.attention import WIDE, Shape, varied
 from vllm_overlay.dotcache import checks as dotcache
@@ -37,18 +37,21 @@ def measure_shape(shape: Shape) -> dict[str, Any]:
         trial = fish.Decode(shape, dtype, DEVICE)
         times |= {f"flash_{name}": trial.stock_us()} | _both_ways(trial, f"fish_{name}")
     layer = [shape.heads, shape.kv_heads, shape.head_size, shape.queries]
-    return {"shape": shape.name, "layer": layer, "tuned": True, "us": times}
+    return {"shape": shape.name, "layer": layer, "us": times}
 
 
-def _speed_ups(us: dict[str, float]) -> list[str]:
-    pairs = ("fish_bf16", "flash_bf16"), ("fish_fp8", "flash_fp8"), ("k4v4", "flash_fp8")
-    return [f"{us[b] / us[a]:.2f}x ({us[b] / us[f'{a}_equal_splits']:.2f}x)" for a, b in pairs]
+def _line(row: dict[str, Any]) -> list[str]:
+    (heads, kv_heads, head_size, queries), us = row["layer"], row["us"]
+    pairs = PAIRS.values()
+    gains = (f"{us[b] / us[a]:.2f}x ({us[b] / us[f'{a}_equal_splits']:.2f}x)" for a, b in pairs)
+    return [row["shape"], f"{queries} x {heads}:{kv_heads} x {head_size}", *gains]
 
 
 def varied_lengths() -> str:
     """For the docs."""
     data, where = _measured("varied_lengths", "kernels")
-    return f"{by_layer(data, ['Fish, bf16', 'Fish, FP8', '`k4v4`'], _speed_ups)}\n\n{where}"
+    heading = ["Requests x tokens", "Queries x heads x size", *PAIRS]
+    return f"{table(heading, map(_line, data))}\n\n{where}"
 
 
 BLOCKS = (varied_lengths,)
