@@ -12,6 +12,8 @@ os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 if not HAS_GPU:
     # Triton and vLLM read these on import. Without the empty device list vLLM hides Triton.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", VLLM_TARGET_DEVICE="cpu")
+    # With these, vLLM's CPU platform would change a config, and results would follow the processor.
+    torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
 
     from support import interpreter
 
