@@ -49,6 +49,12 @@ for _name in ("qwen3_4b", "qwen3_5_4b", "qwen3_deep"):
 DEFAULT = [*_DEFAULT.items()]
 
 
+def with_marks(case):
+    """The CPU's MLA has only blocks of 16 tokens, and a hybrid needs larger ones."""
+    name, _ = case
+    return pytest.param(case, id=name, marks=pytest.mark.gpu if name == "kimi_linear" else ())
+
+
 def selected(request, cases):
     chosen = (item.callspec.params for item in request.session.items if hasattr(item, "callspec"))
     return [params["case"] for params in chosen if params.get("case") in cases]
@@ -75,7 +81,7 @@ def assert_the_same_size(forks, plan):
     assert (planned.tokens, planned.blocks) == (real["tokens"], real["blocks"])
 
 
-@pytest.mark.parametrize("case", GIVEN, ids=NAMES)
+@pytest.mark.parametrize("case", [*map(with_marks, GIVEN)])
 def test_with_a_given_cache_size(forks, given_plans, case):
     assert_the_same_size(forks, given_plans[case])
 
