@@ -53,8 +53,7 @@ def choose(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size: int) -
     crowded = geometry.head_size > 128 or num_reqs * geometry.q_tiles > 3 * gpu.sms
     if gpu.hopper and shallow and crowded and geometry.block_q <= 8:
         tuning = replace(tuning, rule=replace(tuning.rule, tile=32), stages=3)
-    rule, token = tuning.rule, geometry.head_size + geometry.value_size
-    resident = _resident(geometry, rule.tile * token * geometry.element_size, tuning.stages, gpu)
+    rule, resident = tuning.rule, _resident(geometry, tuning, gpu)
     wave = rule.items if tuning.separate_merge else items_to_fill(geometry, gpu, resident)
     stream_k = stream_k_rule(geometry, wave, split_cost=192)
     return replace(tuning, rule=replace(rule, stream_k=stream_k))
@@ -78,7 +77,7 @@ def _with_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size
     # The loop for prefixes is part of the same kernel. It gets little more shared memory than the
     # other, and few enough registers that a batch without prefixes keeps as many programs on an SM.
     tile, token = tuning.rule.tile, geometry.head_size + geometry.value_size
-    resident = _resident(geometry, tile * token * geometry.element_size, tuning.stages, gpu)
+    resident = _resident(geometry, tuning, gpu)
     small = geometry.head_size <= 128 and geometry.block_q <= 8
     block_q = 64 if geometry.head_size <= 256 else 32
     registers = 128 if small and (resident == 4 or tuning.separate_merge) else None
@@ -98,16 +97,21 @@ def _with_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits, block_size
     return replace(tuning, rule=rule, prefix=prefix, registers=registers)
 
 
-def _resident(geometry: Geometry, tile_bytes: int, stages: int, gpu: GpuLimits) -> int:
+def _token_bytes(geometry: Geometry) -> int:
+    return (geometry.head_size + geometry.value_size) * geometry.element_size
+
+
+def _resident(geometry: Geometry, tuning: Tuning, gpu: GpuLimits) -> int:
     """About how many programs run on an SM at once."""
     by_registers = 2 if geometry.head_size > 128 else 3 if geometry.block_q > 8 else 4
-    buffers = stages - (geometry.block_q <= 8)
+    tile_bytes = tuning.rule.tile * _token_bytes(geometry)
+    buffers = tuning.stages - (geometry.block_q <= 8)
     return max(1, min(by_registers, gpu.shared_bytes // (buffers * tile_bytes + 4 * _KIB)))
 
 
 def _without_prefixes(geometry: Geometry, num_reqs: int, gpu: GpuLimits) -> Tuning:
     sms, shared_bytes = gpu.sms, gpu.shared_bytes
-    token_bytes = (geometry.head_size + geometry.value_size) * geometry.element_size
+    token_bytes = _token_bytes(geometry)
     # Hopper's matrix unit holds a tile of every stage in shared memory.
     tile = next((n for n in (64, 32) if 3 * n * token_bytes + 24 * _KIB <= shared_bytes), 16)
     tile_bytes, programs = tile * token_bytes, num_reqs * geometry.q_tiles
