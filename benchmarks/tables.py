@@ -45,6 +45,15 @@ def by_kind(ratios: Iterable[tuple[str, Sequence[float]]], columns: Sequence[str
     return table(["Shapes", *columns], lines)
 
 
+def _by_dtype(ratios: Iterable[tuple[tuple[object, ...], str, float]], *heading: str) -> str:
+    """A table of ranges, from each ratio's first cells and its dtype."""
+    lines: dict[tuple[object, ...], dict[str, list[float]]] = {}
+    for cells, dtype, ratio in ratios:
+        lines.setdefault(cells, {"bf16": [], "fp8": []})[dtype].append(ratio)
+    rows = ([*cells, *map(times, columns.values())] for cells, columns in lines.items())
+    return table([*heading, "bf16", "FP8"], rows)
+
+
 def recoverssm_kernels() -> str:
     data, where = _measured("recoverssm", "kernels")
     return f"Ours is {times(r['stock_us'] / r['ours_us'] for r in data['rows'])} as fast. {where}"
@@ -65,13 +74,11 @@ def recoverssm_accuracy() -> str:
 
 def fish_sharing() -> str:
     rows, where = _measured("fish_kvcache", "sharing")
-    shapes: dict[str, dict[str, list[float]]] = {}
+    ratios = []
     for row in rows:
         name = "Others †" if row["kind"] == "unseen" else row["shape"]
-        ratios = shapes.setdefault(name, {"bf16": [], "fp8": []})
-        ratios[row["dtype"]].append(row["stock_us"] / row["ours_us"])
-    lines = ([name, *map(times, ratios.values())] for name, ratios in shapes.items())
-    return f"{table(['Requests, shared + own tokens', 'bf16', 'FP8'], lines)}\n\n{where}"
+        ratios.append(((name,), row["dtype"], row["stock_us"] / row["ours_us"]))
+    return f"{_by_dtype(ratios, 'Requests, shared + own tokens')}\n\n{where}"
 
 
 def fish_kernels() -> str:
@@ -102,14 +109,12 @@ def fish_engine() -> str:
 
 def fish_mla_kernels() -> str:
     data, where = _measured("fish_mla", "kernels")
-    shapes: dict[tuple[object, ...], dict[str, list[float]]] = {}
+    ratios = []
     for row in data:
         key = row["shape"], row["heads"] * row["queries"]
         key = key if "groups" in row["shape"] else ("Nothing shared", "any")
-        ratio = min(row["stock_us"].values()) / row["ours_us"]
-        shapes.setdefault(key, {"bf16": [], "fp8": []})[row["dtype"]].append(ratio)
-    rows = ([*key, *map(times, ratios.values())] for key, ratios in shapes.items())
-    return f"{table(['Requests, tokens', 'Query rows', 'bf16', 'FP8'], rows)}\n\n{where}"
+        ratios.append((key, row["dtype"], min(row["stock_us"].values()) / row["ours_us"]))
+    return f"{_by_dtype(ratios, 'Requests, tokens', 'Query rows')}\n\n{where}"
 
 
 def dotcache_speed() -> str:
