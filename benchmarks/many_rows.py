@@ -5,6 +5,7 @@
 It needs a Hopper GPU, and updates the data file.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,44 +57,51 @@ PAIRS = {
     "Fish, FP8": ("fish_fp8", "flash_fp8"),
     "`k4v4`": ("k4v4", "flash_fp8"),
 }
+_SHARED, _SHORT = "with shared prefixes", "of up to 2,000 tokens"
+_LONGER = {rows: f"longer, of up to {rows} rows" for rows in (16, 32, 64, 256)}
+Decode = fish.Decode | dotcache.Decode
 
 
-def measure_shape(shape: Shape) -> dict[str, Any]:
+def as_planned(trial: Decode, name: str) -> dict[str, float]:
+    return {name: trial.ours_us()}
+
+
+def measure_shape(
+    shape: Shape, time_ours: Callable[[Decode, str], dict[str, float]] = as_planned
+) -> dict[str, Any]:
     """Microseconds a layer. Fish's kernel is timed even where a server hands the layer over."""
     times: dict[str, float] = {}
     for name, dtype in DTYPES.items():
         trial = fish.Decode(shape, dtype, DEVICE)
-        times |= {f"flash_{name}": trial.stock_us(), f"fish_{name}": trial.ours_us()}
-    times["k4v4"] = dotcache.Decode(shape, 4, DEVICE).ours_us()
+        times |= {f"flash_{name}": trial.stock_us()} | time_ours(trial, f"fish_{name}")
+    times |= time_ours(dotcache.Decode(shape, 4, DEVICE), "k4v4")
     layer = [shape.heads, shape.kv_heads, shape.head_size, shape.queries]
-    return {"shape": shape.name, "layer": layer, "tuned": shape in SHAPES, "us": times}
+    print(row := {"shape": shape.name, "layer": layer, "us": times}, flush=True)
+    return row
 
 
 def measure() -> list[dict[str, Any]]:
-    rows = []
-    for shape in SHAPES + OTHER_SHAPES:
-        rows.append(measure_shape(shape))
-        print(rows[-1], flush=True)
-    return rows
+    return [measure_shape(shape) | {"tuned": shape in SHAPES} for shape in SHAPES + OTHER_SHAPES]
 
 
 def _kind(row: dict[str, Any]) -> str:
     heads, kv_heads, _, queries = row["layer"]
     if "groups" in row["shape"]:
-        return "with shared prefixes"
+        return _SHARED
     if int(row["shape"].split()[-1]) <= 2000:
-        return "of up to 2,000 tokens"
-    most = min(n for n in (16, 32, 64, 256) if n >= heads // kv_heads * queries)
-    return f"longer, of up to {most} rows"
+        return _SHORT
+    return next(kind for rows, kind in _LONGER.items() if rows >= heads // kv_heads * queries)
 
 
 def many_rows() -> str:
     """For the docs."""
     data, where = _measured("many_rows", "kernels")
-    ratios = [
-        (_kind(row), [row["us"][b] / row["us"][a] for a, b in PAIRS.values()]) for row in data
-    ]
-    ratios.sort(key=lambda each: (not each[0].startswith("longer"), len(each[0]), each[0]))
+    ratios = (
+        (kind, [row["us"][b] / row["us"][a] for a, b in PAIRS.values()])
+        for kind in (*_LONGER.values(), _SHARED, _SHORT)
+        for row in data
+        if _kind(row) == kind
+    )
     return f"{by_kind(ratios, [*PAIRS])}\n\n{where}"
 
 

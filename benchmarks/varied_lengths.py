@@ -9,12 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from harness import results
-from many_rows import DTYPES, PAIRS
+from many_rows import PAIRS, Decode, as_planned, measure_shape
 from tables import _measured, table
-from vllm_overlay.cli.node import DEVICE
-from vllm_overlay.common.trials.attention import WIDE, Shape, varied
-from vllm_overlay.dotcache import checks as dotcache
-from vllm_overlay.fish_kvcache import checks as fish
+from vllm_overlay.common.trials.attention import WIDE, varied
 
 SHAPES = [
     *(varied(16, 8000), varied(32, 4000), varied(64, 800)),
@@ -22,22 +19,16 @@ SHAPES = [
 ]
 
 
-def _both_ways(trial: fish.Decode | dotcache.Decode, name: str) -> dict[str, float]:
-    times = {name: trial.ours_us()}
+def _both_ways(trial: Decode, name: str) -> dict[str, float]:
+    times = as_planned(trial, name)
     batch, planner, tuning = trial.batch, trial.plan.planner, trial.plan.tuning
     planner.tunings[trial.plan.num_reqs] = replace(tuning, rule=replace(tuning.rule, stream_k=None))
     trial.plan = planner.plan(batch.query_start_loc, batch.seq_lens, batch.tables[0])
-    return times | {f"{name}_equal_splits": trial.ours_us()}
+    return times | as_planned(trial, f"{name}_equal_splits")
 
 
-def measure_shape(shape: Shape) -> dict[str, Any]:
-    """Microseconds a layer."""
-    times = _both_ways(dotcache.Decode(shape, 4, DEVICE), "k4v4")
-    for name, dtype in DTYPES.items():
-        trial = fish.Decode(shape, dtype, DEVICE)
-        times |= {f"flash_{name}": trial.stock_us()} | _both_ways(trial, f"fish_{name}")
-    layer = [shape.heads, shape.kv_heads, shape.head_size, shape.queries]
-    return {"shape": shape.name, "layer": layer, "us": times}
+def measure() -> list[dict[str, Any]]:
+    return [measure_shape(shape, _both_ways) for shape in SHAPES]
 
 
 def _line(row: dict[str, Any]) -> list[str]:
@@ -57,4 +48,4 @@ def varied_lengths() -> str:
 BLOCKS = (varied_lengths,)
 
 if __name__ == "__main__":
-    results.main("varied_lengths", __doc__, {"kernels": lambda: [*map(measure_shape, SHAPES)]})
+    results.main("varied_lengths", __doc__, {"kernels": measure})
