@@ -5,11 +5,10 @@ import random
 import pytest
 import torch
 from vllm import SamplingParams
-from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.request import Request, RequestStatus
 
-from support.scheduling import BLOCK, DRAFTS, UNIT, Traffic
+from support.scheduling import BLOCK, DRAFTS, UNIT, RecoverSSMTraffic, share_not_skipped
 from vllm_overlay.recoverssm.ending import Ending
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
@@ -18,43 +17,19 @@ EOS = 1
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(("caching", "retention"), [(True, 0), (True, None), (False, 0)])
-def test_skipping_settled_requests_changes_no_block(
-    make_model, monkeypatch, is_async, caching, retention
-):
-    model, draw, calls = make_model(caching, BLOCK, max_model_len=1024), random.Random(0), []
-    ours = Traffic(model, is_async, blocks=30, retention=retention)
-    stock = Traffic(model, is_async, blocks=30, retention=retention)
-    stock.manager.acts_at_boundaries, allocate = False, KVCacheManager.allocate_slots
-
-    def counted(manager, request, *arguments, **options):
-        calls.extend([manager] * (request.status == RequestStatus.RUNNING))
-        return allocate(manager, request, *arguments, **options)
-
-    monkeypatch.setattr(KVCacheManager, "allocate_slots", counted)
-    requests = []
-    for index in range(2000):
-        if len(ours.scheduler.requests) < 6 and draw.random() < 0.2:
-            earlier = draw.choice([*requests[-9:], None])
-            prompt = [*earlier.all_token_ids][: draw.randint(0, 300)] if earlier else []
-            prompt += draw.choices(range(2, 9), k=draw.choice([1, 15, 16, 17, 64, 100]))
-            tokens = draw.randint(1, 300)
-            requests.append(ours.add(str(index), prompt, tokens))
-            stock.add(str(index), prompt, tokens)
-        aborted = str(draw.randint(max(0, index - 100), index))
-        for side in (ours, stock):
-            side.scheduler.finish_requests(
-                aborted * (index % 9 == 0), RequestStatus.FINISHED_ABORTED
-            )
-        assert ours.step().num_scheduled_tokens == stock.step().num_scheduled_tokens
-        assert ours.blocks() == stock.blocks()
-    assert any(request.num_preemptions for request in requests)
-    assert calls.count(ours.manager) < calls.count(stock.manager) / 2
+def test_skipping_settled_requests_changes_no_block(make_model, is_async, caching, retention):
+    model = make_model(caching, BLOCK, max_model_len=1024)
+    ours, stock = (
+        RecoverSSMTraffic(model, is_async, blocks=30, retention=retention) for _ in range(2)
+    )
+    stock.manager.acts_at_boundaries = False
+    assert share_not_skipped(ours, stock, 2000) < 0.5
 
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_next_turn_recomputes_at_most_a_fold_of_its_history(make_model, is_async):
     traffic, draw = (
-        Traffic(make_model(True, BLOCK, max_model_len=2048), is_async, rings=2),
+        RecoverSSMTraffic(make_model(True, BLOCK, max_model_len=2048), is_async, rings=2),
         random.Random(0),
     )
     history = []
@@ -66,7 +41,7 @@ def test_a_next_turn_recomputes_at_most_a_fold_of_its_history(make_model, is_asy
 
 
 def test_a_turn_that_drops_the_answer_still_hits_the_prompts_tail(make_model):
-    traffic, prompt = Traffic(make_model(True, BLOCK), True, rings=2), [2, 3] * 45
+    traffic, prompt = RecoverSSMTraffic(make_model(True, BLOCK), True, rings=2), [2, 3] * 45
     traffic.answer("first", prompt, 30)
     traffic.answer("second", [*prompt, *[9] * 30], 30)
     assert traffic.cached["second"] == 80
@@ -74,7 +49,7 @@ def test_a_turn_that_drops_the_answer_still_hits_the_prompts_tail(make_model):
 
 @pytest.mark.parametrize("earlier", [0, 20, 70], ids=["new", "after a hit", "inside its block"])
 def test_a_prompt_that_differs_near_its_end_hits_its_last_whole_block(make_model, earlier):
-    traffic, document = Traffic(make_model(True, BLOCK), True, rings=2), [2, 3] * 66
+    traffic, document = RecoverSSMTraffic(make_model(True, BLOCK), True, rings=2), [2, 3] * 66
     traffic.answer("earlier", [*document[:earlier], 4], 1)
     traffic.answer("first", [*document, *[5] * 16], 30)
     traffic.answer("second", [*document, *[6] * 16], 30)
@@ -84,7 +59,7 @@ def test_a_prompt_that_differs_near_its_end_hits_its_last_whole_block(make_model
 @pytest.mark.parametrize("is_async", [False, True])
 def test_no_prompt_hits_less_than_with_whole_blocks(make_model, is_async):
     model, draw = make_model(True, BLOCK, max_model_len=1024), random.Random(0)
-    stock, ours = (Traffic(model, is_async, 2000, 2, unit=unit) for unit in (BLOCK, UNIT))
+    stock, ours = (RecoverSSMTraffic(model, is_async, 2000, 2, unit=unit) for unit in (BLOCK, UNIT))
     histories = [[]]
     for name in map(str, range(150)):
         earlier = draw.choice(histories[-12:])[:600]
@@ -99,7 +74,7 @@ def test_no_prompt_hits_less_than_with_whole_blocks(make_model, is_async):
 
 def test_a_prefill_that_is_taken_back_leaves_no_state(make_model):
     """As when priority scheduling preempts a request in the step that has scheduled it."""
-    traffic = Traffic(make_model(True, BLOCK), True)
+    traffic = RecoverSSMTraffic(make_model(True, BLOCK), True)
     request = traffic.add("first", [2] * 90, 9)
     traffic.manager.new_step_starts()
     assert traffic.manager.allocate_slots(request, 90)
@@ -109,7 +84,7 @@ def test_a_prefill_that_is_taken_back_leaves_no_state(make_model):
 
 
 def test_an_aborted_request_and_one_without_a_ring_leave_no_end_state(make_model):
-    traffic = Traffic(make_model(True, BLOCK), True, rings=1)
+    traffic = RecoverSSMTraffic(make_model(True, BLOCK), True, rings=1)
     aborted = traffic.add("aborted", [2] * 20, 99)
     ringless = traffic.answer("ringless", [3] * 20, 30)
     assert aborted.ending and aborted.num_tokens > 33
@@ -120,7 +95,7 @@ def test_an_aborted_request_and_one_without_a_ring_leave_no_end_state(make_model
 
 
 def test_a_session_gets_no_drafts(make_model):
-    traffic = Traffic(make_model(True, BLOCK), False)
+    traffic = RecoverSSMTraffic(make_model(True, BLOCK), False)
     traffic.add("session", [2] * 5, 9, resumable=True)
     traffic.add("other", [3] * 5, 9)
     traffic.step()

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from support.scheduling import UNIT, Traffic
+from support.scheduling import UNIT, RecoverSSMTraffic
 from vllm_overlay.cli.serving.traffic import Conversations, Histories
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the engine instead")
@@ -17,7 +17,9 @@ def make_traffic(make_model):
     model = make_model(True, BLOCK, max_model_len=4096)
 
     def make(blocks, unit=UNIT):
-        return Traffic(model, True, blocks, rings=64 * (unit == UNIT), unit=unit, block=BLOCK)
+        return RecoverSSMTraffic(
+            model, True, blocks, rings=64 * (unit == UNIT), unit=unit, block=BLOCK
+        )
 
     return make
 

@@ -13,10 +13,10 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from support.configs import one_rank, vllm_config
 
 
-def cache_of(model, dtype, length, *, chunk=None, skips=(), size=2**33):
+def cache_of(model, dtype, length, *, chunk=None, skips=(), size=2**33, **flags):
     """By vLLM's own sizing of the model's attention layers. Windows may become chunks."""
     arguments = {"max_model_len": length, "max_num_batched_tokens": 2048, "block_size": 64}
-    config = vllm_config(model, kv_cache_dtype=dtype, **arguments)
+    config = vllm_config(model, kv_cache_dtype=dtype, **arguments | flags)
     text, scheduler = config.model_config.hf_text_config, config.scheduler_config
     scheduler.disable_hybrid_kv_cache_manager, scheduler.async_scheduling = False, True  # A GPU's.
     if chunk:

@@ -1,17 +1,13 @@
-"""The scheduler's KV cache manager under RecoverSSM.
+"""The scheduler's KV cache manager under RecoverSSM: which states are kept, and for how long."""
 
-vLLM asks every cache group about every request twice a step, and a hybrid has up to ten. That is
-half of a decode step's time on the host, though nothing happens until a block boundary.
-"""
-
-from math import gcd
 from typing import TYPE_CHECKING, Any
 
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.kv_cache_utils import BlockHash, KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_overlay.common.cache_manager import SkippingCacheManager
 from vllm_overlay.recoverssm.end_states import EndStates
 from vllm_overlay.recoverssm.eviction import Eviction
 from vllm_overlay.recoverssm.last_boundaries import LastBoundaries
@@ -19,25 +15,20 @@ from vllm_overlay.recoverssm.last_boundaries import LastBoundaries
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_NO_TOKENS = range(0)
 _HITS = ("num_new_computed_tokens", "num_external_computed_tokens")
 
 
-class RecurrentCacheManager(KVCacheManager):
+class RecurrentCacheManager(SkippingCacheManager):
     def __init__(self, vllm_config: "VllmConfig", **arguments: Any) -> None:
-        super().__init__(**arguments)
-        managers = self.coordinator.single_type_managers
-        # Others, such as a sliding window's, also act inside a block.
-        self.acts_at_boundaries = {*map(type, managers)} <= {FullAttentionManager, MambaManager}
-        self.block_size = gcd(*(manager.block_size for manager in managers))
+        super().__init__(vllm_config, **arguments)
         self.end_states: EndStates | None = None
         self._boundaries = LastBoundaries(self)
-        self.has_fine_hits = self.acts_at_boundaries and self.coordinator.enable_partial_hash_hits
+        kinds = {*map(type, self.coordinator.single_type_managers)}
+        is_plain = kinds <= {FullAttentionManager, MambaManager}
+        self.has_fine_hits = is_plain and self.coordinator.enable_partial_hash_hits
         self._eviction = Eviction(self) if self.has_fine_hits else None
         self._drafts = vllm_config.num_speculative_tokens
         self._commits_late = self._drafts and vllm_config.parallel_config.pipeline_parallel_size > 1
-        # By request: the lengths at which no group has anything to allocate, cache or free.
-        self._settled: dict[str, range] = {}
         self._sessions: dict[str, Request] = {}
 
     def new_step_starts(self) -> None:
@@ -49,23 +40,18 @@ class RecurrentCacheManager(KVCacheManager):
         for request in self._sessions.values():
             request.spec_token_ids = []
 
-    def allocate_slots(
-        self, request: Request, num_new_tokens: int, *arguments: Any, **options: Any
-    ) -> KVCacheBlocks | None:
+    def _allocate(self, request: Request, *arguments: Any, **options: Any) -> KVCacheBlocks | None:
         name, computed = request.request_id, request.num_computed_tokens
-        end = computed + num_new_tokens + options.get("num_lookahead_tokens", 0)
-        is_running, settled = request.status == RequestStatus.RUNNING, self._settled.get(name)
-        if is_running and settled and settled.start <= computed and end < settled.stop:
-            return self.empty_kv_cache_blocks
-        self._settled.pop(name, None)
-        blocks = super().allocate_slots(request, num_new_tokens, *arguments, **options)
+        blocks = super()._allocate(request, *arguments, **options)
         if blocks is None:
             return None
         if computed < request.num_prompt_tokens and self.enable_caching:
             start = computed + sum(options.get(key, 0) for key in _HITS)
             self._boundaries.keep(request, start, blocks, options.get("reserved_blocks", 0))
-        if is_running:
-            self._settle(request, end)
+        if request.status == RequestStatus.RUNNING:
+            processed = computed - request.num_in_flight_tokens
+            if self._eviction and processed > request.num_prompt_tokens:
+                self._eviction.after_prefill(request)
         elif request.resumable and self._drafts:
             self._sessions[name] = request
         elif not request.resumable:
@@ -75,24 +61,6 @@ class RecurrentCacheManager(KVCacheManager):
                 hit = options.get("num_new_computed_tokens", 0)
                 self._eviction.admit(request, hit, options.get("new_computed_blocks"))
         return blocks
-
-    def _settle(self, request: Request, end: int) -> None:
-        """Skip the request until the next boundary, if all is done for its prompt and the last."""
-        boundary = end // self.block_size * self.block_size
-        processed = request.num_computed_tokens - request.num_in_flight_tokens
-        if self._eviction and processed > request.num_prompt_tokens:
-            self._eviction.after_prefill(request)
-        hashed = len(request.block_hashes) * self.block_pool.hash_block_size
-        if (
-            self.acts_at_boundaries
-            and processed > max(boundary, request.num_prompt_tokens)
-            and (hashed >= boundary or not self.enable_caching)
-        ):
-            self._settled[request.request_id] = range(boundary + 1, boundary + self.block_size)
-
-    def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:
-        if num_computed_tokens not in self._settled.get(request.request_id, _NO_TOKENS):
-            super().cache_blocks(request, num_computed_tokens)
 
     def free(self, request: Request) -> None:
         unlikely = self._release(request)
@@ -106,7 +74,6 @@ class RecurrentCacheManager(KVCacheManager):
 
     def _release(self, request: Request) -> set[BlockHash | None]:
         """Forget a request. Returns those of its states that are least likely to be hit."""
-        self._settled.pop(request.request_id, None)
         self._sessions.pop(request.request_id, None)
         self._boundaries.release(request)
         if self._commits_late:

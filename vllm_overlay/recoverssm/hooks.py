@@ -3,9 +3,7 @@
 vLLM's config imports this module, so it imports vLLM's layers only when they are asked for.
 """
 
-from collections.abc import Callable
 from copy import copy
-from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -14,7 +12,6 @@ from vllm_overlay.recoverssm.config import SWITCH, is_on, kind_in_use, select_re
 if TYPE_CHECKING:
     import torch
     from vllm.config import VllmConfig
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -51,16 +48,6 @@ def note_sampled_tokens(runner: "GPUModelRunner", tokens: "torch.Tensor") -> Non
     """The commit looks for a request's end in them."""
     if note := getattr(getattr(runner, "model_state", None), "note_sampled_tokens", None):
         note(tokens)
-
-
-def cache_manager_class(
-    stock: "type[KVCacheManager]", vllm_config: "VllmConfig"
-) -> "Callable[..., KVCacheManager]":
-    if not is_on(vllm_config):
-        return stock
-    from vllm_overlay.recoverssm.cache_manager import RecurrentCacheManager
-
-    return partial(RecurrentCacheManager, vllm_config)
 
 
 def keep_end_states(core: "EngineCore") -> None:

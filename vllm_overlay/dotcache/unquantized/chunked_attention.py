@@ -12,6 +12,8 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 class SmallBlockChunkManager(ChunkedLocalAttentionManager):
     """A manager whose hits end at aligned blocks. vLLM's asserts that any block is one."""
 
+    acts_at_boundaries = True  # For `SkippingCacheManager`.
+
     @classmethod
     def find_longest_cache_hit(
         cls, *, block_size: int, alignment_tokens: int, **other: Any
