@@ -5,9 +5,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from vllm import SamplingParams
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request, RequestStatus
 
 from harness import model_folder
 from support.cache_sizes import cache_of
@@ -79,6 +82,18 @@ def test_skipping_changes_no_block_of_stocks_states(tmp_path, caching, unit, dra
         gdn = QwenGatedDeltaNetAttention(config.model_config.hf_text_config, config, "layers.0.gdn")
     cache = hybrid_cache(config, gdn, 45 if drafts else 25, unit=unit)
     assert share_not_skipped(*both_sides(config, cache, is_async), 1500) < 0.5
+
+
+def test_a_model_without_a_cache_has_no_boundaries():
+    """As an encoder has none."""
+    config = vllm_config("qwen3", enable_prefix_caching=False, **FISH)
+    sizes = {"max_model_len": 256, "scheduler_block_size": 16, "hash_block_size": 16}
+    manager = SkippingCacheManager(
+        config, kv_cache_config=KVCacheConfig(1, [], []), enable_caching=False, **sizes
+    )
+    request = Request("", [2] * 9, SamplingParams(), None)
+    request.status, request.num_computed_tokens = RequestStatus.RUNNING, 4
+    assert manager.allocate_slots(request, 5) is manager.empty_kv_cache_blocks
 
 
 @pytest.mark.parametrize(("flags", "ours"), [({}, False), (K4, True), (FISH, True)])

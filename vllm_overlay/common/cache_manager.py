@@ -43,7 +43,7 @@ class SkippingCacheManager(KVCacheManager):
     def __init__(self, vllm_config: "VllmConfig", **arguments: Any) -> None:
         super().__init__(**arguments)
         groups = self.coordinator.single_type_managers
-        self.acts_at_boundaries = all(
+        self.acts_at_boundaries = bool(groups) and all(
             getattr(group, "acts_at_boundaries", type(group) in _KNOWN) for group in groups
         )
         chunks = (getattr(group, "attention_chunk_size", 0) for group in groups)
@@ -63,7 +63,7 @@ class SkippingCacheManager(KVCacheManager):
             return self.empty_kv_cache_blocks
         self._settled.pop(name, None)
         blocks = self._allocate(request, num_new_tokens, *arguments, **options)
-        if is_running and blocks is not None:
+        if self.acts_at_boundaries and is_running and blocks is not None:
             self._settle(request, end)
         return blocks
 
@@ -76,11 +76,8 @@ class SkippingCacheManager(KVCacheManager):
         boundary = end // self.block_size * self.block_size
         processed = request.num_computed_tokens - request.num_in_flight_tokens
         hashed = len(request.block_hashes) * self.block_pool.hash_block_size
-        if (
-            self.acts_at_boundaries
-            and processed > max(boundary, request.num_prompt_tokens)
-            and (hashed >= boundary or not self.enable_caching)
-        ):
+        is_cached = hashed >= boundary or not self.enable_caching
+        if is_cached and processed > max(boundary, request.num_prompt_tokens):
             # A window frees a block when its start reaches a boundary.
             frees = (processed + size - (processed - kept) % size for kept, size in self._windows)
             stop = min((boundary + self.block_size, *frees))
