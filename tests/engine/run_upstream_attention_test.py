@@ -39,7 +39,9 @@ def main(source, model):
             )
     counts = read_counters()
     print(f"upstream's test passed {len(cases + slow)} cases: {counts}")
-    assert counts.short_hits + counts.long_hits == len(cases)
+    # A graph holds the schedule, so its replay counts beside the warm-up.
+    replays = sum("use_cuda_graph" in options for _, options in cases)
+    assert counts.short_hits + counts.long_hits == len(cases) + replays
     assert counts.fallbacks == {"prefill": len(slow)}
 
 
