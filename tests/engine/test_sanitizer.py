@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.engine import child_environment
+from harness.engine import TIMEOUT_S, child_environment
+from support.aot import UNDER_SANITIZER
 from support.compilations import our_kernels
 
 TESTS = Path(__file__).parents[1]
@@ -36,8 +37,9 @@ def sanitized(tool, *arguments):
     for kernel in sorted(our_kernels()):
         command += ["--kernel-name", f"kernel_name={kernel}"]
     # Inside the caching allocator's large blocks, an overrun would go unseen.
-    environment = child_environment({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
-    return subprocess.run([*command, sys.executable, "-P", *arguments], env=environment).returncode
+    environment = child_environment({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", UNDER_SANITIZER: "1"})
+    command += [sys.executable, "-P", *arguments]
+    return subprocess.run(command, env=environment, timeout=TIMEOUT_S).returncode
 
 
 def test_the_files_exist():
@@ -49,8 +51,8 @@ def test_the_files_exist():
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
 @pytest.mark.parametrize("file", FILES)
 def test_the_kernels_are_clean(file, tool):
-    # Graphs need that allocator, and the others launch nothing new.
-    selection = "not graph and not compiles and not thousand"
+    # Graphs need that allocator, and the longest tests launch nothing new.
+    selection = "not graph and not thousand"
     assert sanitized(tool, "-m", "pytest", "-q", "-k", selection, TESTS / file) == 0
 
 

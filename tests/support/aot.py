@@ -25,6 +25,7 @@ from support.sass import wgmma_addresses
 # Bytes of shared memory that one block may use.
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 CAPABILITIES = [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))]
+UNDER_SANITIZER = "GRAFT_UNDER_SANITIZER"  # A variable of the environment.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Compiled:
 
 
 def compile_launches(launch, capability, *arguments):
+    if UNDER_SANITIZER in os.environ:
+        pytest.skip("it launches nothing that the sanitizer could check")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     job = (inspect.getfile(launch), launch.__name__, capability, arguments)
