@@ -8,35 +8,35 @@ from serving_tables import short
 from tables import requests_a_gib, table
 
 CHART = RESULTS / "headlines.png"
-# For each feature: its server, its parts of serving.py, and how many of the first loads are shown.
+# For each feature: its server, its part of serving.py, and how many of the first loads are shown.
 _PARTS = {
-    "RecoverSSM, 3 drafts": ("RecoverSSM", ["recoverssm"], 4),
-    "RecoverSSM, no drafts": ("RecoverSSM", ["no_drafts"], 1),
-    "RecoverSSM on Nemotron, no drafts": ("RecoverSSM", ["nemotron"], 1),
-    "Fish kvcache on FP8": ("Fish", ["attention", "fish_long_prompts"], 4),
-    "Fish kvcache on MLA": ("Fish", ["mla"], 1),
-    "DotCache `k4v4`": ("k4v4", ["attention", "dotcache_long_prompts"], 4),
-    "DotCache `k4v4` on Gemma 3": ("k4v4", ["windows"], 1),
+    "RecoverSSM, 3 drafts": ("RecoverSSM", "recoverssm", 4),
+    "RecoverSSM, no drafts": ("RecoverSSM", "no_drafts", 1),
+    "RecoverSSM on Nemotron, no drafts": ("RecoverSSM", "nemotron", 1),
+    "Fish kvcache on FP8": ("Fish", "attention", 4),
+    "Fish kvcache on MLA": ("Fish", "mla", 1),
+    "DotCache `k4v4`": ("k4v4", "attention", 4),
+    "DotCache `k4v4` on Gemma 3": ("k4v4", "windows", 1),
 }
 
 
-def _served(feature: str) -> tuple[set[str], dict[str, Served]]:
-    """The cards, and the pair of servers under each load."""
-    server, parts, count = _PARTS[feature]
-    cards, sections = zip(*(newest("serving", part) for part in parts), strict=True)
-    pairs = [pair for section in sections for pair in beside_best(section["data"]["rows"])]
+def _served(feature: str) -> tuple[str, dict[str, Served]]:
+    """The card, and the pair of servers under each load."""
+    server, part, count = _PARTS[feature]
+    card, section = newest("serving", part)
+    pairs = beside_best(section["data"]["rows"])
     pairs = [pair for pair in pairs if pair.ours["server"] == server][:count]
-    return {card.split()[1] for card in cards}, {short(pair.ours["load"]): pair for pair in pairs}
+    return card.split()[1], {short(pair.ours["load"]): pair for pair in pairs}
 
 
 def headlines() -> str:
     rows, cards = [], set()
     for feature in _PARTS:
-        own_cards, pairs = _served(feature)
+        card, pairs = _served(feature)
         for index, (traffic, pair) in enumerate(pairs.items()):
             gains = f"**{pair.gain:.2f}x**", f"{pair.gain_in_gpu_time:.2f}x"
             rows.append([feature * (index == 0), traffic, *gains])
-        cards |= own_cards
+        cards.add(card)
     return table(
         [f"On an {' or '.join(sorted(cards))}", "Traffic", "Tokens a second", "In GPU time"], rows
     )

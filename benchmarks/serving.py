@@ -87,12 +87,6 @@ _MLA["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": _MLA_SIZE
 _SHORT_ANSWERS = Load(64, 512, 256, 600)
 _ONE_CLIENT = Load(1, 512, 150, 450, spread=0)
 
-
-def _long_prompts(*servers: str) -> Contest:
-    """It needs 132,000 tokens. 6 GiB hold 87,000 in FP8 and 164,000 in k4v4."""
-    return Contest("qwen3_4b", {s: _ON_FP8[s] for s in servers}, (Load(16, 8000, 512, 2000),))
-
-
 # A server of ours is named after its feature, and stock's are those in `results.STOCK`.
 COMPARISONS = {
     "recoverssm": _hybrid(
@@ -146,10 +140,14 @@ COMPARISONS = {
     "attention": Contest(
         "qwen3_4b",
         _ON_FP8,
-        (Load(64, 512, 256, 800), _agents(16, 500), Load(64, 128, 256, 500, shared=4096)),
+        (
+            Load(64, 512, 256, 800),
+            _agents(16, 500),
+            Load(64, 128, 256, 500, shared=4096),
+            # It needs 132,000 tokens. 6 GiB hold 87,000 in FP8 and 164,000 in k4v4.
+            Load(16, 8000, 512, 2000),
+        ),
     ),
-    "fish_long_prompts": _long_prompts("full", "Fish"),
-    "dotcache_long_prompts": _long_prompts("tuned", "full", "k4v4"),
 }
 
 

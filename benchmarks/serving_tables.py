@@ -53,11 +53,11 @@ def recoverssm_serving() -> str:
 
 
 def fish_serving() -> str:
-    return _parts("Fish", "attention", "fish_long_prompts", "mla")
+    return _parts("Fish", "attention", "mla")
 
 
 def dotcache_serving() -> str:
-    return _parts("k4v4", "attention", "dotcache_long_prompts", "windows", "many_drafts")
+    return _parts("k4v4", "attention", "windows", "many_drafts")
 
 
 BLOCKS = (recoverssm_serving, fish_serving, dotcache_serving)
