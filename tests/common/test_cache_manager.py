@@ -42,8 +42,7 @@ def as_on_cuda(monkeypatch):
 
 def both_sides(config, cache, is_async):
     ours = Traffic(config, deepcopy(cache), is_async)
-    with patch("vllm_overlay.common.policies.ask") as ask:
-        ask.side_effect = lambda name, _: [] if name == "cache_policy" else [True]
+    with patch("vllm_overlay.common.cache_manager.cache_manager_class", lambda stock, _: stock):
         stock = Traffic(config, cache, is_async)
     assert (type(ours.manager), type(stock.manager)) == (SkippingCacheManager, KVCacheManager)
     return ours, stock
